@@ -1,0 +1,60 @@
+#include <cstring>
+
+#include "core/connections.h"
+#include "include/trt_collectives.h"
+
+namespace {
+
+static_assert(sizeof(TrtCollectivesUniqueId) == sizeof(ncclUniqueId));
+
+template <typename Body>
+int32_t status_of(Body body) noexcept {
+  try {
+    body();
+    return 0;
+  } catch (const std::exception& error) {
+    trtc::last_error() = error.what();
+    return 1;
+  }
+}
+
+}  // namespace
+
+const char* trtCollectivesLastError() { return trtc::last_error().c_str(); }
+
+int32_t trtCollectivesGetUniqueId(TrtCollectivesUniqueId* id) {
+  return status_of([&] {
+    if (!id) trtc::fail("id is null");
+    std::memcpy(id->bytes, trtc::make_unique_id().internal, sizeof id->bytes);
+  });
+}
+
+int32_t trtCollectivesConnect(const int32_t* ranks, int32_t size, int32_t position, const TrtCollectivesUniqueId* id,
+                              int64_t timeoutMilliseconds) {
+  return status_of([&] {
+    if (!ranks || size <= 0 || !id) trtc::fail("connecting needs ranks and an id");
+    ncclUniqueId unique_id;
+    std::memcpy(unique_id.internal, id->bytes, sizeof id->bytes);
+    trtc::connect({ranks, ranks + size}, position, unique_id, std::chrono::milliseconds(timeoutMilliseconds));
+  });
+}
+
+int32_t trtCollectivesDisconnect() { return status_of(trtc::disconnect); }
+
+int32_t trtCollectivesReserve(const size_t* slotBytes, int32_t slotCount, int64_t* reservation) {
+  return status_of([&] {
+    if (!reservation || (slotCount > 0 && !slotBytes)) trtc::fail("reserving needs sizes and a place for the result");
+    *reservation = trtc::new_reservation();
+    for (int32_t slot = 0; slot < slotCount; ++slot) trtc::allocate_slot(*reservation, slot, slotBytes[slot], nullptr);
+  });
+}
+
+int32_t trtCollectivesBeginCall(int64_t reservation) {
+  return status_of([&] { trtc::begin_call(reservation); });
+}
+
+int32_t trtCollectivesEndCall() {
+  return status_of([] {
+    if (const auto failure = trtc::end_call()) trtc::fail(*failure);
+  });
+}

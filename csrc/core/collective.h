@@ -1,0 +1,98 @@
+// What a collective is, apart from any data or communicator.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/export.h"
+
+namespace trtc {
+
+enum class Kind { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast };
+enum class Reduction { None, Sum, Avg, Min, Max, Product };
+enum class Strategy { Direct, Symmetric, CopyEngine };
+// A collective runs whole on the caller's stream, or as a start and a wait around a side stream.
+enum class Phase { Whole, Start, Wait };
+enum class DType {
+  Bool,
+  Int8,
+  UInt8,
+  Int32,
+  UInt32,
+  Int64,
+  UInt64,
+  Float16,
+  BFloat16,
+  Float32,
+  Float64,
+  Float8E4M3,
+  Float8E5M2
+};
+
+// The names are those of the Python ops and of torch's dtypes. Engines store them, so they never change.
+template <typename Enum>
+TRTC_EXPORT std::string_view name_of(Enum value);
+template <typename Enum>
+TRTC_EXPORT Enum parse(std::string_view name);
+
+TRTC_EXPORT size_t size_of(DType dtype);
+
+// Global ranks in the group's own order.
+using Ranks = std::vector<int32_t>;
+TRTC_EXPORT std::string describe(const Ranks& ranks);
+void validate_membership(const Ranks& ranks, int32_t position);
+
+// One tensor of a collective, contiguous. A 0-d tensor is one row of one element.
+struct Operand {
+  const void* input = nullptr;
+  void* output = nullptr;
+  DType dtype = DType::UInt8;
+  int64_t rows = 0;
+  int64_t row_elements = 0;
+
+  size_t elements() const { return static_cast<size_t>(rows) * static_cast<size_t>(row_elements); }
+  size_t row_bytes() const { return static_cast<size_t>(row_elements) * size_of(dtype); }
+  size_t input_bytes() const { return elements() * size_of(dtype); }
+};
+
+struct TRTC_EXPORT Collective {
+  Kind kind = Kind::AllReduce;
+  Ranks ranks;
+  int32_t position = 0;
+  Reduction reduction = Reduction::None;
+  int32_t root = 0;
+  // Rows for each peer of an all-to-all; both empty for an even one.
+  std::vector<int64_t> send_splits;
+  std::vector<int64_t> recv_splits;
+  Phase phase = Phase::Whole;
+  Strategy strategy = Strategy::Direct;
+  // The staging buffer in the caller's reservation, or -1, and how much of it this collective may use.
+  int32_t slot = -1;
+  int64_t staging_bytes = 0;
+  // Its index in the program, for messages; -1 if unknown.
+  int32_t serial = -1;
+
+  int32_t size() const { return static_cast<int32_t>(ranks.size()); }
+  bool reduces() const { return kind == Kind::AllReduce || kind == Kind::ReduceScatter; }
+  int64_t output_rows(int64_t input_rows) const;
+  size_t output_bytes(const Operand& operand) const {
+    return static_cast<size_t>(output_rows(operand.rows)) * operand.row_bytes();
+  }
+
+  // Both throw Error.
+  void validate() const;
+  void validate(const Operand& operand) const;
+};
+
+// Something that ranks wait for, as messages name it.
+struct Activity {
+  std::string_view name;
+  const Ranks* ranks = nullptr;
+  int32_t serial = -1;
+};
+std::string describe(const Activity& activity);
+
+}  // namespace trtc

@@ -1,0 +1,166 @@
+#include "core/connections.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <thread>
+
+namespace trtc {
+namespace {
+
+// Not destroyed at exit: NCCL would wait there for peers and for CUDA graphs that are still alive.
+Connections* connections = nullptr;
+pid_t connected_process = 0;
+ReservationId reservations_made = kNoReservation;
+
+void stop_watchdog_at_exit() {
+  // A forked child has the object but not the thread.
+  if (connections && getpid() == connected_process) connections->watchdog.stop();
+}
+
+Connections& open_connections() {
+  if (!connections) {
+    int device = 0;
+    TRTC_CHECK(cudaGetDevice, &device);
+    connections = new Connections(device);
+    connected_process = getpid();
+    // Registered after CUDA's own handler, so it runs before that one.
+    [[maybe_unused]] static const int registered = std::atexit(stop_watchdog_at_exit);
+  }
+  connections->require_current_device();
+  return *connections;
+}
+
+Communicator& communicator_of(const Connections& all, const Ranks& actual) {
+  const auto found = all.communicators.find(actual);
+  if (found == all.communicators.end()) fail(describe(actual), " is not connected");
+  return *found->second;
+}
+
+void require_no_live_graphs() {
+  // CUDA tells us of a graph's end from a thread of its own, a moment later.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
+  while (Timeline::live_graphs() > 0) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      fail("cannot disconnect: ", Timeline::live_graphs(),
+           " CUDA graph(s) still hold collectives, and NCCL would wait for them forever. Destroy them first");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+}  // namespace
+
+Connections* Connections::current() { return connections; }
+
+Communicator* Connections::find(const Ranks& compiled) const {
+  if (const auto other = assigned.find(compiled); other != assigned.end()) return other->second;
+  const auto own = communicators.find(compiled);
+  return own == communicators.end() ? nullptr : own->second.get();
+}
+
+Slot& Connections::slot(ReservationId reservation, int32_t number) {
+  if (const auto slots = reservations.find(reservation); slots != reservations.end()) {
+    if (const auto found = slots->second.find(number); found != slots->second.end()) return found->second;
+  }
+  fail("staging buffer ", number, " is not reserved; pass the module to trt_collectives.connect()");
+}
+
+void Connections::require_current_device() const {
+  int current = 0;
+  TRTC_CHECK(cudaGetDevice, &current);
+  if (current != device) fail("the current device is ", current, ", but this process connected on device ", device);
+}
+
+ncclUniqueId make_unique_id() {
+  ncclUniqueId id;
+  TRTC_CHECK(ncclGetUniqueId, &id);
+  return id;
+}
+
+int nccl_version() {
+  int version = 0;
+  TRTC_CHECK(ncclGetVersion, &version);
+  return version;
+}
+
+void connect(const Ranks& ranks, int32_t position, const ncclUniqueId& id, std::chrono::milliseconds timeout) {
+  validate_membership(ranks, position);
+  const Claim claim;
+  Connections& all = open_connections();
+  set_timeout(timeout);
+  if (const auto known = all.communicators.find(ranks); known != all.communicators.end()) {
+    if (known->second->position() == position) return;
+    fail(describe(ranks), " is already connected at position ", known->second->position());
+  }
+  const Watchdog::Blocking timed(all.watchdog, {"connect", &ranks});
+  auto communicator = std::make_unique<Communicator>(ranks, position, id);
+  all.watchdog.poll_errors_of(*(all.communicators[ranks] = std::move(communicator)));
+}
+
+void assign(const Ranks& compiled, const Ranks& actual) {
+  const Claim claim;
+  if (compiled.size() != actual.size()) {
+    fail("what was compiled for ", describe(compiled), " cannot run on ", describe(actual), ", which has another size");
+  }
+  Connections& all = open_connections();
+  Communicator& target = communicator_of(all, actual);
+  all.assigned[compiled] = &target;
+}
+
+void set_timeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) fail("the time-out must be positive");
+  const Claim claim;
+  if (connections) connections->watchdog.set_timeout(timeout);
+}
+
+void disconnect() {
+  const Claim claim;
+  if (!connections) return;
+  connections->require_current_device();
+  require_no_live_graphs();
+
+  auto& communicators = connections->communicators;
+  const bool intact =
+      std::none_of(communicators.begin(), communicators.end(), [](auto& entry) { return entry.second->broken(); });
+  {
+    const Watchdog::Blocking timed(connections->watchdog, {"disconnect"});
+    // After a failure, work may be stuck on any group, and only an abort releases it.
+    if (!intact || cudaDeviceSynchronize() != cudaSuccess) {
+      for (auto& entry : communicators) entry.second->mark_broken();
+    }
+    connections->watchdog.stop_polling_errors();
+    for (auto& entry : communicators) entry.second->abort_if_broken();
+    connections->reservations.clear();
+    // Peers meet inside each destruction, so all take the groups in the table's order.
+    for (auto& entry : communicators) entry.second->close();
+  }
+  connections->watchdog.stop();
+  delete connections;
+  connections = nullptr;
+}
+
+ReservationId new_reservation() {
+  const Claim claim;
+  open_connections().reservations.try_emplace(++reservations_made);
+  return reservations_made;
+}
+
+void allocate_slot(ReservationId reservation, int32_t slot, size_t bytes, const Ranks* window_of) {
+  const Claim claim;
+  Connections& all = open_connections();
+  const auto slots = all.reservations.find(reservation);
+  if (slots == all.reservations.end()) fail("reservation ", reservation, " does not exist");
+  slots->second.erase(slot);
+  slots->second.try_emplace(slot, bytes, window_of ? &communicator_of(all, *window_of) : nullptr);
+}
+
+bool register_window(ReservationId reservation, int32_t slot) {
+  const Claim claim;
+  Connections& all = open_connections();
+  const Watchdog::Blocking timed(all.watchdog, {"the registration of a window"});
+  return all.slot(reservation, slot).register_window();
+}
+
+}  // namespace trtc

@@ -1,0 +1,51 @@
+// The process's table of communicators, and the buffers that go with them.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <memory>
+
+#include "core/call.h"
+#include "core/staging.h"
+#include "core/timeline.h"
+
+namespace trtc {
+
+TRTC_EXPORT ncclUniqueId make_unique_id();
+TRTC_EXPORT int nccl_version();
+
+// Collective over `ranks`, on the current device. Does nothing if they are already connected.
+TRTC_EXPORT void connect(const Ranks& ranks, int32_t position, const ncclUniqueId& id,
+                         std::chrono::milliseconds timeout);
+// Runs what was compiled for `compiled` on the communicator of `actual`.
+TRTC_EXPORT void assign(const Ranks& compiled, const Ranks& actual);
+TRTC_EXPORT void set_timeout(std::chrono::milliseconds timeout);
+// Frees everything. Throws, and frees nothing, while a CUDA graph that holds a collective is alive.
+TRTC_EXPORT void disconnect();
+
+TRTC_EXPORT ReservationId new_reservation();
+// Gives a slot memory, in place of what it had. With `window_of`, memory that can be that group's window.
+TRTC_EXPORT void allocate_slot(ReservationId reservation, int32_t slot, size_t bytes, const Ranks* window_of);
+// Collective. False where the group has no symmetric memory.
+TRTC_EXPORT bool register_window(ReservationId reservation, int32_t slot);
+
+// Exists from the first connect until disconnect. Every member needs a Claim.
+class Connections {
+ public:
+  static Connections* current();
+  explicit Connections(int device) : device(device), watchdog(device), timeline(watchdog) {}
+
+  // The communicator for what was compiled for these ranks, or null.
+  Communicator* find(const Ranks& compiled) const;
+  Slot& slot(ReservationId reservation, int32_t number);
+  void require_current_device() const;
+
+  const int device;
+  Watchdog watchdog;
+  Timeline timeline;
+  std::map<Ranks, std::unique_ptr<Communicator>> communicators;
+  std::map<Ranks, Communicator*> assigned;
+  std::map<ReservationId, Reservation> reservations;
+};
+
+}  // namespace trtc

@@ -1,0 +1,36 @@
+// Owning wrappers of CUDA's handles.
+#pragma once
+
+#include <memory>
+
+#include "core/error.h"
+
+namespace trtc {
+
+template <auto destroy>
+struct DestroyWith {
+  template <typename Handle>
+  void operator()(Handle handle) const {
+    destroy(handle);
+  }
+};
+
+using Event = std::unique_ptr<CUevent_st, DestroyWith<cudaEventDestroy>>;
+using Stream = std::unique_ptr<CUstream_st, DestroyWith<cudaStreamDestroy>>;
+
+inline Event make_event() {
+  cudaEvent_t event = nullptr;
+  TRTC_CHECK(cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+  return Event(event);
+}
+
+// Communication should get its few SMs before the compute that fills the device.
+inline Stream make_urgent_stream() {
+  int least = 0, greatest = 0;
+  TRTC_CHECK(cudaDeviceGetStreamPriorityRange, &least, &greatest);
+  cudaStream_t stream = nullptr;
+  TRTC_CHECK(cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking, greatest);
+  return Stream(stream);
+}
+
+}  // namespace trtc

@@ -1,0 +1,145 @@
+#include "core/launcher.h"
+
+#include "core/connections.h"
+#include "core/sum_pieces.h"
+
+namespace trtc {
+namespace {
+
+constexpr const char* kNotConnected = "the group is not connected; call trt_collectives.connect() first";
+
+size_t aligned(size_t bytes) { return (bytes + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment; }
+
+void copy(const void* to, const void* from, size_t bytes, cudaStream_t stream) {
+  if (bytes > 0) TRTC_CHECK(cudaMemcpyAsync, const_cast<void*>(to), from, bytes, cudaMemcpyDeviceToDevice, stream);
+}
+
+}  // namespace
+
+Launcher::Launcher(Collective collective, size_t operand_count)
+    : collective_(std::move(collective)),
+      through_window_(collective_),
+      operands_(operand_count),
+      staged_(operand_count) {
+  collective_.validate();
+  if (operand_count == 0) fail("a collective needs at least one tensor");
+  if (collective_.strategy == Strategy::CopyEngine && collective_.reduces()) through_window_.kind = Kind::AllToAll;
+}
+
+void Launcher::launch(cudaStream_t stream) try {
+  const Claim claim;
+  Connections* connections = Connections::current();
+  if (!connections) fail(kNotConnected);
+  try {
+    const Lane lane = connections->timeline.lane_of(stream);
+    run(*connections, checked_communicator(*connections), lane);
+  } catch (const Error&) {
+    // The waits for earlier starts will not run now.
+    connections->timeline.rejoin(stream);
+    throw;
+  }
+} catch (const Error& error) {
+  fail(describe(Activity{name_of(collective_.kind), &collective_.ranks, collective_.serial}), ": ", error.what());
+}
+
+Communicator& Launcher::checked_communicator(const Connections& connections) const {
+  if (current_call_failed()) fail("an earlier collective of this call failed");
+  Communicator* communicator = connections.find(collective_.ranks);
+  if (!communicator) fail(kNotConnected);
+  if (communicator->broken()) fail("the communicator failed earlier; disconnect and connect again on every rank");
+  if (communicator->position() != collective_.position) {
+    fail("this was compiled for position ", collective_.position, " of the group, but this rank has position ",
+         communicator->position());
+  }
+  connections.require_current_device();
+  for (const Operand& operand : operands_) collective_.validate(operand);
+  return *communicator;
+}
+
+void Launcher::run(Connections& connections, Communicator& communicator, const Lane& lane) {
+  if (collective_.slot < 0) return issue(connections, communicator, collective_, operands_, lane, nullptr);
+
+  Slot& slot = connections.slot(current_reservation(), collective_.slot);
+  // Whether a slot is a window was agreed when connecting, and sizes are the same on all ranks.
+  const bool windowed = collective_.strategy != Strategy::Direct && slot.is_window_of(communicator);
+  const Collective& on_wire = windowed ? through_window_ : collective_;
+  const size_t needed = lay_out(on_wire, slot);
+  const bool fits = needed <= static_cast<size_t>(collective_.staging_bytes) && needed <= slot.bytes();
+  if (collective_.phase == Phase::Whole && !(windowed && fits)) {
+    return issue(connections, communicator, collective_, operands_, lane, nullptr);
+  }
+  if (!fits) fail("the input is beyond the shapes that were compiled for: it needs ", needed, " bytes of staging");
+  if ((slot.started_in == current_call()) != (collective_.phase == Phase::Wait)) {
+    fail("starts and waits on staging buffer ", collective_.slot, " do not alternate");
+  }
+
+  switch (collective_.phase) {
+    case Phase::Whole:
+      copy_in(lane.stream);
+      issue(connections, communicator, on_wire, staged_, lane, nullptr);
+      return copy_out(on_wire, lane.stream);
+    case Phase::Start:
+      copy_in(lane.stream);
+      issue(connections, communicator, on_wire, staged_, connections.timeline.fork(lane), slot.done());
+      slot.started_in = current_call();
+      return;
+    case Phase::Wait:
+      slot.started_in = 0;
+      connections.timeline.await(lane, slot.done());
+      return copy_out(on_wire, lane.stream);
+  }
+}
+
+void Launcher::issue(Connections& connections, Communicator& communicator, const Collective& collective,
+                     const std::vector<Operand>& operands, const Lane& lane, cudaEvent_t done) {
+  const Activity activity{name_of(collective_.kind), &communicator.ranks(), collective_.serial};
+  try {
+    connections.timeline.follow_last(lane);
+    {
+      const Watchdog::Blocking timed(connections.watchdog, activity);
+      communicator.issue(collective, operands.data(), operands.size(), lane.stream);
+    }
+    connections.timeline.append(lane, activity, done);
+  } catch (const Error&) {
+    communicator.mark_broken();
+    throw;
+  }
+}
+
+// Points staged_ into the slot, as far as it reaches, and returns the bytes that all of it takes.
+size_t Launcher::lay_out(const Collective& on_wire, const Slot& slot) {
+  size_t used = 0;
+  const auto take = [&](size_t bytes) {
+    char* start = used < slot.bytes() ? slot.memory() + used : nullptr;
+    used += aligned(bytes);
+    return start;
+  };
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    staged_[i] = operands_[i];
+    staged_[i].input = take(operands_[i].input_bytes());
+    staged_[i].output = take(on_wire.output_bytes(operands_[i]));
+  }
+  return used;
+}
+
+void Launcher::copy_in(cudaStream_t stream) const {
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    copy(staged_[i].input, operands_[i].input, operands_[i].input_bytes(), stream);
+  }
+}
+
+void Launcher::copy_out(const Collective& on_wire, cudaStream_t stream) const {
+  const int ranks = collective_.size();
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    const Operand& operand = operands_[i];
+    if (on_wire.kind == collective_.kind) {
+      copy(operand.output, staged_[i].output, collective_.output_bytes(operand), stream);
+    } else {
+      const float divisor = collective_.reduction == Reduction::Avg ? static_cast<float>(ranks) : 1.0f;
+      sum_pieces({staged_[i].output, operand.output, operand.dtype, operand.elements() / ranks, ranks, divisor},
+                 stream);
+    }
+  }
+}
+
+}  // namespace trtc

@@ -1,0 +1,45 @@
+// Buffers of our own. TensorRT's may be reused as soon as a layer returns, and cannot be windows.
+#pragma once
+
+#include <map>
+
+#include "core/communicator.h"
+#include "core/cuda_handles.h"
+
+namespace trtc {
+
+// Each staged tensor starts at a multiple of this. trt_collectives/passes/staging.py sizes buffers by it.
+constexpr size_t kStagingAlignment = 256;
+
+class Slot {
+ public:
+  // With a communicator, the memory is of the kind that can become one of its windows.
+  Slot(size_t bytes, Communicator* window_owner);
+  ~Slot();
+  Slot(const Slot&) = delete;
+  Slot& operator=(const Slot&) = delete;
+
+  // Collective. False where NCCL has no symmetric memory for the group.
+  bool register_window();
+
+  char* memory() const { return static_cast<char*>(memory_); }
+  size_t bytes() const { return bytes_; }
+  bool is_window_of(const Communicator& communicator) const { return window_ && window_owner_ == &communicator; }
+  cudaEvent_t done() const { return done_.get(); }
+
+  // The call that has started a collective here and not yet waited for it; 0 for none.
+  uint64_t started_in = 0;
+
+ private:
+  Event done_ = make_event();
+  size_t bytes_;
+  Communicator* window_owner_;
+  void* memory_ = nullptr;
+  ncclWindow_t window_ = nullptr;
+};
+
+// The buffers of one model, by slot number. They last until disconnect and are never shared or
+// moved, because a captured CUDA graph may hold their addresses.
+using Reservation = std::map<int32_t, Slot>;
+
+}  // namespace trtc

@@ -1,0 +1,69 @@
+#include "core/timeline.h"
+
+#include <atomic>
+
+#include "core/call.h"
+
+namespace trtc {
+namespace {
+
+std::atomic<int> graph_count{0};
+
+void count_while_alive(cudaGraph_t graph) {
+  const cudaHostFn_t forget = [](void* count) { --*static_cast<std::atomic<int>*>(count); };
+  cudaUserObject_t object = nullptr;
+  TRTC_CHECK(cudaUserObjectCreate, &object, &graph_count, forget, 1, cudaUserObjectNoDestructorSync);
+  ++graph_count;
+  const cudaError_t status = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+  if (status != cudaSuccess) cudaUserObjectRelease(object, 1);
+  check(status, "cudaGraphRetainUserObject");
+}
+
+}  // namespace
+
+int Timeline::live_graphs() { return graph_count; }
+
+Lane Timeline::lane_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long capture = 0;
+  cudaGraph_t graph = nullptr;
+  TRTC_CHECK(cudaStreamGetCaptureInfo, stream, &status, &capture, &graph);
+  if (status == cudaStreamCaptureStatusInvalidated) fail("the stream's graph capture has been invalidated");
+  latest_capture_ = status == cudaStreamCaptureStatusActive ? capture + 1 : 0;
+  if (latest_capture_ && latest_capture_ != counted_capture_) {
+    count_while_alive(graph);
+    counted_capture_ = latest_capture_;
+  }
+  return {stream, latest_capture_};
+}
+
+Lane Timeline::fork(const Lane& lane) {
+  TRTC_CHECK(cudaEventRecord, crossing_.get(), lane.stream);
+  TRTC_CHECK(cudaStreamWaitEvent, side_.get(), crossing_.get(), 0);
+  side_capture_ = lane.capture;
+  forked_in_ = current_call();
+  // The fork already follows whatever ran on that stream.
+  if (Last& last = last_for(lane); last.lane.stream == lane.stream) last.lane.stream = side_.get();
+  return {side_.get(), lane.capture};
+}
+
+void Timeline::rejoin(cudaStream_t stream) noexcept {
+  if (!forked_in_ || forked_in_ != current_call() || side_capture_ != latest_capture_) return;
+  if (cudaEventRecord(crossing_.get(), side_.get()) == cudaSuccess) cudaStreamWaitEvent(stream, crossing_.get(), 0);
+}
+
+void Timeline::follow_last(const Lane& lane) {
+  const Last& last = last_for(lane);
+  if (last.done && last.lane.capture == lane.capture && last.lane.stream != lane.stream) {
+    TRTC_CHECK(cudaStreamWaitEvent, lane.stream, last.done, 0);
+  }
+}
+
+void Timeline::append(const Lane& lane, const Activity& activity, cudaEvent_t done) {
+  if (done) TRTC_CHECK(cudaEventRecord, done, lane.stream);
+  last_for(lane) = {lane, lane.capture ? done : watchdog_.track(activity, lane.stream)};
+}
+
+void Timeline::await(const Lane& lane, cudaEvent_t done) { TRTC_CHECK(cudaStreamWaitEvent, lane.stream, done, 0); }
+
+}  // namespace trtc

@@ -1,0 +1,50 @@
+// Keeps all collectives of a device in one order, whatever their group or stream. Two
+// communicators whose kernels can overtake each other may deadlock.
+#pragma once
+
+#include "core/cuda_handles.h"
+#include "core/watchdog.h"
+
+namespace trtc {
+
+// A stream, and the graph capture that it is part of; 0 for none.
+struct Lane {
+  cudaStream_t stream = nullptr;
+  unsigned long long capture = 0;
+};
+
+class Timeline {
+ public:
+  explicit Timeline(Watchdog& watchdog) : watchdog_(watchdog) {}
+
+  Lane lane_of(cudaStream_t stream);
+  // The side stream, made to follow what is on `lane` now.
+  Lane fork(const Lane& lane);
+  // After a failure: makes the stream wait for the side stream, so that a capture can still end.
+  void rejoin(cudaStream_t stream) noexcept;
+
+  // Around each collective. `done`, if given, is recorded after it.
+  void follow_last(const Lane& lane);
+  void append(const Lane& lane, const Activity& activity, cudaEvent_t done);
+  void await(const Lane& lane, cudaEvent_t done);
+
+  // CUDA graphs that hold collectives and have not been destroyed.
+  static int live_graphs();
+
+ private:
+  struct Last {
+    Lane lane;
+    cudaEvent_t done = nullptr;
+  };
+  // A capture cannot wait for work outside it, nor the reverse.
+  Last& last_for(const Lane& lane) { return lane.capture ? last_captured_ : last_eager_; }
+
+  Watchdog& watchdog_;
+  Stream side_ = make_urgent_stream();
+  Event crossing_ = make_event();
+  Last last_eager_, last_captured_;
+  uint64_t forked_in_ = 0;
+  unsigned long long side_capture_ = 0, latest_capture_ = 0, counted_capture_ = 0;
+};
+
+}  // namespace trtc

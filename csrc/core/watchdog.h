@@ -1,0 +1,79 @@
+// Ends the process when a collective cannot finish. NCCL has no time-out, and aborting a
+// communicator would release the waiting kernels and hand the caller unwritten outputs.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "core/communicator.h"
+#include "core/cuda_handles.h"
+
+namespace trtc {
+
+constexpr int kWatchdogExitStatus = 70;
+
+class Watchdog {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  explicit Watchdog(int device);
+  ~Watchdog() { stop(); }
+  void stop() noexcept;
+
+  void set_timeout(std::chrono::milliseconds timeout);
+  void poll_errors_of(const Communicator& communicator);
+  void stop_polling_errors();
+
+  // Times the host while it lives: NCCL connects lazily, so any call can block on a peer.
+  class Blocking {
+   public:
+    Blocking(Watchdog& watchdog, const Activity& activity);
+    ~Blocking();
+
+   private:
+    Watchdog& watchdog_;
+  };
+
+  // Times the work that was just put on `stream`, which must not be capturing.
+  // Returns an event that follows that work, valid until the next call.
+  cudaEvent_t track(const Activity& activity, cudaStream_t stream);
+
+ private:
+  struct Launch {
+    Activity activity;
+    Event done;
+  };
+  // Tells how long one thing has been the thing waited for, with no clock read by the launching thread.
+  struct Patience {
+    uint64_t subject = ~uint64_t{0};
+    Clock::time_point since;
+    Clock::duration waited_for(uint64_t current);
+  };
+
+  void run(int device);
+  void retire_finished(std::unique_lock<std::mutex>& lock);
+  void inspect(std::unique_lock<std::mutex>& lock);
+  [[noreturn]] void end_process(const std::string& cause) const;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  std::chrono::milliseconds timeout_{std::chrono::minutes(10)};
+  std::optional<Activity> blocking_;
+  uint64_t blocking_count_ = 0;
+  std::array<Launch, 1024> launches_;
+  uint64_t oldest_ = 0, next_ = 0;
+  Patience host_patience_, device_patience_;
+
+  // A lock of its own, so that a launch never waits for a call into NCCL.
+  std::mutex communicators_mutex_;
+  std::vector<const Communicator*> communicators_;
+  std::thread thread_;
+};
+
+}  // namespace trtc

@@ -1,0 +1,50 @@
+/* The C interface of libtrt_collectives.so, for servers without Python.
+ *
+ * Each function that returns int32_t returns 0 on success. Otherwise trtCollectivesLastError has the cause.
+ * A group is its global ranks in the group's own order; a position is an index into them.
+ */
+#ifndef TRT_COLLECTIVES_H
+#define TRT_COLLECTIVES_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef struct {
+  char bytes[128];
+} TrtCollectivesUniqueId;
+
+/* The last failure on this thread. */
+const char* trtCollectivesLastError(void);
+
+/* The TensorRT whose headers the plugins were built with, as 10000 * major + 100 * minor + patch; 0 if none. */
+int32_t trtCollectivesTensorRtVersion(void);
+
+/* One member makes the id and passes it to the others. */
+int32_t trtCollectivesGetUniqueId(TrtCollectivesUniqueId* id);
+
+/* Collective over the group, on the current device. Connect several groups in the same order on all ranks. */
+int32_t trtCollectivesConnect(const int32_t* ranks, int32_t size, int32_t position, const TrtCollectivesUniqueId* id,
+                              int64_t timeoutMilliseconds);
+
+/* Destroy CUDA graphs that hold collectives first. */
+int32_t trtCollectivesDisconnect(void);
+
+/* Gives one execution context the staging buffers that overlap and the window strategies need; buffer i has
+ * slotBytes[i] bytes. They are plain device memory, so every strategy runs as plain NCCL. */
+int32_t trtCollectivesReserve(const size_t* slotBytes, int32_t slotCount, int64_t* reservation);
+
+/* Put these around enqueueV3 to use a reservation (0 for none) and to learn why a collective failed. */
+int32_t trtCollectivesBeginCall(int64_t reservation);
+int32_t trtCollectivesEndCall(void);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,134 @@
+#include "plugins/plugin.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "core/call.h"
+#include "plugins/guarded.h"
+
+namespace trtc {
+namespace {
+
+using namespace nvinfer1;
+
+// TensorRT does not allow bool or uint8 at a plugin's edges; the converter casts them.
+std::optional<DType> dtype_of(DataType type) {
+  switch (type) {
+    case DataType::kFLOAT: return DType::Float32;
+    case DataType::kHALF: return DType::Float16;
+    case DataType::kBF16: return DType::BFloat16;
+    case DataType::kFP8: return DType::Float8E4M3;
+    case DataType::kINT8: return DType::Int8;
+    case DataType::kINT32: return DType::Int32;
+    case DataType::kINT64: return DType::Int64;
+    default: return std::nullopt;
+  }
+}
+
+DType require_dtype(DataType type) {
+  const std::optional<DType> dtype = dtype_of(type);
+  if (!dtype) fail("TensorRT data type ", static_cast<int>(type), " is not supported");
+  return *dtype;
+}
+
+Operand operand_of(const PluginTensorDesc& desc, const void* input, void* output) {
+  Operand operand{input, output, require_dtype(desc.type), desc.dims.nbDims > 0 ? desc.dims.d[0] : 1, 1};
+  for (int32_t i = 1; i < desc.dims.nbDims; ++i) operand.row_elements *= desc.dims.d[i];
+  return operand;
+}
+
+DimsExprs result_shape(const Collective& collective, DimsExprs shape, IExprBuilder& builder) {
+  if (collective.kind == Kind::AllReduce || collective.kind == Kind::Broadcast) return shape;
+  if (shape.nbDims == 0) {
+    if (collective.kind != Kind::AllGather) fail(name_of(collective.kind), " cannot split a 0-d tensor");
+    shape = {1, {builder.constant(1)}};
+  }
+  const IDimensionExpr*& rows = shape.d[0];
+  if (collective.kind != Kind::AllToAll) {
+    const auto operation =
+        collective.kind == Kind::AllGather ? DimensionOperation::kPROD : DimensionOperation::kFLOOR_DIV;
+    rows = builder.operation(operation, *rows, *builder.constant(collective.size()));
+  } else if (!collective.recv_splits.empty()) {
+    rows = builder.constant(collective.output_rows(0));
+  }
+  return shape;
+}
+
+}  // namespace
+
+IPluginCapability* CollectivePlugin::getCapabilityInterface(PluginCapabilityType type) noexcept {
+  switch (type) {
+    case PluginCapabilityType::kCORE: return static_cast<IPluginV3OneCore*>(this);
+    case PluginCapabilityType::kBUILD: return static_cast<IPluginV3OneBuild*>(this);
+    case PluginCapabilityType::kRUNTIME: return static_cast<IPluginV3OneRuntime*>(this);
+  }
+  return nullptr;
+}
+
+IPluginV3* CollectivePlugin::clone() noexcept {
+  return guarded<IPluginV3*>(nullptr, [this] { return new CollectivePlugin(launcher_, phase_); });
+}
+
+void CollectivePlugin::require_arity(int32_t input_count, int32_t output_count) const {
+  if (input_count <= tensors() || output_count != getNbOutputs()) {
+    fail("expected more than ", tensors(), " inputs and ", getNbOutputs(), " outputs, not ", input_count, " and ",
+         output_count);
+  }
+}
+
+int32_t CollectivePlugin::getOutputDataTypes(DataType* outputs, int32_t output_count, const DataType* inputs,
+                                             int32_t input_count) const noexcept {
+  return guarded(1, [&] {
+    require_arity(input_count, output_count);
+    for (int32_t i = 0; i < input_count; ++i) require_dtype(inputs[i]);
+    std::copy_n(inputs, results(), outputs);
+    outputs[results()] = DataType::kFLOAT;
+    return 0;
+  });
+}
+
+int32_t CollectivePlugin::getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t,
+                                          DimsExprs* outputs, int32_t output_count, IExprBuilder& builder) noexcept {
+  return guarded(1, [&] {
+    require_arity(input_count, output_count);
+    for (int32_t i = 0; i < results(); ++i) outputs[i] = result_shape(launcher_.collective(), inputs[i], builder);
+    outputs[results()] = {1, {builder.constant(1)}};
+    return 0;
+  });
+}
+
+bool CollectivePlugin::supportsFormatCombination(int32_t position, const DynamicDesc* tensors, int32_t input_count,
+                                                 int32_t) noexcept {
+  const Desc& desc = tensors[position].desc;
+  if (desc.format != TensorFormat::kLINEAR) return false;
+  if (position < input_count) return dtype_of(desc.type).has_value();
+  const int32_t output = position - input_count;
+  return desc.type == (output < results() ? tensors[output].desc.type : DataType::kFLOAT);
+}
+
+int32_t CollectivePlugin::enqueue(const Desc* input_descs, const Desc* output_descs, const void* const* inputs,
+                                  void* const* outputs, void*, cudaStream_t stream) noexcept try {
+  // The builder may time a layer on made-up data, and on this rank alone.
+  if (phase_ == TensorRTPhase::kBUILD) {
+    for (int32_t i = 0; i < results(); ++i) {
+      const size_t bytes = operand_of(output_descs[i], nullptr, nullptr).input_bytes();
+      if (bytes > 0) TRTC_CHECK(cudaMemsetAsync, outputs[i], 0, bytes, stream);
+    }
+    return 0;
+  }
+  for (int32_t i = 0; i < tensors(); ++i) {
+    launcher_.operands()[i] = operand_of(input_descs[i], inputs[i], i < results() ? outputs[i] : nullptr);
+  }
+  launcher_.launch(stream);
+  return 0;
+} catch (const std::exception& error) {
+  // The builder does heed the status, and its failure is no reason to end the process.
+  phase_ == TensorRTPhase::kBUILD ? log_error(error.what()) : report_failure(error.what());
+  return 1;
+}
+
+const PluginFieldCollection* CollectivePlugin::getFieldsToSerialize() noexcept {
+  return guarded<const PluginFieldCollection*>(nullptr, [this] { return written_.write(launcher_); });
+}
+
+}  // namespace trtc

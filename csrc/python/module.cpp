@@ -1,0 +1,87 @@
+// trt_collectives._native. It takes addresses rather than tensors, so it does not depend on torch's ABI.
+#include <dlfcn.h>
+#include <pybind11/chrono.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstring>
+
+#include "core/connections.h"
+#include "core/launcher.h"
+#include "include/trt_collectives.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace trtc {
+namespace {
+
+// Input address, output address, dtype, rows, elements in a row.
+using OperandTuple = std::tuple<uintptr_t, uintptr_t, std::string, int64_t, int64_t>;
+
+void launch(const std::vector<OperandTuple>& operands, uintptr_t stream, const std::string& kind, Ranks ranks,
+            int32_t position, const std::string& reduction, int32_t root, std::vector<int64_t> send_splits,
+            std::vector<int64_t> recv_splits, const std::string& phase, const std::string& strategy, int32_t slot,
+            int64_t staging_bytes) {
+  Launcher launcher(
+      {parse<Kind>(kind), std::move(ranks), position, parse<Reduction>(reduction), root, std::move(send_splits),
+       std::move(recv_splits), parse<Phase>(phase), parse<Strategy>(strategy), slot, staging_bytes},
+      operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const auto& [input, output, dtype, rows, row_elements] = operands[i];
+    launcher.operands()[i] = {reinterpret_cast<const void*>(input), reinterpret_cast<void*>(output),
+                              parse<DType>(dtype), rows, row_elements};
+  }
+  launcher.launch(reinterpret_cast<cudaStream_t>(stream));
+}
+
+void connect_with_id(const Ranks& ranks, int32_t position, const std::string& id, std::chrono::milliseconds timeout) {
+  ncclUniqueId unique_id;
+  if (id.size() != sizeof unique_id) fail("a unique id has ", sizeof unique_id, " bytes, not ", id.size());
+  std::memcpy(&unique_id, id.data(), sizeof unique_id);
+  connect(ranks, position, unique_id, timeout);
+}
+
+// The plugins must come from the very library whose communicators this module fills.
+std::string library_path() {
+  Dl_info info;
+  if (!dladdr(reinterpret_cast<void*>(&trtCollectivesLastError), &info)) fail("cannot locate libtrt_collectives.so");
+  return info.dli_fname;
+}
+
+}  // namespace
+}  // namespace trtc
+
+PYBIND11_MODULE(_native, module) {
+  using namespace trtc;
+  const py::call_guard<py::gil_scoped_release> no_gil;
+
+  py::register_exception<Error>(module, "CoreError",
+                                py::module_::import("trt_collectives.errors").attr("CollectiveError"));
+  module.def("library_path", library_path);
+  module.def("tensorrt_version", trtCollectivesTensorRtVersion);
+  module.def("nccl_version", nccl_version);
+  module.def("last_error", trtCollectivesLastError);
+
+  module.def("unique_id", [] { return py::bytes(make_unique_id().internal, sizeof(ncclUniqueId)); });
+  module.def("connect", connect_with_id, "ranks"_a, "position"_a, "unique_id"_a, "timeout"_a, no_gil);
+  module.def("assign", assign, "compiled"_a, "actual"_a);
+  module.def("set_timeout", set_timeout, "timeout"_a);
+  module.def("disconnect", disconnect, no_gil);
+
+  module.def("new_reservation", new_reservation);
+  module.def(
+      "allocate_slot",
+      [](ReservationId reservation, int32_t slot, size_t bytes, const std::optional<Ranks>& window_of) {
+        allocate_slot(reservation, slot, bytes, window_of ? &*window_of : nullptr);
+      },
+      "reservation"_a, "slot"_a, "size"_a, "window_of"_a, no_gil);
+  module.def("register_window", register_window, "reservation"_a, "slot"_a, no_gil);
+
+  module.def("begin_call", begin_call, "reservation"_a);
+  module.def("end_call", end_call);
+  module.def("end_process_on_unchecked_failure", end_process_on_unchecked_failure, "enabled"_a);
+  module.def("launch", launch, "operands"_a, "stream"_a, py::kw_only(), "kind"_a, "ranks"_a, "position"_a,
+             "reduction"_a, "root"_a, "send_splits"_a, "recv_splits"_a, "phase"_a, "strategy"_a, "slot"_a,
+             "staging_bytes"_a, no_gil);
+}
