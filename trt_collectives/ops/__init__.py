@@ -1,0 +1,5 @@
+"""The opaque ops. Importing this package registers them in ``torch.ops.trt_collectives``."""
+
+from trt_collectives.ops import library, ordering
+
+__all__ = ["library", "ordering"]

@@ -1,0 +1,128 @@
+"""The table of collectives. A new kind needs a row here and a case in ``csrc/core``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trt_collectives.ops.groups import Group
+
+# An int, a SymInt, or the graph node that computes one.
+Size = Any
+
+REDUCTIONS = ("sum", "avg", "min", "max", "product")
+# NCCL has none of these, so they always run in torch.distributed.
+BITWISE_REDUCTIONS = ("band", "bor", "bxor")
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    # The op's own arguments, each a field of Collective, with its schema type.
+    attributes: dict[str, str]
+    # The size of a result's dimension 0, from the input's; None where the shape does not change.
+    result_rows: Callable[[Collective, Size], Size] | None
+    # Starts it in torch.distributed on flat (output, input); the output begins as the input if shapes are kept.
+    start_in_c10d: Callable[..., Any]
+    # The member of TensorRT's CollectiveOperation.
+    native_operation: str
+    # Whether each input is cut into one piece for each rank.
+    splits_input: bool = False
+    # Whether all ranks pass inputs of one size, so that several can share a call.
+    uniform: bool = True
+
+    @property
+    def reduces(self) -> bool:
+        return "reduction" in self.attributes
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """Everything about one call except its tensors."""
+
+    kind: Kind
+    group: Group
+    reduction: str = "none"
+    # A position in the group.
+    root: int = 0
+    # Rows for each peer; both empty for an even all-to-all.
+    send_splits: Sequence[Size] = ()
+    recv_splits: Sequence[Size] = ()
+    # "whole", or "start" and "wait" when it overlaps with compute.
+    phase: str = "whole"
+    # "direct", "symmetric" or "copy_engine".
+    strategy: str = "direct"
+    # The staging buffer, or -1, and the most that this call puts there.
+    slot: int = -1
+    staging_bytes: int = 0
+
+    def result_shape(self, shape: Sequence[Size]) -> list[Size]:
+        if self.kind.result_rows is None:
+            return list(shape)
+        if not shape and self.kind.splits_input:
+            raise ValueError(f"{self.kind} cannot split a 0-d tensor")
+        return [self.kind.result_rows(self, shape[0] if shape else 1), *shape[1:]]
+
+    def fields(self) -> dict[str, Any]:
+        """The description as the C++ core and the plugin take it."""
+        own = {name: value for name, value in vars(self).items() if name != "group"}
+        return own | {"kind": self.kind.name, "ranks": self.group.ranks, "position": self.group.position}
+
+
+def reduction_for(dtype: torch.dtype, reduction: str) -> str:
+    """The reduction to run on the integers that stand for ``dtype``. As in torch, bools add up to "any"."""
+    if dtype == torch.bool and reduction == "avg":
+        raise ValueError("bool has no average")
+    return "max" if dtype == torch.bool and reduction == "sum" else reduction
+
+
+ALL_REDUCE = Kind(
+    "all_reduce",
+    {"reduction": "str"},
+    result_rows=None,
+    start_in_c10d=lambda output, _, **how: dist.all_reduce(output, **how),
+    native_operation="ALL_REDUCE",
+)
+ALL_GATHER = Kind(
+    "all_gather",
+    {},
+    result_rows=lambda call, rows: rows * call.group.size,
+    start_in_c10d=dist.all_gather_single,
+    native_operation="ALL_GATHER",
+)
+REDUCE_SCATTER = Kind(
+    "reduce_scatter",
+    {"reduction": "str"},
+    result_rows=lambda call, rows: rows // call.group.size,
+    start_in_c10d=dist.reduce_scatter_single,
+    native_operation="REDUCE_SCATTER",
+    splits_input=True,
+)
+ALL_TO_ALL = Kind(
+    "all_to_all",
+    {"send_splits": "SymInt[]", "recv_splits": "SymInt[]"},
+    result_rows=lambda call, rows: sum(call.recv_splits) if call.recv_splits else rows,
+    start_in_c10d=dist.all_to_all_single,
+    native_operation="ALL_TO_ALL",
+    splits_input=True,
+    uniform=False,
+)
+BROADCAST = Kind(
+    "broadcast",
+    {"root": "int"},
+    result_rows=None,
+    start_in_c10d=lambda output, _, **how: dist.broadcast(output, **how),
+    native_operation="BROADCAST",
+)
+
+KINDS = {kind.name: kind for kind in (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST)}

@@ -1,0 +1,105 @@
+"""Defines an op for each kind in the table, with overloads ``default``, ``start`` and ``wait``.
+
+Each takes a list of tensors, so a coalesced collective is the same op with a longer list. ``after``
+is empty, or holds a token and then any tensors that must be computed first; with a token, the op
+returns a new one after its results. Saved programs hold these schemas: only append to them, with defaults.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from trt_collectives.ops import eager
+from trt_collectives.ops.groups import Group
+from trt_collectives.ops.kinds import KINDS, Collective, Kind
+from trt_collectives.torch_internals import OpOverload
+
+LIBRARY = torch.library.Library("trt_collectives", "DEF")
+_OVERLOADS = {"whole": "", "start": ".start", "wait": ".wait"}
+_STAGING = {"strategy": "str", "slot": "int", "staging_bytes": "int"}
+
+_ops: dict[tuple[Kind, str], OpOverload] = {}
+_meanings: dict[object, tuple[Kind, str]] = {}
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, foldable: bool = False) -> OpOverload:
+    """Registers an op. Unless it is ``foldable``, it is neither run at compile time nor dropped when unused."""
+    # The constant folder evaluates any op on constants, pure or not, unless it has this tag.
+    LIBRARY.define(schema, tags=() if foldable else (torch.Tag.nondeterministic_seeded,))
+    name = schema.partition("(")[0]
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"trt_collectives::{name}", fake, lib=LIBRARY)
+    packet, _, overload = name.partition(".")
+    op: OpOverload = getattr(getattr(torch.ops.trt_collectives, packet), overload or "default")
+    if not foldable:
+        torch.fx.node.has_side_effect(op)
+    return op
+
+
+def collective_ops() -> list[OpOverload]:
+    return list(_ops.values())
+
+
+def op_for(kind: Kind, phase: str) -> OpOverload:
+    return _ops[kind, phase]
+
+
+def is_collective(target: object) -> bool:
+    return target in _meanings
+
+
+def pack(call: Collective, inputs: Sequence[Any], after: Sequence[Any] = ()) -> tuple[OpOverload, tuple[Any, ...]]:
+    """The op and the arguments that perform ``call``."""
+    values = [getattr(call, name) for name in (*call.kind.attributes, *_STAGING)]
+    attributes = [list(value) if isinstance(value, tuple) else value for value in values]
+    arguments = (list(inputs), list(call.group.ranks), call.group.position, *attributes, list(after))
+    return _ops[call.kind, call.phase], arguments
+
+
+def unpack(op: object, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any]]:
+    """The inverse of ``pack``."""
+    return _unpack(*_meanings[op], arguments)
+
+
+def new_token(like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty(1, dtype=torch.float32)
+
+
+def _unpack(kind: Kind, phase: str, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any]]:
+    inputs, ranks, position, *values, after = arguments
+    attributes = dict(zip((*kind.attributes, *_STAGING), values, strict=True))
+    return Collective(kind, Group(tuple(ranks), position), phase=phase, **attributes), list(inputs), list(after)
+
+
+def _fake_results(call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [] if call.phase == "start" else [x.new_empty(call.result_shape(x.shape)) for x in inputs]
+
+
+def _kernel(
+    results: Callable[[Collective, Sequence[torch.Tensor]], list[torch.Tensor]], kind: Kind, phase: str, *arguments: Any
+) -> list[torch.Tensor]:
+    call, inputs, after = _unpack(kind, phase, arguments)
+    if not inputs:
+        raise ValueError(f"{kind} needs at least one tensor")
+    outputs = results(call, inputs)
+    return [*outputs, new_token(inputs[0])] if after else outputs
+
+
+def _define_collective(kind: Kind, phase: str) -> None:
+    attributes = ", ".join(f"{type_} {name}" for name, type_ in (kind.attributes | _STAGING).items())
+    schema = f"(Tensor[] inputs, int[] ranks, int position, {attributes}, Tensor[] after) -> Tensor[]"
+    op = _ops[kind, phase] = define(
+        kind.name + _OVERLOADS[phase] + schema,
+        functools.partial(_kernel, eager.run, kind, phase),
+        functools.partial(_kernel, _fake_results, kind, phase),
+    )
+    _meanings[op] = kind, phase
+
+
+for _kind in KINDS.values():
+    for _phase in _OVERLOADS:
+        _define_collective(_kind, _phase)

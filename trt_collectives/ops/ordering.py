@@ -1,0 +1,52 @@
+"""The ops around the collectives of a program. Only a token's edges matter, never its value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from trt_collectives.errors import CollectiveError
+from trt_collectives.ops.library import define, new_token
+
+# Of saved programs: the ops' schemas and the manifest. Keep reading every older format.
+PROGRAM_FORMAT = 1
+
+
+def require_known_format(version: int) -> None:
+    if version > PROGRAM_FORMAT:
+        raise CollectiveError(
+            f"the program has format {version}, but this trt_collectives reads up to {PROGRAM_FORMAT}; upgrade it"
+        )
+
+
+def _token(anchors: Sequence[torch.Tensor], version: int) -> torch.Tensor:
+    require_known_format(version)
+    return new_token(anchors[0]) if anchors else torch.empty(1, dtype=torch.float32)
+
+
+def _check_sizes(inputs: Sequence[torch.Tensor], largest: Sequence[int]) -> None:
+    limits = iter(largest)
+    for tensor in inputs:
+        for dim, (size, limit) in enumerate(zip(tensor.shape, limits, strict=False)):
+            if 0 <= limit < size:
+                raise CollectiveError(
+                    f"an input of shape {list(tensor.shape)} is beyond the shapes that were compiled for: "
+                    f"dimension {dim} can be at most {limit}"
+                )
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+# A token that follows the anchors.
+TOKEN = define("token(Tensor[] anchors, int format) -> Tensor", _token, _token)
+# A copy of x that follows the token.
+TIE = define(
+    "tie(Tensor x, Tensor token) -> Tensor", lambda x, _: x.clone(), lambda x, _: torch.empty_like(x), foldable=True
+)
+# Keeps the last token alive. In a compiled module the manifest says what the engines hold.
+FINISH = define("finish(Tensor token, str manifest) -> ()", _nothing, _nothing)
+# The greatest size of each dimension of each input, or -1. Not every runtime checks its profile.
+CHECK_SIZES = define("check_sizes(Tensor[] inputs, int[] largest) -> ()", _check_sizes, _nothing)

@@ -1,0 +1,107 @@
+"""The options behind every ``**options``."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from typing import Any, Literal, Self
+
+BACKENDS = ("auto", "plugin", "native")
+OPTIONAL_PASSES = (
+    "functionalize",
+    "keepdim",
+    "masked_writes",
+    "bound_slices",
+    "remove_copies",
+    "any_dimension",
+    "merge_reductions",
+    "sink_views",
+    "bucket",
+    "overlap",
+    "copy_engine",
+    "symmetric",
+)
+_MIB = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How models are lowered and run. ``docs/usage.md`` describes each option."""
+
+    backend: Literal["auto", "plugin", "native"] = "auto"
+    verify: bool = True
+    connect: bool = True
+    timeout: timedelta = timedelta(minutes=10)
+    skip_passes: Collection[str] = ()
+    bucket_bytes: int = _MIB
+    merge_reductions: bool | None = None
+    overlap: bool = False
+    prefetch_bytes: int = 1024 * _MIB
+    copy_engine: bool = False
+    copy_engine_min_bytes: int = 16 * _MIB
+    copy_engine_needs_overlap: bool = True
+    symmetric: bool = False
+    symmetric_max_bytes: int = _MIB
+
+    def __new__(cls, **options: Any) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := sorted(options.keys() - names):
+            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(names)}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type == "bool" and not isinstance(value, bool):
+                raise _invalid(field.name, value, "True or False")
+            if field.type == "int" and (type(value) is not int or value < 0):
+                raise _invalid(field.name, value, "a whole number of bytes, 0 or more")
+        if self.backend not in BACKENDS:
+            raise _invalid("backend", self.backend, f"one of {', '.join(BACKENDS)}")
+        if not isinstance(self.merge_reductions, bool | None):
+            raise _invalid("merge_reductions", self.merge_reductions, "True, False or None")
+        skipped = self.skip_passes
+        if not isinstance(skipped, list | tuple | set | frozenset) or any(x not in OPTIONAL_PASSES for x in skipped):
+            raise _invalid("skip_passes", skipped, f"a list of names from {', '.join(OPTIONAL_PASSES)}")
+        object.__setattr__(self, "skip_passes", tuple(sorted(set(skipped))))
+        object.__setattr__(self, "timeout", as_timeout(self.timeout))
+
+
+def as_timeout(value: object) -> timedelta:
+    """Accepts a ``timedelta`` or seconds."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0.001 <= seconds <= 1e9:
+        raise _invalid("timeout", value, "a timedelta or a number of seconds, from 0.001 to 1e9")
+    return timedelta(seconds=seconds)
+
+
+def to_plain(options: Options) -> dict[str, Any]:
+    """The options in JSON's types; ``Options(**plain)`` gives them back."""
+    plain = dataclasses.asdict(options)
+    return plain | {"timeout": options.timeout.total_seconds(), "skip_passes": list(options.skip_passes)}
+
+
+def with_defaults(given: Mapping[str, Any]) -> Options:
+    """The given options on top of those of ``enable``."""
+    return Options(**{**to_plain(_enabled or Options()), **given})
+
+
+def timeout_or_default(timeout: timedelta | float | None) -> timedelta:
+    return with_defaults({} if timeout is None else {"timeout": timeout}).timeout
+
+
+def enabled() -> Options | None:
+    return _enabled
+
+
+def set_enabled(options: Options | None) -> None:
+    global _enabled
+    _enabled = options
+
+
+def _invalid(name: str, value: object, expected: str) -> ValueError:
+    return ValueError(f"option {name} must be {expected}, not {value!r}")
+
+
+_enabled: Options | None = None

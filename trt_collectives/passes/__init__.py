@@ -1,0 +1,1 @@
+"""Graph rewrites, one in each file. ``pipeline`` lists them in order."""

@@ -1,0 +1,96 @@
+"""What a pass may know besides its graph, and where it says what it did."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from torch import fx
+
+from trt_collectives.ops.groups import Ranks
+from trt_collectives.options import Options
+from trt_collectives.passes.sites import Site, turns
+
+logger = logging.getLogger("trt_collectives.passes")
+
+# A proposal names the collectives that it changes by their turns in their group.
+Proposals = Mapping[Ranks, set[tuple[int, ...]]]
+Candidate = TypeVar("Candidate")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the graph will run. The defaults describe plain PyTorch, with no peer to ask."""
+
+    # "plugin" or "native"; None for PyTorch.
+    emitter: str | None = None
+    world_size: int | None = None
+    # Whether Torch-TensorRT will put a node into an engine.
+    converts: Callable[[fx.Node], bool] = lambda _: True
+    # Why the user's settings keep a collective out of the engine, if they do.
+    excludes: Callable[[fx.Node], str | None] = lambda _: None
+    # By default, that of torch.
+    nccl_version: tuple[int, ...] | None = None
+    has_windows: Callable[[Ranks], bool] = lambda _: True
+    # Given a pass's name and this rank's proposals, returns those that all members made.
+    agree: Callable[[str, Proposals], Proposals] | None = None
+
+
+@dataclass
+class Outcome:
+    """How often one pass did each thing, and how often it declined for each reason."""
+
+    name: str
+    changed: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    def __str__(self) -> str:
+        parts = [f"{count} {what}" for what, count in self.changed.items()]
+        parts += [f"{count} skipped ({reason})" for reason, count in self.skipped.items()]
+        return f"{self.name}: {'; '.join(parts) or 'nothing to do'}"
+
+
+@dataclass
+class Context:
+    options: Options = field(default_factory=Options)
+    target: Target = field(default_factory=Target)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def begin(self, name: str) -> None:
+        self.outcomes.append(Outcome(name))
+
+    def changed(self, what: str) -> None:
+        self.outcomes[-1].changed[what] += 1
+
+    def skip(self, node: fx.Node, reason: str) -> None:
+        self.outcomes[-1].skipped[reason] += 1
+        logger.debug("%s skips %s: %s", self.outcomes[-1].name, node.name, reason)
+
+    def agreed(
+        self, graph: fx.Graph, candidates: Sequence[Candidate], members: Callable[[Candidate], Sequence[Site]]
+    ) -> list[Candidate]:
+        """The candidates that every rank of their group proposes.
+
+        Peers wait for each call, so a pass must make it whatever its own graph looks like.
+        """
+        if self.target.agree is None:
+            return list(candidates)
+        turn = turns(graph)
+        keys = [
+            (members(candidate)[0].call.group.ranks, tuple(turn[site.node] for site in members(candidate)))
+            for candidate in candidates
+        ]
+        proposals: dict[Ranks, set[tuple[int, ...]]] = {}
+        for ranks, key in keys:
+            proposals.setdefault(ranks, set()).add(key)
+        accepted = self.target.agree(f"{len(self.outcomes)}-{self.outcomes[-1].name}", proposals)
+        kept = []
+        for candidate, (ranks, key) in zip(candidates, keys, strict=True):
+            if key in accepted.get(ranks, ()):
+                kept.append(candidate)
+            else:
+                self.skip(members(candidate)[0].node, "another rank does not propose it")
+        return kept

@@ -1,0 +1,209 @@
+"""A program's collectives as plain data: what ranks compare, what ``connect`` reads, and what ``explain`` shows."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from trt_collectives.ops.groups import Group, Ranks
+from trt_collectives.ops.kinds import Size
+from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TOKEN, require_known_format
+from trt_collectives.passes import cost, graphs, pipeline
+from trt_collectives.passes.context import Context
+from trt_collectives.passes.shapes import value_of
+from trt_collectives.passes.sites import PLACEMENT_REASON, STRATEGY_REASON, Site, is_site
+
+PLACE_NAMES = {"plugin": "in plugins", "native": "in native layers", "pytorch": "in PyTorch"}
+
+
+@dataclasses.dataclass(frozen=True)
+class ScheduledCollective:
+    """One collective on one rank. A size that is not static is the text of its expression."""
+
+    kind: str
+    ranks: Ranks
+    position: int
+    reduction: str
+    root: int
+    # Of each input.
+    dtypes: list[str]
+    shapes: list[list[int | str]]
+    send_splits: list[int | str]
+    recv_splits: list[int | str]
+    # The most that the inputs hold; None if that has no bound.
+    bytes: int | None
+    source: str
+    # "plugin", "native" or "pytorch".
+    placement: str
+    placement_reason: str
+    strategy: str
+    overlapped: bool
+    strategy_reason: str
+    slot: int
+    staging_bytes: int
+    # Estimates in seconds: its transfer, and the compute done by the time that it is issued and awaited.
+    link_seconds: float
+    issued_after: float
+    awaited_after: float
+
+    @property
+    def group(self) -> Group:
+        return Group(self.ranks, self.position)
+
+    def __str__(self) -> str:
+        tensors = ", ".join(
+            f"{dtype}{format_shape(shape)}" for dtype, shape in zip(self.dtypes, self.shapes, strict=True)
+        )
+        return f"{self.kind}({tensors}) at {self.source}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    collectives: Sequence[ScheduledCollective]
+    # "plugin" or "native"; None for a program that PyTorch runs.
+    emitter: str | None = None
+    compute_seconds: float = 0.0
+
+    def groups(self) -> list[Group]:
+        return list(dict.fromkeys(collective.group for collective in self.collectives))
+
+    def summary(self) -> str:
+        places = Counter(PLACE_NAMES[collective.placement] for collective in self.collectives)
+        fast = Counter(collective.strategy for collective in self.collectives if collective.strategy != "direct")
+        fast.update("overlapped" for collective in self.collectives if collective.overlapped)
+        counts = [f"{count} {what}" for what, count in (*places.items(), *fast.items())]
+        return f"{len(self.collectives)} collective(s) on {len(self.groups())} group(s): {', '.join(counts) or 'none'}"
+
+    def to_plain(self) -> dict[str, Any]:
+        collectives = [vars(collective) for collective in self.collectives]
+        return vars(self) | {"format": PROGRAM_FORMAT, "collectives": collectives}
+
+    @staticmethod
+    def from_plain(plain: dict[str, Any]) -> Schedule:
+        require_known_format(plain["format"])
+        collectives = [
+            ScheduledCollective(**(entry | {"ranks": tuple(entry["ranks"])})) for entry in plain["collectives"]
+        ]
+        return Schedule(collectives, plain["emitter"], plain["compute_seconds"])
+
+    def to_manifest(self) -> str:
+        """Compressed, because it is an argument of an op that runs on every call."""
+        return base64.b64encode(zlib.compress(json.dumps(self.to_plain()).encode())).decode()
+
+    @staticmethod
+    def from_manifest(manifest: str) -> Schedule:
+        return Schedule.from_plain(json.loads(zlib.decompress(base64.b64decode(manifest))))
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def graphs_in(program: object) -> list[fx.GraphModule]:
+    """The outermost graph modules of an exported, lowered or compiled program, or of a module that holds some."""
+    if isinstance(program, ExportedProgram):
+        return [program.graph_module]
+    if isinstance(program, fx.GraphModule):
+        return [program]
+    found = list(_outermost_graphs(program)) if isinstance(program, torch.nn.Module) else []
+    if not found:
+        raise TypeError(
+            f"expected the result of export, lower, torch_tensorrt.compile or load, not {type(program).__name__}"
+        )
+    return found
+
+
+def compiled_schedule(module: fx.GraphModule) -> Schedule | None:
+    """What the engines of a compiled module hold; None for any other module."""
+    manifests = [graphs.named_arguments(n)["manifest"] for n in graphs.all_nodes(module) if n.target is FINISH]
+    parts = [Schedule.from_manifest(manifest) for manifest in manifests if manifest]
+    if not parts:
+        return None
+    collectives = [collective for part in parts for collective in part.collectives]
+    return Schedule(collectives, parts[0].emitter, sum(part.compute_seconds for part in parts))
+
+
+def schedule_of(module: fx.GraphModule) -> Schedule:
+    """For a module at any stage: captured, lowered or compiled."""
+    if (schedule := compiled_schedule(module)) is not None:
+        return schedule
+    for token in module.graph.find_nodes(op="call_function", target=TOKEN):
+        require_known_format(graphs.named_arguments(token)["format"])
+    if any(map(pipeline.is_stock_collective, graphs.all_nodes(module))):
+        module = graphs.copy_module(module)
+        pipeline.run(pipeline.FUSE, module, Context())
+    return read_schedule(module, None)
+
+
+def read_schedule(module: fx.GraphModule, emitter: str | None) -> Schedule:
+    """From the opaque ops of a graph. The branches of control flow count one after the other."""
+    collectives: list[ScheduledCollective] = []
+    started: dict[int, int] = {}
+    computed = 0.0
+    for node in _in_program_order(module):
+        computed += cost.compute_seconds(node)
+        if not is_site(node):
+            continue
+        site = Site.of(node)
+        if site.call.phase == "wait":
+            index = started.pop(site.call.slot)
+            collectives[index] = dataclasses.replace(collectives[index], awaited_after=computed)
+        else:
+            started[site.call.slot] = len(collectives)
+            collectives.append(_describe(site, computed))
+    return Schedule(collectives, emitter, computed)
+
+
+def _outermost_graphs(module: torch.nn.Module) -> Iterator[fx.GraphModule]:
+    for child in module.children():
+        yield from [child] if isinstance(child, fx.GraphModule) else _outermost_graphs(child)
+
+
+def _in_program_order(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for node in module.graph.nodes:
+        yield node
+        called = [graphs.attribute(node)] if node.op == "call_module" else graphs.subgraphs(node)
+        for body in called:
+            if isinstance(body, fx.GraphModule):
+                yield from _in_program_order(body)
+
+
+def _plain_size(size: Size) -> int | str:
+    value = value_of(size)
+    return value if isinstance(value, int) else str(size if value is None else value)
+
+
+def _describe(site: Site, computed: float) -> ScheduledCollective:
+    call, tensors, meta = site.call, site.tensors() or [], site.node.meta
+    return ScheduledCollective(
+        kind=call.kind.name,
+        ranks=call.group.ranks,
+        position=call.group.position,
+        reduction=call.reduction,
+        root=call.root,
+        dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
+        shapes=[list(map(_plain_size, tensor.shape)) for tensor in tensors],
+        send_splits=list(map(_plain_size, call.send_splits)),
+        recv_splits=list(map(_plain_size, call.recv_splits)),
+        bytes=site.byte_bounds()[1],
+        source=graphs.source_line(site.node),
+        placement=site.placement,
+        placement_reason=meta.get(PLACEMENT_REASON, "the program is not compiled"),
+        strategy=call.strategy,
+        overlapped=call.phase == "start",
+        strategy_reason=meta.get(STRATEGY_REASON, "the default"),
+        slot=call.slot,
+        staging_bytes=call.staging_bytes,
+        link_seconds=cost.link_seconds(site),
+        issued_after=computed,
+        awaited_after=computed,
+    )

@@ -1,0 +1,159 @@
+"""Every private name of torch that the package uses, apart from the names of operators."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives
+from torch import fx
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.distributed import distributed_c10d
+from torch.export import ExportedProgram
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+tensor_metadata = _extract_tensor_metadata
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()
+
+
+def process_groups() -> Mapping[dist.ProcessGroup, Mapping[int, int]]:
+    """This rank's live groups in the order of their creation, each with its global ranks as keys."""
+    world = distributed_c10d._world
+    return {group: ranks for group, ranks in world.pg_group_ranks.items() if group in world.pg_map}
+
+
+def process_group_named(name: str) -> dist.ProcessGroup:
+    return distributed_c10d._resolve_process_group(cast(Any, name))
+
+
+def device_types(group: dist.ProcessGroup) -> list[str]:
+    return [device.type for device in group._device_types]
+
+
+def unwrap_script_object(value: Any) -> Any:
+    return getattr(value, "real_obj", value)
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def qualified_name(op: OpOverload) -> str:
+    """Such as ``aten::add``, without the overload."""
+    return op._schema.name
+
+
+def calling_convention(graph: fx.Graph) -> fx.graph.CodeGen:
+    return copy.copy(graph._codegen)
+
+
+def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
+    """The least and greatest value of a size, without a guard. None means unbounded."""
+    if isinstance(size, int):
+        return size, size
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    lower, upper = bounds.lower, bounds.upper
+    return max(int(lower), 0) if lower.is_Integer else 0, int(upper) if upper.is_Integer else None
+
+
+def is_known_multiple(size: torch.SymInt, factor: int) -> bool:
+    """Whether that follows from the size's expression or from a check that the model has made."""
+    remainder = (size % factor).node
+    return bool(remainder.expr == 0 or remainder.expr in remainder.shape_env.divisible)
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """The value that a size had in the example inputs."""
+    return size if isinstance(size, int) else cast(int | None, size.node.hint)
+
+
+@contextlib.contextmanager
+def without_guards(mode: FakeTensorMode) -> Iterator[None]:
+    with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def renaming_outputs_of(program: ExportedProgram) -> Iterator[None]:
+    """Keeps the program's signature in step while nodes of its graph are replaced."""
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        yield
+
+
+def local_tensor(distributed: Any) -> torch.Tensor:
+    return cast(torch.Tensor, distributed._local_tensor)
+
+
+def with_local_tensor(distributed: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor laid out like ``distributed``."""
+    return cast(torch.Tensor, type(distributed)(local, distributed._spec, requires_grad=False))
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its own parameters, buffers and plain attributes."""
+    return [module._parameters, module._buffers, module.__dict__]
+
+
+@contextlib.contextmanager
+def around_calls(
+    module: torch.nn.Module, context: Callable[[], contextlib.AbstractContextManager[object]]
+) -> Iterator[None]:
+    """Runs each call of the module, hooks included, in a context. While exporting, no hook runs after an exception."""
+    outer, call = vars(module).get("_call_impl"), module._call_impl
+
+    def call_in_context(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return call(*args, **kwargs)
+
+    vars(module)["_call_impl"] = call_in_context
+    try:
+        yield
+    finally:
+        del vars(module)["_call_impl"]
+        if outer is not None:
+            vars(module)["_call_impl"] = outer
+
+
+def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[..., Any]]:
+    """A table that decomposes a composite op, such as ``linear``, only for arguments that need it."""
+    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+
+    def if_needed(decompose: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: decompose(*args, **kwargs) if needed(args, kwargs) else NotImplemented
+
+    return {op: if_needed(_get_decomp_for_cia(op)) for op in _collect_all_valid_cia_ops()}
+
+
+def decompose_in_cpp(op: OpOverload, *args: Any) -> Any:
+    """A composite op's built-in rule, whatever overrides it in Python."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+def export_below_subclasses(
+    model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, composites: dict[Any, Callable[..., Any]]
+) -> ExportedProgram:
+    """Like ``torch.export.export``, but records the ops that tensor subclasses run on their inner tensors."""
+    from torch.export._trace import _export
+    from torch.export.exported_program import _override_composite_implicit_decomp
+
+    with _override_composite_implicit_decomp(composites):
+        return _export(
+            model,
+            args,
+            kwargs,
+            dynamic_shapes,
+            strict=False,
+            pre_dispatch=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
