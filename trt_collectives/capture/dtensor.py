@@ -1,0 +1,87 @@
+"""Lets a DTensor model be exported with its local shards as ordinary parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from trt_collectives import torch_internals
+from trt_collectives.errors import CaptureError
+
+# The table that holds it, its name there, and the tensor.
+_Attribute = tuple[dict[str, Any], str, DTensor]
+
+
+def holds_dtensor(*values: Any) -> bool:
+    return any(isinstance(leaf, DTensor) for leaf in torch_internals.tree_leaves(values))
+
+
+def was_raised_in_dtensor(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(name.startswith("torch.distributed.tensor") for name in modules)
+
+
+def dtensor_attributes(model: torch.nn.Module) -> list[_Attribute]:
+    return [
+        (table, name, value)
+        for module in model.modules()
+        for table in torch_internals.tensor_tables(module)
+        for name, value in table.items()
+        if isinstance(value, DTensor)
+    ]
+
+
+def refuse_fully_sharded(model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, FSDPModule | FullyShardedDataParallel):
+            raise CaptureError(
+                f"{name or 'the model'} uses fully_shard, whose hooks gather weights outside any graph. Keep each "
+                "weight as a sharded DTensor and call weight.full_tensor() in forward; overlap=True prefetches it"
+            )
+
+
+def refuse_at_boundary(what: str, values: Any) -> None:
+    if holds_dtensor(values):
+        raise CaptureError(
+            f"the model's {what} include a DTensor, but an engine takes and returns plain tensors. "
+            "Call DTensor.from_local, to_local or full_tensor inside forward"
+        )
+
+
+@contextlib.contextmanager
+def with_local_shards(model: torch.nn.Module) -> Iterator[None]:
+    """Export sees plain tensors under the usual names, and forward sees DTensors around them."""
+    attributes = dtensor_attributes(model)
+    # By identity, so that tied weights stay tied.
+    shards = {id(value): _shard(value) for _, _, value in attributes}
+
+    def wrapped() -> contextlib.AbstractContextManager[None]:
+        return _replaced(attributes, torch_internals.with_local_tensor)
+
+    with (
+        _replaced(attributes, lambda value, _: shards[id(value)]),
+        torch_internals.around_calls(model, wrapped),
+        model.register_forward_hook(lambda _model, _args, outputs: refuse_at_boundary("outputs", outputs)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(attributes: list[_Attribute], replacement: Callable[[DTensor, Any], torch.Tensor]) -> Iterator[None]:
+    """``replacement`` gets the attribute's DTensor and its present value."""
+    with contextlib.ExitStack() as stack:
+        for table, name, value in attributes:
+            stack.callback(table.__setitem__, name, table[name])
+            table[name] = replacement(value, table[name])
+        yield
+
+
+def _shard(value: DTensor) -> torch.Tensor:
+    local = torch_internals.local_tensor(value).detach()
+    return torch.nn.Parameter(local, requires_grad=False) if isinstance(value, torch.nn.Parameter) else local

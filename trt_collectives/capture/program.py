@@ -1,0 +1,149 @@
+"""``export``: a distributed model as an ``ExportedProgram`` that names no process group."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import fx
+from torch.export import ExportedProgram
+
+from trt_collectives import torch_internals
+from trt_collectives.capture import distributed_calls, dtensor
+from trt_collectives.errors import CaptureError
+from trt_collectives.passes import graphs, pipeline
+from trt_collectives.passes.context import Context
+from trt_collectives.passes.functionalize import is_in_place_collective, run_in_c10d
+
+
+def export(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+) -> ExportedProgram:
+    """Like ``torch.export.export``, but it takes DTensor models and in-place or asynchronous collectives.
+
+    A model without collectives is exported exactly as torch exports it. Nothing is communicated.
+    """
+    return export_with(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+
+def export_with(
+    stock_export: Callable[..., ExportedProgram],
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **stock_options: Any,
+) -> ExportedProgram:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of example inputs, not {type(args).__name__}")
+    stock = functools.partial(stock_export, model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, **stock_options)
+    if not dist.is_initialized():
+        return stock()
+
+    dtensor.refuse_fully_sharded(model)
+    dtensor.refuse_at_boundary("inputs", (args, kwargs))
+    program = None
+    if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, graphs.all_nodes(model))):
+        model = _without_raw_ops(model)
+    elif not dtensor.dtensor_attributes(model):
+        # Dynamo would trace the hooks that watch for collectives.
+        program = stock() if stock_options.get("strict") else _export_unless_distributed(model, stock)
+    if program is None or _has_dtensors(program):
+        program = _export_distributed(model, tuple(args), kwargs, dynamic_shapes)
+    return _fused(program)
+
+
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """The program with neither DTensors nor in-place ops; itself if it has none."""
+    if not _has_dtensors(program) and not any(map(graphs.may_write, graphs.all_nodes(program.graph_module))):
+        has_grad_regions = any("set_grad_enabled" in str(node.target) for node in program.graph.nodes)
+        if not has_grad_regions:
+            return program
+    return program.run_decompositions(torch_internals.composite_decompositions(dtensor.holds_dtensor))
+
+
+def without_dtensors(program: ExportedProgram) -> ExportedProgram:
+    return functional(program) if _has_dtensors(program) else program
+
+
+class _Distributed(Exception):
+    """Stops an ordinary export at the first collective."""
+
+
+def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], ExportedProgram]) -> ExportedProgram | None:
+    communicated = False
+
+    def stop(*_: object) -> NoReturn:
+        nonlocal communicated
+        communicated = True
+        raise _Distributed
+
+    def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if distributed_calls.communicates(func) or dtensor.holds_dtensor(args):
+            stop()
+        return func(*args, **kwargs)
+
+    try:
+        with distributed_calls.intercepting(model, watch, stop):
+            program = stock()
+    except Exception as error:
+        if communicated or dtensor.was_raised_in_dtensor(error):
+            return None
+        raise
+    return None if communicated else program
+
+
+def _export_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    tensors = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    device = next((tensor.device for tensor in (*tensors, *model.parameters())), torch.get_default_device())
+    barrier = functools.partial(distributed_calls.trace_barrier, device=device)
+    # DTensor has no rule for linear or attention, but Torch-TensorRT converts them best whole.
+    composites = torch_internals.composite_decompositions(dtensor.holds_dtensor)
+    composites[torch.ops.aten.chunk.default] = _chunk
+    with dtensor.with_local_shards(model), distributed_calls.intercepting(model, distributed_calls.trace_call, barrier):
+        return torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)
+
+
+def _chunk(tensor: torch.Tensor, count: int, dim: int = 0) -> Any:
+    """torch's own rule guards on the number of chunks, in a form that export takes for a fixed size."""
+    size: Any = tensor.shape[dim] if tensor.dim() else 1
+    if isinstance(size, torch.SymInt) and torch_internals.is_known_multiple(size, count):
+        return list(torch.split_with_sizes(tensor, [size // count] * count, dim))
+    return torch_internals.decompose_in_cpp(torch.ops.aten.chunk.default, tensor, count, dim)
+
+
+def _has_dtensors(program: ExportedProgram) -> bool:
+    return dtensor.holds_dtensor([node.meta.get("val") for node in graphs.all_nodes(program.graph_module)])
+
+
+def _without_raw_ops(module: fx.GraphModule) -> fx.GraphModule:
+    module = graphs.copy_module(module)
+    pipeline.run(pipeline.FUSE, module, Context())
+    for node in graphs.all_nodes(module):
+        if node.target is run_in_c10d:
+            raise CaptureError(
+                f"c10d::{node.args[0]} at {graphs.source_line(node)} cannot be exported; "
+                "use all_reduce, all_gather, broadcast or all_to_all instead"
+            )
+    pipeline.recompile(module)
+    return module
+
+
+def _fused(program: ExportedProgram) -> ExportedProgram:
+    module = program.graph_module
+    if any(map(pipeline.is_stock_collective, graphs.all_nodes(module))):
+        with torch_internals.renaming_outputs_of(program):
+            pipeline.run(pipeline.FUSE, module, Context())
+        pipeline.recompile(module)
+        program.validate()
+    return program

@@ -1,0 +1,33 @@
+"""``lower``: the passes on their own, with no TensorRT and no communication."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from trt_collectives.capture.program import functional
+from trt_collectives.options import with_defaults
+from trt_collectives.passes import graphs, pipeline
+from trt_collectives.passes.context import Context
+
+
+def lower(program: ExportedProgram | fx.GraphModule, **options: Any) -> fx.GraphModule:
+    """Returns a module with the program's call signature that runs in plain PyTorch, on any backend.
+
+    The program is left as it is, and shares its weights with the result.
+    """
+    return lower_in(Context(with_defaults(options)), program)
+
+
+def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.GraphModule:
+    if not isinstance(program, ExportedProgram | fx.GraphModule):
+        raise TypeError(
+            f"expected an ExportedProgram or a GraphModule, not {type(program).__name__}; "
+            "capture a model with trt_collectives.export"
+        )
+    module = graphs.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
+    pipeline.run([*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE], module, context)
+    pipeline.recompile(module)
+    return module
