@@ -1,0 +1,1 @@
+"""Communicators, and the agreement between ranks. The only importer of the native module."""

@@ -1,0 +1,93 @@
+"""Finds the first thing that the schedules of several ranks disagree on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from trt_collectives.ops.groups import Ranks
+from trt_collectives.ops.kinds import KINDS
+from trt_collectives.schedule import ScheduledCollective
+
+# Each rank's collectives, on all of its groups, in the order of issue.
+ByRank = Mapping[int, Sequence[ScheduledCollective]]
+
+
+def _static_product(sizes: Sequence[int | str]) -> int | None:
+    static = [size for size in sizes if isinstance(size, int)]
+    return math.prod(static) if len(static) == len(sizes) else None
+
+
+def _element_count(index: int) -> Callable[[ScheduledCollective], int | None]:
+    return lambda c: _static_product(c.shapes[index]) if KINDS[c.kind].uniform and c.shapes else None
+
+
+# None stands for what a rank does not know, and differs from nothing.
+_SHARED: dict[str, Callable[[ScheduledCollective], object]] = {
+    "kind": lambda c: c.kind,
+    "reduction": lambda c: c.reduction,
+    "root": lambda c: c.root,
+    "number of tensors": lambda c: len(c.dtypes) or None,
+    "dtype": lambda c: ", ".join(c.dtypes) or None,
+    "placement": lambda c: c.placement,
+    "strategy": lambda c: c.strategy,
+}
+
+
+def difference_in_group(ranks: Ranks, by_rank: ByRank) -> str | None:
+    sequences = [[collective for collective in by_rank[rank] if collective.ranks == ranks] for rank in ranks]
+    for turn, row in enumerate(itertools.zip_longest(*sequences)):
+        if None in row:
+            problem: str | None = f"the number of collectives: {', '.join(str(len(x)) for x in sequences)}"
+        else:
+            problem = _difference_in_call(ranks, row)
+        if problem is not None:
+            lines = [f"\n  rank {rank}: {collective or 'nothing'}" for rank, collective in zip(ranks, row, strict=True)]
+            return f"the ranks of group {list(ranks)} differ at collective {turn}, in {problem}{''.join(lines)}"
+    return None
+
+
+def _difference_in_call(ranks: Ranks, row: Sequence[ScheduledCollective]) -> str | None:
+    tensors = range(max(len(collective.shapes) for collective in row))
+    for what, read in [*_SHARED.items(), *(("size", _element_count(index)) for index in tensors)]:
+        values = [read(collective) for collective in row]
+        if len({value for value in values if value is not None}) > 1:
+            return f"{what}: {' against '.join(map(str, values))}"
+    if KINDS[row[0].kind].uniform:
+        return None
+    for index, (sender, receiver) in itertools.product(tensors, itertools.product(range(len(row)), repeat=2)):
+        sent = _elements(row[sender], index, row[sender].send_splits, receiver)
+        expected = _elements(row[receiver], index, row[receiver].recv_splits, sender)
+        if sent is not None and expected is not None and sent != expected:
+            source, target = ranks[sender], ranks[receiver]
+            return f"splits: rank {source} sends {sent} elements to rank {target}, which expects {expected}"
+    return None
+
+
+def _elements(collective: ScheduledCollective, index: int, splits: Sequence[int | str], peer: int) -> int | None:
+    if not collective.shapes:
+        return None
+    shape = collective.shapes[index]
+    if splits:
+        return _static_product([splits[peer], *shape[1:]])
+    total = _static_product(shape)
+    return None if total is None else total // len(collective.ranks)
+
+
+def deadlock(orders: Mapping[int, Sequence[tuple[Ranks, str]]]) -> str | None:
+    """Plays through each rank's (group, source line) list. Ranks that are not listed are taken to be ready."""
+    queues = {rank: deque(order) for rank, order in orders.items()}
+
+    def is_ready(ranks: Ranks) -> bool:
+        return all(queues[rank] and queues[rank][0][0] == ranks for rank in ranks if rank in queues)
+
+    while heads := {queue[0][0] for queue in queues.values() if queue}:
+        ready = [ranks for ranks in heads if is_ready(ranks)]
+        if not ready:
+            lines = [f"\n  rank {rank}: group {list(q[0][0])} at {q[0][1]}" for rank, q in sorted(queues.items()) if q]
+            return f"ranks use their groups in different orders, and would wait for each other{''.join(lines)}"
+        for rank in (rank for ranks in ready for rank in ranks if rank in queues):
+            queues[rank].popleft()
+    return None
