@@ -1,0 +1,32 @@
+"""Multi-GPU inference for Torch-TensorRT: one engine per rank, with the collectives inside.
+
+Importing the package registers its ops and changes nothing else. It needs no GPU and no TensorRT.
+"""
+
+from trt_collectives.capture.program import export
+from trt_collectives.engine.activation import disable, enable, offline
+from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
+from trt_collectives.launch import init_distributed
+from trt_collectives.lowering import lower
+from trt_collectives.options import Options
+from trt_collectives.report.report import Report, explain
+from trt_collectives.runtime.connection import connect, disconnect
+from trt_collectives.runtime.verification import verify
+
+__all__ = [
+    "CaptureError",
+    "CollectiveError",
+    "Options",
+    "Report",
+    "ScheduleMismatch",
+    "connect",
+    "disable",
+    "disconnect",
+    "enable",
+    "explain",
+    "export",
+    "init_distributed",
+    "lower",
+    "offline",
+    "verify",
+]

@@ -1,0 +1,3 @@
+from trt_collectives.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The commands of ``python -m trt_collectives``."""

@@ -1,0 +1,123 @@
+"""Check this installation, and give the cure for each problem."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from trt_collectives.engine import availability
+from trt_collectives.errors import CollectiveError
+from trt_collectives.launch import init_distributed, is_launched
+from trt_collectives.ops import library
+from trt_collectives.ops.groups import Group
+from trt_collectives.ops.kinds import ALL_REDUCE, Collective
+from trt_collectives.runtime import core
+from trt_collectives.runtime.connection import connect, disconnect
+
+_TIMEOUT_SECONDS = 60
+
+
+class Finding(NamedTuple):
+    subject: str
+    state: str
+    cure: str = ""
+    # Whether nothing can be compiled or run until it is cured.
+    is_fatal: bool = False
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Under mpirun or torchrun it also runs a small all-reduce."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    findings = [*_versions(), *_emitters(), _all_reduce()]
+    is_healthy = not any(finding.is_fatal for finding in findings)
+    if os.environ.get("RANK", "0") == "0" or not is_healthy:
+        for finding in findings:
+            print(f"{finding.subject:<15} {finding.state}" + (f"\n{'':<15} -> {finding.cure}" if finding.cure else ""))
+    return 0 if is_healthy else 1
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("torch", torch.__version__)
+
+    version, flavour = availability.torch_tensorrt_version(), " (RTX)" if availability.is_rtx() else ""
+    if version is None:
+        yield Finding("Torch-TensorRT", "not installed", availability.INSTALL_ADVICE, is_fatal=True)
+    else:
+        is_tested = version.release[:2] == availability.TESTED_RELEASE
+        cure = "" if is_tested else f"this release is untested; install {_dotted(availability.TESTED_RELEASE)}"
+        yield Finding("Torch-TensorRT", f"{version}{flavour}", cure)
+    trt = availability.tensorrt()
+    yield Finding("TensorRT", f"{trt.__version__}{flavour}" if trt else "not installed")
+
+    try:
+        yield Finding("NCCL", _dotted(core.nccl_version()))
+    except CollectiveError as error:
+        yield Finding("NCCL", "unknown", str(error), is_fatal=True)
+    yield _driver()
+
+
+def _driver() -> Finding:
+    cure = "to run engines, use a GPU whose driver supports CUDA 13; offline() and lower() work without one"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return Finding("driver", "none", cure)
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return Finding(
+        "driver", f"CUDA {version.value // 1000}.{version.value % 1000 // 10}, {count} GPU(s)", "" if count else cure
+    )
+
+
+def _emitters() -> Iterator[Finding]:
+    try:
+        headers = core.plugin_headers_version()
+    except CollectiveError:
+        headers = None
+    obstacle = availability.obstacle_to("plugin")
+    if headers is None:
+        yield Finding("plugins", "not built", availability.REBUILD_ADVICE)
+    else:
+        match = "usable with the loaded TensorRT" if obstacle is None else "not usable here"
+        yield Finding("plugins", f"built for TensorRT {_dotted(headers)}; {match}", obstacle or "")
+
+    obstacle_to_native = availability.obstacle_to("native")
+    if obstacle is None or obstacle_to_native is None:
+        yield Finding("emitter", f"auto picks {'plugin' if obstacle is None else 'native'}")
+    else:
+        yield Finding("emitter", "none is available", obstacle_to_native, is_fatal=True)
+
+
+def _all_reduce() -> Finding:
+    if not is_launched():
+        return Finding("all-reduce", "not tried; run this command under mpirun or torchrun")
+    try:
+        device = init_distributed(timeout=_TIMEOUT_SECONDS)
+        world, size = dist.group.WORLD, dist.get_world_size()
+        assert world is not None
+        connect(world, timeout=_TIMEOUT_SECONDS)
+        ones = torch.full((8,), dist.get_rank() + 1.0, device=device)
+        op, arguments = library.pack(Collective(ALL_REDUCE, Group.of(world), "sum"), [ones])
+        is_right = bool((op(*arguments)[0] == size * (size + 1) / 2).all())
+        disconnect()
+        dist.destroy_process_group()
+    except (RuntimeError, TimeoutError) as error:
+        cure = "run again with NCCL_DEBUG=INFO; in a container, allow shared memory with --ipc=host"
+        return Finding("all-reduce", f"failed: {error}", cure, is_fatal=True)
+    where = f"on {size} ranks, through {'our NCCL communicator' if device.type == 'cuda' else 'gloo on the CPU'}"
+    if is_right:
+        return Finding("all-reduce", f"right {where}")
+    return Finding("all-reduce", f"WRONG {where}", "check the interconnect with nccl-tests", is_fatal=True)

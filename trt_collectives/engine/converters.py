@@ -1,0 +1,98 @@
+"""The converters of the opaque ops. The placement pass has already decided which nodes they take."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from trt_collectives.engine import native_emitter, plugin_emitter, upstream
+from trt_collectives.engine.layers import Layers, Tensor, trt
+from trt_collectives.ops import library
+from trt_collectives.ops.kinds import Collective, reduction_for
+from trt_collectives.ops.ordering import TIE, TOKEN
+from trt_collectives.passes.graphs import source_line
+from trt_collectives.passes.sites import IN_PYTORCH, PLACEMENT, SERIAL, Site
+
+_EMITTERS = {"plugin": plugin_emitter.emit, "native": native_emitter.emit}
+
+
+@contextlib.contextmanager
+def registered() -> Iterator[None]:
+    converters: dict[Any, Callable[..., Any]] = {TOKEN: _convert_token, TIE: _convert_tie}
+    converters |= dict.fromkeys(library.collective_ops(), _convert_collective)
+    for op, convert in converters.items():
+        register = upstream.REGISTER_CONVERTER.get()(op, capability_validator=_is_placed, supports_dynamic_shapes=True)
+        register(functools.partial(_with_layers, convert))
+    try:
+        yield
+    finally:
+        for op in converters:
+            del upstream.CONVERTER_TABLE.get()[op]
+
+
+def _is_placed(node: fx.Node, settings: object) -> bool:
+    return bool(node.meta.get(PLACEMENT, IN_PYTORCH) != IN_PYTORCH)
+
+
+def _with_layers(convert: Callable[..., Any], ctx: Any, target: object, args: Any, kwargs: Any, name: str) -> Any:
+    return convert(Layers(ctx, name), ctx.current_node, *args, **kwargs)
+
+
+def _convert_token(layers: Layers, node: fx.Node, anchors: list[Any], format: int) -> Tensor:
+    tokens = [layers.token_after(layers.tensor(anchor)) for anchor in anchors]
+    return functools.reduce(layers.tie, tokens) if tokens else layers.constant(0, torch.float32, 1)
+
+
+def _convert_tie(layers: Layers, node: fx.Node, x: Any, token: Tensor) -> Tensor:
+    return layers.tie(layers.tensor(x), token)
+
+
+def _convert_collective(layers: Layers, node: fx.Node, *args: Any) -> list[Tensor]:
+    site = Site.of(node)
+    if site.call.phase == "start" and not _is_awaited_in_this_engine(site):
+        raise RuntimeError(
+            f"the partitioner put the start and the wait of {site.call.kind} at {source_line(node)} into different "
+            "engines; use the fast partitioner, or turn overlap off"
+        )
+    _, inputs, after = library.unpack(node.target, args)
+    inputs, after = list(map(layers.tensor, inputs)), list(map(layers.tensor, after))
+    # Even splits follow the input's size at run time, so they may be symbolic.
+    call = dataclasses.replace(site.call, send_splits=(), recv_splits=()) if site.has_even_splits() else site.call
+    dtypes = [tensor.dtype for tensor in inputs]
+
+    wire = dataclasses.replace(call, reduction=_reduction_on_wire(call, dtypes[0]))
+    widened = [layers.cast(x, trt.int32) if x.dtype in (trt.bool, trt.uint8) else x for x in inputs]
+    *results, token = _EMITTERS[site.placement](layers, node, wire, widened, after)
+    return [*(_narrow(layers, call, result, dtype) for result, dtype in zip(results, dtypes, strict=False)), token]
+
+
+def _is_awaited_in_this_engine(start: Site) -> bool:
+    candidates = start.node.graph.find_nodes(
+        op="call_function", target=library.op_for(start.call.kind, "wait"), sort=False
+    )
+    return any(wait.meta[SERIAL] == start.node.meta[SERIAL] for wait in candidates)
+
+
+def _reduction_on_wire(call: Collective, dtype: Any) -> str:
+    if dtype == trt.bool:
+        return reduction_for(torch.bool, call.reduction)
+    return "sum" if dtype == trt.uint8 and call.reduction == "avg" else call.reduction
+
+
+def _narrow(layers: Layers, call: Collective, result: Tensor, dtype: Any) -> Tensor:
+    if dtype == trt.uint8 and call.reduction in ("sum", "avg", "product"):
+        # uint8 arithmetic wraps, before an average divides, whereas a cast would saturate.
+        modulus = layers.constant(256, torch.int32, len(result.shape))
+        excess = layers.elementwise("PROD", layers.elementwise("FLOOR_DIV", result, modulus), modulus)
+        result = layers.elementwise("SUB", result, excess)
+        if call.reduction == "avg":
+            result = layers.elementwise(
+                "FLOOR_DIV", result, layers.constant(call.group.size, torch.int32, len(result.shape))
+            )
+    return layers.cast(result, dtype)

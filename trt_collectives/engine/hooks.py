@@ -1,0 +1,79 @@
+"""Puts our steps around Torch-TensorRT's.
+
+They wrap its lowering instead of joining its list of passes, because a pass cannot tell ``compile``,
+where ranks may wait for each other, from ``torch.compile`` and refit, where one rank may be alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from trt_collectives.capture.program import export_with, without_dtensors
+from trt_collectives.engine import converters, upstream
+from trt_collectives.engine import settings as trt_settings
+from trt_collectives.engine.compilation import Compilation
+from trt_collectives.options import Options
+from trt_collectives.passes import pipeline
+from trt_collectives.passes.context import Context
+from trt_collectives.passes.keepdim import keepdim
+
+# In a lowered module's meta, on its way from lowering to the build.
+_COMPILATION = "trt_collectives.compilation"
+
+
+def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None:
+    """Closing the stack restores stock behaviour."""
+    lowering = functools.partial(_lower, options)
+    wrappers: dict[upstream.Name, Callable[..., Any]] = {
+        upstream.EXPORT: export_with,
+        upstream.PRE_LOWERING: _pre_lower,
+        upstream.REFIT_PRE_LOWERING: _pre_lower,
+        upstream.POST_LOWERING: functools.partial(lowering, functools.partial(Compilation, options, emitter)),
+        upstream.BACKEND_POST_LOWERING: functools.partial(
+            lowering, functools.partial(Compilation, options, emitter, may_be_alone=True)
+        ),
+        upstream.REFIT_POST_LOWERING: functools.partial(lowering, Compilation.replaying),
+        upstream.COMPILE_MODULE: _build,
+        upstream.BACKEND_COMPILE_MODULE: _build,
+    }
+    for name in upstream.NAMES:
+        name.get()
+    for name, wrapper in wrappers.items():
+        stack.enter_context(name.wrapped(wrapper))
+    stack.enter_context(converters.registered())
+
+
+def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
+    program = without_dtensors(program)
+    if pipeline.has_collectives(program.graph_module):
+        # Autocast calibrates in this step.
+        trt_settings.refuse_unsafe(settings)
+    return stock(program, settings)
+
+
+def _lower(
+    options: Options,
+    begin: Callable[[Any], Compilation],
+    stock: Callable[..., fx.GraphModule],
+    module: fx.GraphModule,
+    settings: Any,
+) -> fx.GraphModule:
+    if not pipeline.has_collectives(module):
+        pipeline.run([keepdim], module, Context(options))
+        return stock(module, settings)
+    compilation = begin(settings)
+    lowered = compilation.lower(module, lambda module: stock(module, settings))
+    lowered.meta[_COMPILATION] = compilation
+    return lowered
+
+
+def _build(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, *args: Any, **kwargs: Any) -> fx.GraphModule:
+    build = functools.partial(stock, module, *args, **kwargs)
+    compilation: Compilation | None = module.meta.pop(_COMPILATION, None)
+    return build() if compilation is None else compilation.build(build)

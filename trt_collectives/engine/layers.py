@@ -1,0 +1,78 @@
+"""The ordinary TensorRT layers that go around a collective."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+from trt_collectives.engine import availability, upstream
+from trt_collectives.torch_internals import unset_fake_temporarily
+
+trt = availability.tensorrt()
+# A tensorrt.ITensor.
+Tensor = Any
+
+
+class Layers:
+    """Adds the layers of one node. Their names are stable, since refit finds weights by name."""
+
+    def __init__(self, ctx: Any, name: str) -> None:
+        self.ctx, self.network = ctx, ctx.net
+        self._names = (f"{name}_{index}" for index in itertools.count())
+
+    def named(self, layer: Any) -> Any:
+        if layer is None:
+            raise RuntimeError(f"TensorRT refused layer {next(self._names)}; its log has the reason")
+        layer.name = f"[{layer.type.name}]-[trt_collectives]-[{next(self._names)}]"
+        return layer
+
+    def tensor(self, value: Any) -> Tensor:
+        """A network tensor, from one or from a weight."""
+        if isinstance(value, torch.Tensor) and value.dtype == torch.uint8:
+            # Torch-TensorRT takes a uint8 constant for packed FP4.
+            with unset_fake_temporarily():
+                return self.cast(self.tensor(value.float()), trt.uint8)
+        return upstream.TO_TRT_TENSOR.get()(self.ctx, value, next(self._names))
+
+    def constant(self, value: float, dtype: torch.dtype, rank: int) -> Tensor:
+        with unset_fake_temporarily():
+            return self.tensor(torch.full((1,) * rank, value, dtype=dtype, device="cpu"))
+
+    def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
+        if tensor.dtype == dtype:
+            return tensor
+        # uint8 converts only to and from floats.
+        if trt.uint8 in (tensor.dtype, dtype) and trt.float32 not in (tensor.dtype, dtype):
+            tensor = self.cast(tensor, trt.float32)
+        return self.named(self.network.add_cast(tensor, dtype)).get_output(0)
+
+    def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        layer = self.named(self.network.add_shuffle(tensor))
+        layer.reshape_dims = shape
+        return layer.get_output(0)
+
+    def elementwise(self, operation: str, first: Tensor, second: Tensor) -> Tensor:
+        layer = self.network.add_elementwise(first, second, getattr(trt.ElementWiseOperation, operation))
+        return self.named(layer).get_output(0)
+
+    def token_after(self, tensor: Tensor) -> Tensor:
+        """One float that cannot be computed before the tensor is: its first element, or 0 if it has none."""
+        rank = len(tensor.shape)
+        tensor = self.cast(tensor, trt.float32)
+        if rank > 0:
+            first = self.named(self.network.add_slice(tensor, (0,) * rank, (1,) * rank, (1,) * rank))
+            first.mode = trt.SampleMode.FILL
+            tensor = first.get_output(0)
+        return self.reshape(tensor, (1,))
+
+    def tie(self, tensor: Tensor, token: Tensor) -> Tensor:
+        """The tensor's exact values, computed after the token, whatever that holds."""
+        zero = self.constant(0, torch.float32, 1)
+        # Always false, even for NaN; but unlike a select between equals, not an identity that a compiler removes.
+        never = self.elementwise("AND", self.elementwise("GREATER", token, zero), self.elementwise("LESS", token, zero))
+        arithmetic = trt.int32 if tensor.dtype in (trt.bool, trt.int8, trt.uint8) else tensor.dtype
+        offset = self.reshape(self.cast(never, arithmetic), (1,) * len(tensor.shape))
+        # Subtracting zero keeps the sign of -0.0, which adding would not.
+        return self.cast(self.elementwise("SUB", self.cast(tensor, arithmetic), offset), tensor.dtype)

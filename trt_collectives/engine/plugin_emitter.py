@@ -1,0 +1,60 @@
+"""Emits a collective as our own plugin layer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import fx
+
+from trt_collectives.engine.layers import Layers, Tensor, trt
+from trt_collectives.ops.kinds import Collective
+from trt_collectives.passes.sites import SERIAL
+from trt_collectives.runtime.core import native
+
+# As kFieldFormat in csrc/plugins/fields.h.
+FIELD_FORMAT = 1
+_CREATOR = ("Collective", "1", "trt_collectives")
+_WIDE_FIELDS = ("send_splits", "recv_splits", "staging_bytes")
+
+
+@functools.cache
+def creator() -> Any:
+    """Loads the plugin library into TensorRT's registry, where loading an engine finds it too."""
+    registry = trt.get_plugin_registry()
+    if registry.get_creator(*_CREATOR) is None:
+        registry.load_library(native.library_path())
+    found = registry.get_creator(*_CREATOR)
+    if found is None:
+        raise RuntimeError(f"TensorRT could not load {native.library_path()}; run `python -m trt_collectives doctor`")
+    return found
+
+
+def create_plugin(values: Mapping[str, Any]) -> Any:
+    arrays = {name: _as_array(name, value) for name, value in values.items()}
+    types = {"uint8": trt.PluginFieldType.CHAR, "int32": trt.PluginFieldType.INT32, "int64": trt.PluginFieldType.INT64}
+    # The collection only borrows, so the fields and their arrays must outlive the call.
+    fields = [trt.PluginField(name, array, types[array.dtype.name]) for name, array in arrays.items()]
+    plugin = creator().create_plugin(_CREATOR[0], trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
+    if plugin is None:
+        raise ValueError(native.last_error())
+    return plugin
+
+
+def emit(layers: Layers, node: fx.Node, call: Collective, inputs: list[Tensor], after: list[Tensor]) -> list[Tensor]:
+    """Returns the results and then the token."""
+    plugin = create_plugin(
+        {"format": FIELD_FORMAT, "tensors": len(inputs), "serial": node.meta[SERIAL], **call.fields()}
+    )
+    layer = layers.named(layers.network.add_plugin_v3([*inputs, *after], [], plugin))
+    return [layer.get_output(index) for index in range(layer.num_outputs)]
+
+
+def _as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    if isinstance(value, str):
+        return np.array(list(value.encode()), np.uint8)
+    # A lone -1 stands for an empty list.
+    numbers = list(value) or [-1] if isinstance(value, list | tuple) else [value]
+    return np.array(numbers, np.int64 if name in _WIDE_FIELDS else np.int32)

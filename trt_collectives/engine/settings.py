@@ -1,0 +1,38 @@
+"""Torch-TensorRT's settings, as a graph with collectives needs them."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch.distributed as dist
+
+logger = logging.getLogger("trt_collectives")
+
+
+def refuse_unsafe(settings: Any) -> None:
+    if settings.enable_resource_partitioning:
+        reason = "enable_resource_partitioning splits by each process's memory use, so ranks would split differently"
+    elif settings.enable_autocast and settings.autocast_calibration_dataloader is not None:
+        reason = "autocast calibration runs the model, and its collectives, during compilation; cast the model instead"
+    elif getattr(settings, "tune_build_routes", None):
+        reason = "tune_build_routes runs trial engines, and their collectives, on each rank at a different time"
+    else:
+        return
+    raise ValueError(f"this setting cannot be used with collectives: {reason}")
+
+
+def adapt(settings: Any) -> None:
+    # A collective must not fall out of the engine for having few neighbours.
+    settings.min_block_size = 1
+    # Otherwise torch.compile goes on in PyTorch after a failed build, on that rank alone.
+    settings.pass_through_build_failures = True
+    if settings.cache_built_engines or settings.reuse_cached_engines:
+        logger.warning(
+            "the engine cache is off for this graph: its key does not tell groups, reductions or shards apart"
+        )
+        settings.cache_built_engines = settings.reuse_cached_engines = False
+    # The file is written with no lock.
+    suffix = f".rank{dist.get_rank()}" if dist.is_initialized() else ""
+    if not str(settings.timing_cache_path).endswith(suffix):
+        settings.timing_cache_path = f"{settings.timing_cache_path}{suffix}"

@@ -1,0 +1,72 @@
+"""Every private name of Torch-TensorRT that the package uses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from trt_collectives.patching import patched
+
+
+class Name(NamedTuple):
+    """A name in a module of ``torch_tensorrt``, or in a class there."""
+
+    module: str
+    path: str
+
+    def get(self) -> Any:
+        return getattr(*self._locate())
+
+    def wrapped(self, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        """For a while, calls go to ``wrapper(original, *args, **kwargs)``."""
+        original = self.get()
+
+        @functools.wraps(original, updated=())
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        return patched(*self._locate(), replacement)
+
+    def _locate(self) -> tuple[object, str]:
+        *parents, leaf = self.path.split(".")
+        try:
+            owner = functools.reduce(getattr, parents, importlib.import_module(f"torch_tensorrt.{self.module}"))
+            getattr(owner, leaf)
+        except (ImportError, AttributeError) as error:
+            raise RuntimeError(
+                f"this Torch-TensorRT has no torch_tensorrt.{self.module}.{self.path}, which trt_collectives needs; "
+                "install Torch-TensorRT 2.14"
+            ) from error
+        return owner, leaf
+
+
+# Hooks. Each module imports these functions by name, so each has its own.
+EXPORT = Name("dynamo._tracer", "export")
+PRE_LOWERING = Name("dynamo._compiler", "pre_export_lowering")
+POST_LOWERING = Name("dynamo._compiler", "post_lowering")
+COMPILE_MODULE = Name("dynamo._compiler", "compile_module")
+BACKEND_POST_LOWERING = Name("dynamo.backend.backends", "post_lowering")
+BACKEND_COMPILE_MODULE = Name("dynamo.backend.backends", "compile_module")
+REFIT_PRE_LOWERING = Name("dynamo._refit", "pre_export_lowering")
+REFIT_POST_LOWERING = Name("dynamo._refit", "post_lowering")
+
+# Conversion.
+REGISTER_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "dynamo_tensorrt_converter")
+CONVERTERS = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_CONVERTERS")
+CONVERTER_TABLE = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_ATEN_CONVERTERS")
+OPERATOR_SUPPORT = Name("dynamo.partitioning._adjacency_partitioner", "OpSupportTester")
+TO_TRT_TENSOR = Name("dynamo.conversion.converter_utils", "get_trt_tensor")
+LOAD_TORCHS_NCCL = Name("distributed._nccl_utils", "setup_nccl_for_torch_tensorrt")
+CREATE_TORCHS_COMMUNICATOR = Name("distributed._nccl_utils", "initialize_nccl_comm")
+
+# What touches the driver while compiling.
+DEVICE_TO = Name("_Device", "Device.to")
+BUILDER_CONFIG = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter._populate_trt_builder_config")
+TRT_RUNTIME = Name("dynamo.conversion._TRTInterpreter", "trt.Runtime")
+SET_UP_ENGINE = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.setup_engine")
+DISOWN_OUTPUTS = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.set_output_tensors_as_unowned")
+
+NAMES = [value for value in list(globals().values()) if isinstance(value, Name)]
