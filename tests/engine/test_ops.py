@@ -1,0 +1,134 @@
+"""Each op inside an engine."""
+
+import pytest
+import torch
+
+from tests.support.collective_layers import reduce_ranks
+from tests.support.programs import (
+    Program,
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    data,
+    functional,
+    name,
+    rank,
+    reduce_scatter,
+    size,
+    wait,
+)
+from trt_collectives.ops.kinds import REDUCTIONS
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
+
+
+def every_kind(x):
+    return all_reduce(x), all_gather(x), reduce_scatter(x, "max"), all_to_all(x), broadcast(x, size() - 1)
+
+
+def typed(dtype, of_rank):
+    values = data(12, 3, of_rank=of_rank)
+    if dtype.is_floating_point:
+        return values.round().to(dtype)
+    if dtype == torch.int64:
+        return (values * 2**40).long() + of_rank
+    # Large enough that 8-bit sums and products wrap.
+    return values > -0.5 if dtype == torch.bool else (values * 50).long().to(dtype)
+
+
+def check_every_op_and_reduction(compiler, dtype):
+    reductions = [op for op in REDUCTIONS if not (dtype == torch.bool and op == "avg")]
+
+    def forward(x):
+        reduced = [collective(x, op) for op in reductions for collective in (all_reduce, reduce_scatter)]
+        return *reduced, all_gather(x), all_to_all(x), broadcast(x, 1)
+
+    # gloo lacks several of these, so the right values come from every rank's input.
+    inputs = [typed(dtype, peer) for peer in range(size())]
+    reduced = [reduce_ranks(op, inputs) for op in reductions]
+    expected = [x for whole in reduced for x in (whole, whole.chunk(size())[rank()])]
+    expected += [torch.cat(inputs), torch.cat([x.chunk(size())[rank()] for x in inputs]), inputs[1]]
+
+    actual = compiler.compile(Program(forward), [inputs[rank()]])(inputs[rank()])
+    assert [x.dtype for x in actual] == [dtype] * len(expected)
+    # NCCL's average of three scales each term by a rounded third.
+    tolerance = 4 * torch.finfo(dtype).eps if dtype.is_floating_point and size() == 3 else 0
+    torch.testing.assert_close([x.double() for x in actual], [x.double() for x in expected], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_op_dtype_and_reduction(compiler, dtype):
+    check_every_op_and_reduction(compiler, dtype)
+
+
+@pytest.mark.ranks(2)
+def test_fp8(plugin):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("NCCL reduces fp8 only from compute capability 9.0")
+    check_every_op_and_reduction(plugin, torch.float8_e4m3fn)
+
+
+def test_dynamic_shapes_across_the_profile(compiler):
+    import torch_tensorrt
+
+    model = Program(lambda x: (*every_kind(x), all_gather(x.t()), all_to_all(x.t().repeat(size(), 1))))
+    profile = torch_tensorrt.Input(min_shape=(12, 1), opt_shape=(12, 4), max_shape=(12, 9), dtype=torch.float32)
+    compiled = compiler.compile(model, [profile])
+    for columns in (1, 4, 9):
+        compiler.compare(compiled, model, data(12, columns))
+
+
+def test_empty_and_scalar_tensors(compiler):
+    def forward(x):
+        empty, scalar = x[:0], x.sum()
+        return *every_kind(empty), all_reduce(scalar), broadcast(scalar, 1), all_gather(scalar), all_reduce(x)
+
+    actual = compiler.compile(Program(forward), [data(4, 3)])(data(4, 3))
+    inputs = torch.stack([data(4, 3, of_rank=peer) for peer in range(size())])
+    sums = inputs.sum((1, 2))
+    torch.testing.assert_close(actual, (*[torch.empty(0, 3)] * 5, sums.sum(), sums[1], sums, inputs.sum(0)))
+
+
+@pytest.mark.ranks(2, 3)
+def test_transposed_and_sliced_inputs_that_are_read_again(compiler):
+    compiler.check(Program(lambda x: (*every_kind(x.t()), *every_kind(x[:, 1::2]), all_reduce(x) - x)), data(12, 12))
+
+
+@pytest.mark.ranks(3)
+def test_coalesced_ops(compiler):
+    def forward(x, y):
+        results = [
+            *functional.all_reduce_coalesced([x, y], "sum", name()),
+            *functional.all_gather_into_tensor_coalesced([x, y], size(), name()),
+            *functional.reduce_scatter_tensor_coalesced([x, y], "sum", size(), name()),
+        ]
+        return [wait(result) for result in results]
+
+    compiler.check(Program(forward), data(6, 2), data(3, seed=1))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [lambda a, b: a * (b + 1), lambda a, b: b * (a + 1), lambda a, b: a + 2 * b if a and b else 1],
+    ids=["sends nothing", "receives nothing", "has even splits"],
+)
+def test_uneven_all_to_all(plugin, rows):
+    """The patterns are named for what rank 0 does."""
+    send, recv = [rows(rank(), peer) for peer in range(size())], [rows(peer, rank()) for peer in range(size())]
+    plugin.check(Program(lambda x: all_to_all(x[: sum(send)], recv, send) + 1), data(40, 2))
+
+
+@pytest.mark.ranks(3)
+def test_what_the_emitter_cannot_do_runs_in_pytorch(compiler, caplog):
+    """Rank 0's splits are even, so only the exchange keeps its all-to-all out of a native layer."""
+    splits = [1 if 0 in (rank(), peer) else 2 for peer in range(size())]
+
+    def forward(x):
+        uneven = all_to_all(x[: sum(splits)] * 2, splits, splits)
+        return all_reduce(x + 1), uneven + 1, all_reduce(x.int(), "bor") + 1
+
+    if torch.cuda.is_available():
+        pytest.skip("torch's NCCL backend has no bitwise reductions")
+    compiler.check(Program(forward), data(6, 2) * 9, engines=None, in_pytorch=1 + (compiler.emitter == "native"))
+    assert "stays in PyTorch: NCCL has no bor reduction" in caplog.text

@@ -1,0 +1,77 @@
+"""The examples, the manual's samples and the benchmarks' GPU paths all run."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from tests.support.compiler import HAS_GPU, require_plugins
+from tests.support.launch import NATIVE_BUILD, ROOT, mpirun_command, run
+from trt_collectives.cli.demo import small_llama
+
+AGREES = "with the unsharded model"
+
+
+def output_of(command, **options):
+    result = run(command, **options)
+    assert result.returncode == 0, result.stdout[-4000:]
+    return result.stdout
+
+
+def test_the_demo():
+    output = output_of(mpirun_command(2, sys.executable, "-m", "trt_collectives", "demo"))
+    assert len(re.findall(r"rank \d: 1 engine\(s\), [\d.]+ MB, 4 collectives inside; .*: ok", output)) == 2
+    assert HAS_GPU or "from the lowered graph over gloo" in output
+
+
+def test_a_megatron_block_under_torchrun():
+    torchrun = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    assert AGREES in output_of([*torchrun, "--local-addr=127.0.0.1", "examples/megatron_block.py"])
+
+
+def test_a_hugging_face_plan(tmp_path):
+    small_llama(2, layers=1).save_pretrained(tmp_path)
+    assert AGREES in output_of(mpirun_command(2, sys.executable, "examples/hugging_face_plan.py", tmp_path))
+
+
+def test_a_two_dimensional_mesh():
+    output = output_of(mpirun_command(4, sys.executable, "examples/mesh_2d.py"))
+    assert AGREES in output and "2 collective(s) on 2 group(s)" in output
+
+
+def samples(language, *pages):
+    return [code for page in pages for code in re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)]
+
+
+def test_the_python_samples(tmp_path):
+    require_plugins()
+    code = samples("python", "README.md", "docs/usage.md")
+    assert len(code) >= 5
+    (tmp_path / "samples.py").write_text("\n".join(code))
+    output_of(mpirun_command(2, sys.executable, "-m", "tests.scenarios.manual", tmp_path / "samples.py"))
+
+
+def test_the_cpp_sample_compiles(tmp_path):
+    require_plugins()
+    import nvidia
+
+    [code] = samples("cpp", "docs/cpp.md")
+    (tmp_path / "server.cpp").write_text(code)
+    folders = [ROOT / "trt_collectives" / "include", *(f"{path}/cu13/include" for path in nvidia.__path__)]
+    folders += [f"{root}/include"] if (root := os.environ.get("TENSORRT_ROOT")) else []
+    headers = [f"-isystem{folder}" for folder in folders]
+    output_of(["c++", "-std=c++17", "-Wall", "-Werror", "-fsyntax-only", *headers, tmp_path / "server.cpp"])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="with a GPU, `make bench` runs them in full")
+def test_the_gpu_benchmarks_run_on_the_doubles():
+    require_plugins()
+    output = output_of(mpirun_command(2, sys.executable, "-m", "benchmarks.gpu"))
+    assert output.count("eager ran | stock ran | native ran") == 4 and " us" not in output
+    assert output_of([NATIVE_BUILD / "kernel_benchmark_on_double"]).count("ran on the double") == 9
+
+
+def test_enqueue_does_not_allocate():
+    require_plugins()
+    assert output_of([NATIVE_BUILD / "enqueue_benchmark"]).count(" 0 allocations") == 5

@@ -1,0 +1,127 @@
+import json
+import sys
+import zipfile
+from unittest import mock
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import trt_collectives
+from tests.support import models
+from tests.support.launch import mpirun_command, run
+from tests.support.programs import Program, all_gather, all_reduce, data, fake_world, group_of
+from trt_collectives.cli.main import main
+from trt_collectives.engine import availability
+from trt_collectives.passes.sites import sites
+from trt_collectives.report.picture import time_line
+
+
+def mixed():
+    def forward(x):
+        return all_gather(all_reduce(x.view(-1), "max"), group_of(0, 2)), all_reduce(x.double())
+
+    return trt_collectives.export(Program(forward), (data(2, 3),))
+
+
+def test_the_table_says_where_each_collective_runs_and_why(world):
+    lines = [" ".join(line.split()) for line in str(trt_collectives.explain(mixed(), backend="native")).splitlines()]
+    assert lines[0] == "3 collective(s) on 2 group(s): 1 in native layers, 2 in PyTorch"
+    assert lines[2] == "# source kind group dtype shape bytes runs in strategy"
+    assert lines[3].startswith("0 programs.py:")
+    assert lines[3].endswith("all_reduce max [0, 1, 2, 3] float32 [2, 3] 24 native layer (1) direct (2)")
+    assert "(3) the native emitter takes only the whole world, in rank order" in lines
+    assert "sink_views: 1 views moved below an all-reduce" in lines
+
+
+def test_json(world):
+    report = json.loads(trt_collectives.explain(mixed(), backend="plugin").to_json())
+    assert [(c["ranks"], c["placement"]) for c in report["collectives"]][1:] == [
+        ([0, 2], "plugin"),
+        ([0, 1, 2, 3], "pytorch"),
+    ]
+    assert {"name": "sink_views", "changed": {"views moved below an all-reduce": 1}, "skipped": {}} in report["passes"]
+
+
+def test_the_picture_shows_what_overlap_hides(world):
+    program = trt_collectives.export(models.weight_sharded(layers=8, width=1024), (data(1024, 1024),))
+    plain, overlapped = (trt_collectives.explain(program, backend="plugin", overlap=on) for on in (False, True))
+    ends = [max(span.end for span in time_line(report._schedule)) for report in (plain, overlapped)]
+    compute, link = plain._schedule.compute_seconds, plain.collectives[0].link_seconds
+    assert ends == pytest.approx([compute + 8 * link, compute + link])
+    assert "Estimated" in overlapped.to_svg() and overlapped.to_svg().count("all_gather programs.py") == 8
+
+
+def test_users_names_stay_text(world):
+    module = mixed().module()
+    name = "<script>&'\x1b[31m.py"
+    sites(module.graph)[0].node.meta["stack_trace"] = f'File "/models/{name}", line 7, in forward'
+    report = trt_collectives.explain(module, backend="plugin")
+    picture = ElementTree.fromstring(report.to_svg())
+    assert "<script>&'[31m.py:7" in "".join(picture.itertext()) and not any(
+        "script" in element.tag for element in picture.iter()
+    )
+    assert "\x1b" not in str(report) and json.loads(report.to_json())["collectives"][0]["source"] == f"/models/{name}:7"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    with fake_world(4):
+        torch.export.save(mixed(), tmp_path / "model.pt2")
+    return tmp_path / "model.pt2"
+
+
+def test_the_command_needs_no_process_group(saved, capsys):
+    picture = saved.with_suffix(".svg")
+    assert (
+        main(
+            [
+                "explain",
+                str(saved),
+                "-o",
+                "backend=plugin",
+                "-o",
+                "skip_passes=bucket,sink_views",
+                "--svg",
+                str(picture),
+            ]
+        )
+        == 0
+    )
+    assert "2 in plugins, 1 in PyTorch" in capsys.readouterr().out and picture.read_text().startswith("<svg")
+    assert main(["explain", str(saved), "--json", "-o", "overlap=true"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["collectives"]) == 3
+
+
+def test_a_missing_or_wrong_file_or_option_gets_one_line(saved, tmp_path, capfd):
+    (tmp_path / "text.pt2").write_text("hello")
+    (tmp_path / "cut.pt2").write_bytes(saved.read_bytes()[:2000])
+    torch.save({"weight": torch.ones(1)}, tmp_path / "weights.pt2")
+    zipfile.ZipFile(tmp_path / "empty.pt2", "w").close()
+    cases = [([tmp_path / name], "is not a program") for name in ("text.pt2", "cut.pt2", "weights.pt2", "empty.pt2")]
+    cases += [([tmp_path / "absent.pt2"], "no such file"), ([tmp_path], "no such file")]
+    cases += [([saved, "-o", "overlap"], "NAME=VALUE"), ([saved, "-o", "speed=1"], "unknown option")]
+    cases += [
+        ([saved, "--svg", saved], "would overwrite"),
+        ([saved, "--svg", tmp_path / "no" / "x.svg"], "No such file"),
+    ]
+    for arguments, message in cases:
+        assert main(["explain", *map(str, arguments)]) == 2
+        out, err = capfd.readouterr()
+        assert not out and err.count("\n") == 1 and message in err
+
+
+def test_doctor_works_with_tensorrt_absent(capsys):
+    with mock.patch.multiple(availability, tensorrt=lambda: None, installed_version=lambda _: None):
+        assert main(["doctor"]) == 1
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"Torch-TensorRT not installed", "TensorRT not installed", "emitter none is available"} <= set(lines)
+    assert (
+        f"-> {availability.INSTALL_ADVICE}" in lines
+        and f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" in lines
+    )
+
+
+def test_doctor_checks_an_all_reduce_under_a_launcher():
+    result = run(mpirun_command(2, sys.executable, "-m", "trt_collectives", "doctor"))
+    assert result.returncode == 0 and result.stdout.count("right on 2 ranks") == 1 and "auto picks" in result.stdout

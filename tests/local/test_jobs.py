@@ -1,0 +1,89 @@
+"""Whole jobs: faults that end processes, programs that outlive their job, and the harness itself."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import trt_collectives
+from tests.support import fixtures
+from tests.support.compiler import require_plugins
+from tests.support.launch import ENVIRONMENT, ROOT, mpirun_command, run
+from trt_collectives.ops.ordering import TOKEN
+from trt_collectives.schedule import Schedule
+
+FAULTS = [sys.executable, "-m", "tests.scenarios.process_faults"]
+
+
+def rank_0_of_two(scenario):
+    """With no launcher, which would end the survivor before it could end itself."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = os.environ | ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    with subprocess.Popen([*FAULTS, scenario], cwd=ROOT, env=shared | {"RANK": "1"}) as peer:
+        try:
+            return run([*FAULTS, scenario], env=shared | {"RANK": "0"}, timeout=120)
+        finally:
+            peer.kill()
+
+
+@pytest.mark.parametrize(
+    ("scenario", "causes"), [("killed", ("NCCL reports", "timed out")), ("stalled", ("timed out after 3 s",))]
+)
+def test_the_survivor_names_the_collective_and_ends(scenario, causes):
+    result = rank_0_of_two(scenario)
+    assert result.returncode == 70 and "returned" not in result.stdout, result.stdout
+    assert "all_reduce on group [0, 1] cannot finish" in result.stdout and any(
+        cause in result.stdout for cause in causes
+    )
+
+
+def test_a_failure_that_nothing_checks_ends_the_process():
+    require_plugins()
+    result = run(mpirun_command(2, *FAULTS, "unchecked"))
+    assert result.returncode == 71 and "returned" not in result.stdout, result.stdout
+    assert "all_reduce #0 on group [0, 1]: the group is not connected" in result.stdout
+
+
+def test_a_script_destroys_its_process_group_and_exits():
+    require_plugins()
+    result = run(mpirun_command(2, *FAULTS, "exits_with_a_graph_alive"), timeout=120)
+    assert result.returncode == 0 and result.stdout.count("finished") == 2, result.stdout
+
+
+def test_saved_programs_run_in_a_larger_job(tmp_path):
+    for ranks, step in ((2, "save"), (4, "load")):
+        command = mpirun_command(ranks, sys.executable, "-m", "tests.scenarios.saved_programs", step, tmp_path)
+        result = run(command, env={"CUDA_VISIBLE_DEVICES": ""})
+        assert result.returncode == 0, result.stdout
+
+
+def test_a_newer_format_is_refused(world):
+    module = torch.export.load(fixtures.FOLDER / "program_v1_rank0.pt2").module()
+    module.graph.find_nodes(op="call_function", target=TOKEN)[0].update_arg(1, 2)
+    module.recompile()
+    for use in (trt_collectives.connect, trt_collectives.lower, lambda module: module(torch.ones(64))):
+        with pytest.raises(
+            trt_collectives.CollectiveError, match="has format 2, but this trt_collectives reads up to 1"
+        ):
+            use(module)
+    with pytest.raises(trt_collectives.CollectiveError, match="has format 2"):
+        Schedule.from_plain({"format": 2})
+
+
+def test_a_manifest_of_format_1_opens():
+    schedule = Schedule.from_manifest((fixtures.FOLDER / "manifest_v1.txt").read_text())
+    assert schedule.summary() == "5 collective(s) on 2 group(s): 5 in plugins, 1 symmetric, 1 overlapped"
+
+
+@pytest.mark.parametrize("fault", ["time.sleep(60)", "os._exit(9)"])
+def test_a_hung_or_dead_rank_fails_the_suite_and_names_the_test(tmp_path, fault):
+    (tmp_path / "test_it.py").write_text(
+        f"import os, time\ndef test_fault():\n    if os.environ['RANK'] == '1': {fault}\n"
+    )
+    command = [sys.executable, "-m", "tests.support.launch", "--ranks", "2", "-p", "tests.conftest", tmp_path]
+    result = run(command, env={"TRT_COLLECTIVES_TEST_SECONDS": "2"}, timeout=50)
+    assert result.returncode != 0 and "rank 1 of 2 stopped in test_it.py::test_fault" in result.stdout, result.stdout

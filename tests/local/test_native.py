@@ -1,0 +1,99 @@
+"""The C++ tests under mpirun, and the shipped library in TensorRT's real registry."""
+
+import ctypes
+import os
+
+import pytest
+import torch
+
+from tests.support.compiler import HAS_GPU, require_plugins
+from tests.support.fixtures import stored_fields
+from tests.support.launch import NATIVE_BUILD, ROOT, mpirun_command, run
+from trt_collectives.engine import availability
+from trt_collectives.ops.groups import Group
+from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
+from trt_collectives.runtime.core import native
+
+
+def run_native(program, prefix, ranks, folder):
+    lacks_fp8 = program == "gpu_tests" and torch.cuda.get_device_capability() < (9, 0)
+    environment = {"TRT_COLLECTIVES_TEST_NO_FP8": "1"} if lacks_fp8 else {}
+    return run(mpirun_command(ranks, NATIVE_BUILD / program, folder, prefix), env=environment)
+
+
+def assert_passes(*arguments):
+    result = run_native(*arguments)
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("prefix", ["core", "double", "plugin"])
+def test_on_the_double_under_the_sanitizers(prefix, ranks, tmp_path):
+    if prefix == "plugin":
+        require_plugins()
+    assert_passes("sanitized_tests", prefix, ranks, tmp_path)
+
+
+@pytest.mark.parametrize("prefix", ["kernel", "fields"])
+def test_on_one_rank_under_the_sanitizers(prefix, tmp_path):
+    if prefix == "fields":
+        require_plugins()
+    assert_passes("sanitized_tests", prefix, 1, tmp_path)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize(("prefix", "ranks"), [("kernel", 1), ("core", 2), ("core", 3), ("core", 4)])
+def test_on_a_gpu(prefix, ranks, tmp_path):
+    if ranks > 2 * torch.cuda.device_count():
+        pytest.skip("at most two ranks share a GPU")
+    assert_passes("gpu_tests", prefix, ranks, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("test", "message"), [("count", "mismatched"), ("kind", "mismatched"), ("bounds", "past the end")]
+)
+def test_the_double_is_strict(test, message, tmp_path):
+    result = run_native("sanitized_tests", f"violation_of_{test}", 2, tmp_path)
+    assert result.returncode != 0 and "VIOLATION" in result.stdout and message in result.stdout
+
+
+def test_the_shipped_library_links_nccl_and_neither_tensorrt_nor_python():
+    assert native.library_path() == str(ROOT / "trt_collectives" / "lib" / "libtrt_collectives.so")
+    needed = run(["readelf", "--dynamic", native.library_path()]).stdout
+    assert "libnccl.so.2" in needed and not any(name in needed for name in ("nvinfer", "libpython", "libtorch"))
+    assert not hasattr(ctypes.CDLL(native.library_path()), "double_set")
+
+
+def test_the_kernel_is_built_for_each_architecture():
+    with open(native.library_path(), "rb") as library:
+        content = library.read()
+    assert all(f"-arch sm_{architecture} ".encode() in content for architecture in (80, 90, 100, 120))
+
+
+def test_the_real_registry_loads_the_library_and_creates_plugins():
+    require_plugins()
+    from trt_collectives.engine import plugin_emitter
+
+    trt, creator = availability.tensorrt(), plugin_emitter.creator()
+    call = Collective(ALL_TO_ALL, Group((3, 1), 1), send_splits=(2**40, 0), recv_splits=(1, 0))
+    values = {"format": plugin_emitter.FIELD_FORMAT, "tensors": 1, "serial": 0, **call.fields()}
+    assert {field.name for field in creator.field_names} == values.keys()
+    core = plugin_emitter.create_plugin(values).get_capability_interface(trt.PluginCapabilityType.CORE)
+    assert (core.plugin_namespace, core.plugin_name, core.plugin_version) == ("trt_collectives", "Collective", "1")
+    with pytest.raises(ValueError, match=r"position 2 is outside group \[3, 1\]"):
+        plugin_emitter.create_plugin(values | {"position": 2})
+    assert all({name for name, *_ in fields} <= values.keys() for *_, fields in stored_fields(0))
+
+
+@pytest.mark.parametrize("is_required", [False, True])
+def test_without_headers_the_build_says_what_is_missing(tmp_path, is_required):
+    environment = {"TENSORRT_ROOT": str(tmp_path), "TRT_COLLECTIVES_REQUIRE_PLUGINS": str(int(is_required))}
+    result = run(["cmake", "-S", ROOT / "csrc", "-B", tmp_path, "-GNinja"], env=environment)
+    assert (result.returncode != 0) == is_required and "libnvinfer-headers-dev" in result.stdout
+    if not is_required:
+        assert (
+            run(
+                ["ninja", "-C", tmp_path, os.path.join("CMakeFiles", "trt_collectives.dir", "plugins", "absent.cpp.o")]
+            ).returncode
+            == 0
+        )

@@ -1,0 +1,159 @@
+"""Real engines from the real builder, with no GPU, and the hooks into Torch-TensorRT."""
+
+import inspect
+import logging
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from packaging.version import Version
+
+import trt_collectives
+from tests.support.launch import run
+from tests.support.programs import Program, all_gather, all_reduce, data
+from trt_collectives import options
+from trt_collectives.engine import availability, upstream
+
+pytestmark = pytest.mark.skipif(not availability.is_rtx(), reason="offline builds need TensorRT-RTX")
+
+
+def build(function, *weights, **settings):
+    with trt_collectives.offline() as built:
+        import torch_tensorrt
+
+        compiled = torch_tensorrt.compile(Program(function, *weights), ir="dynamo", inputs=[data(4, 4)], **settings)
+    return compiled, built.engines
+
+
+def test_importing_changes_nothing_and_loads_no_tensorrt():
+    check = "import sys, trt_collectives; assert not [m for m in sys.modules if 'tensorrt' in m or m.endswith('._native') and 'trt' in m]"
+    refused = "try: trt_collectives.enable()\nexcept RuntimeError as error: print(error)"
+    result = run([sys.executable, "-c", f"{check}\n{refused}"])
+    assert result.returncode == 0, result.stdout
+    assert torch.cuda.is_available() or "use `with trt_collectives.offline():`" in result.stdout
+
+
+def test_a_lone_collective_is_in_an_engine_despite_min_block_size(world, caplog):
+    with caplog.at_level(logging.INFO, "trt_collectives"):
+        compiled, [engine] = build(all_reduce, min_block_size=50)
+    assert engine.collectives == 1 and b"nccl" in engine.plan
+    assert "1 collective(s) on 1 group(s): 1 in native layers" in caplog.messages
+    with pytest.raises(RuntimeError, match=r"built under trt_collectives\.offline"):
+        compiled(data(4, 4))
+
+
+def test_an_unused_result_and_a_gathered_weight_reach_the_plan(world):
+    assert b"nccl" not in build(lambda x: x.sin(), min_block_size=1)[1][0].plan
+    assert b"nccl" in build(lambda x: (all_reduce(x), x.sin())[1])[1][0].plan
+    assert b"nccl" in build(lambda x, shard: x @ all_gather(shard), data(1, 4))[1][0].plan
+
+
+def test_stand_ins_and_hooks_are_undone_even_after_an_error(world):
+    build(all_reduce)
+    before = [name.get() for name in upstream.NAMES], torch.cuda.current_device, set(upstream.CONVERTER_TABLE.get())
+    with pytest.raises(KeyError), trt_collectives.offline(overlap=True):
+        trt_collectives.enable(symmetric=True)
+        assert options.enabled() == trt_collectives.Options(symmetric=True)
+        raise KeyError
+    after = [name.get() for name in upstream.NAMES], torch.cuda.current_device, set(upstream.CONVERTER_TABLE.get())
+    assert after == before and options.enabled() is None
+
+
+def test_disable_restores_stock_lowering(world):
+    with trt_collectives.offline():
+        import torch_tensorrt
+
+        trt_collectives.disable()
+        stock = torch_tensorrt.compile(
+            Program(all_reduce), ir="dynamo", inputs=[data(4)], dryrun=True, min_block_size=1
+        )
+    assert "fused_nccl_all_reduce" in stock.print_readable(print_output=False)
+
+
+def test_the_manifest_survives_save_and_load(world, tmp_path):
+    """A dry run leaves graphs where the engines would be, so the rest of the module can be saved here."""
+    compiled, _ = build(lambda x: all_gather(all_reduce(x).sin()), dryrun=True)
+    torch.export.save(torch.export.export(compiled, (data(4, 4),)), tmp_path / "model.pt2")
+    loaded = torch.export.load(tmp_path / "model.pt2").module()
+    assert trt_collectives.explain(loaded).collectives == trt_collectives.explain(compiled).collectives
+    assert [collective.placement for collective in trt_collectives.explain(loaded).collectives] == ["native"] * 2
+
+
+def test_the_engine_cache_never_serves_a_graph_with_collectives(world, caplog):
+    def without_refit(stock, *args):
+        # Caching needs refittable engines, which build only with a driver.
+        config = stock(*args)
+        config.clear_flag(availability.tensorrt().BuilderFlag.REFIT)
+        return config
+
+    cache = mock.Mock()
+    caching = {"cache_built_engines": True, "reuse_cached_engines": True, "immutable_weights": False}
+    with trt_collectives.offline(), upstream.BUILDER_CONFIG.wrapped(without_refit):
+        _, [summing] = build(all_reduce, custom_engine_cache=cache, **caching)
+        _, [maximizing] = build(lambda x: all_reduce(x, "max"), custom_engine_cache=cache, **caching)
+    assert summing.plan != maximizing.plan and not cache.mock_calls and "the engine cache is off" in caplog.text
+
+
+def test_each_rank_has_its_own_timing_cache(world):
+    compiled, _ = build(all_reduce, timing_cache_path="timing.bin")
+    assert next(compiled.children()).settings.timing_cache_path == "timing.bin.rank0"
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"enable_resource_partitioning": True}, "ranks would split differently"),
+        ({"enable_autocast": True, "autocast_calibration_dataloader": [[torch.ones(4, 4)]]}, "during compilation"),
+        ({"require_full_compilation": True}, "stays in PyTorch: the native emitter does not take torch.float64"),
+    ],
+)
+def test_settings_that_are_refused(world, settings, reason):
+    with pytest.raises(ValueError, match=reason):
+        build(lambda x: all_reduce(x.double()), **settings)
+
+
+def test_tuning_of_build_routes_is_refused():
+    from trt_collectives.engine.settings import refuse_unsafe
+
+    with pytest.raises(ValueError, match="runs trial engines"):
+        refuse_unsafe(mock.Mock(enable_resource_partitioning=False, enable_autocast=False, tune_build_routes="all"))
+
+
+def test_an_emitter_or_target_that_is_not_available():
+    with pytest.raises(RuntimeError, match="the plugin emitter is not available: TensorRT-RTX takes no plugins"):
+        trt_collectives.offline(backend="plugin").__enter__()
+    with pytest.raises(ValueError, match=r"must be one of \(8, 0\), \(8, 6\)"):
+        trt_collectives.offline((7, 5)).__enter__()
+
+
+@pytest.mark.parametrize(
+    ("headers", "problem"), [(None, "were not built"), ((10, 16, 0), "were built for TensorRT 10")]
+)
+def test_full_tensorrt_without_usable_plugins_warns_with_the_cure(headers, problem, caplog):
+    full = mock.Mock(__version__="11.1.0")
+    with mock.patch.multiple(
+        availability, is_rtx=lambda: False, tensorrt=lambda: full, plugin_headers_version=lambda: headers
+    ):
+        assert availability.choose_emitter("auto") == "native"
+    assert problem in caplog.text and "TENSORRT_ROOT" in caplog.text
+
+
+def test_an_untested_version_warns_and_a_missing_hook_is_an_error(monkeypatch):
+    with trt_collectives.offline():
+        with (
+            mock.patch.object(availability, "torch_tensorrt_version", lambda: Version("2.15.0")),
+            pytest.warns(UserWarning, match="tested with Torch-TensorRT 2.14, not 2.15.0"),
+        ):
+            trt_collectives.enable()
+        trt_collectives.disable()
+        monkeypatch.delattr("torch_tensorrt.dynamo._refit.post_lowering")
+        with pytest.raises(RuntimeError, match=r"has no torch_tensorrt\.dynamo\._refit\.post_lowering"):
+            trt_collectives.enable()
+
+
+def test_torch_tensorrt_still_calls_each_hook_by_its_name():
+    build(torch.sin)
+    for name in upstream.NAMES:
+        if name.path in ("export", "pre_export_lowering", "post_lowering", "compile_module"):
+            assert f" {name.path}(" in inspect.getsource(sys.modules[f"torch_tensorrt.{name.module}"]), name

@@ -1,0 +1,48 @@
+import copy
+import dataclasses
+from datetime import timedelta
+
+import pytest
+import torch
+
+import trt_collectives
+from trt_collectives import Options
+from trt_collectives.options import OPTIONAL_PASSES, to_plain
+from trt_collectives.passes import pipeline
+
+
+def test_an_unknown_name_lists_the_valid_ones():
+    with pytest.raises(TypeError, match=r"unknown option 'overlapp'; the options are backend, verify, .*overlap"):
+        trt_collectives.lower(torch.fx.symbolic_trace(torch.nn.ReLU()), overlapp=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("backend", "nccl", "one of auto, plugin, native"),
+        ("verify", "no", "True or False"),
+        ("merge_reductions", 1, "True, False or None"),
+        ("bucket_bytes", -1, "a whole number of bytes"),
+        ("prefetch_bytes", True, "a whole number of bytes"),
+        ("timeout", 0, "a timedelta or a number of seconds"),
+        ("timeout", float("nan"), "a timedelta or a number of seconds"),
+        ("skip_passes", "bucket", "a list of names from functionalize"),
+        ("skip_passes", ["order"], "a list of names from functionalize"),
+    ],
+)
+def test_a_bad_value_says_what_is_valid(name, value, expected):
+    with pytest.raises(ValueError, match=f"option {name} must be {expected}"):
+        Options(**{name: value})
+
+
+def test_options_are_frozen_values():
+    options = Options(timeout=90, skip_passes={"bucket"})
+    assert options.timeout == timedelta(seconds=90)
+    assert Options(**to_plain(options)) == copy.deepcopy(options) == options
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        options.overlap = True
+
+
+def test_optional_passes_are_passes_in_their_order():
+    names = [rewrite.__name__ for rewrite in (*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE)]
+    assert [name for name in names if name in OPTIONAL_PASSES] == list(OPTIONAL_PASSES)

@@ -1,0 +1,131 @@
+"""What cannot be captured or lowered gets an error that names it and says what to do."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+
+import trt_collectives
+from tests.support import models
+from tests.support.programs import (
+    Program,
+    all_reduce,
+    data,
+    fake_world,
+    functional,
+    lower_export,
+    reduce_scatter,
+    trace,
+)
+from trt_collectives import CaptureError, CollectiveError
+from trt_collectives.passes import graphs
+
+HERE = r"at .*test_refusals.py:\d+: "
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: dist.send(x, 1), f"send {HERE}.*pipeline stage"),
+        (lambda x: dist.irecv(x, 1), f"irecv {HERE}.*pipeline stage"),
+        (lambda x: dist.scatter(x, [x] * 4, src=0), f"scatter {HERE}use broadcast"),
+        (lambda x: dist.all_reduce(x, async_op=True).is_completed(), f"Work.is_completed {HERE}"),
+        (lambda x: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0)), f"all_reduce {HERE}.*scale the tensor"),
+        (lambda x: dist.broadcast(x, src=9), f"broadcast {HERE}give either src or group_src"),
+        (lambda x: dist.all_gather([x], x), f"all_gather {HERE}the list has 1 tensors, but the group has 4"),
+    ],
+)
+def test_export(world, function, message):
+    with pytest.raises(CaptureError, match=message):
+        trt_collectives.export(Program(function), (data(4),))
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_fully_shard_and_dtensors_at_the_boundary(world):
+    mesh = models.mesh.__wrapped__()
+    with pytest.raises(CaptureError, match=r"uses fully_shard.*full_tensor\(\)"):
+        trt_collectives.export(fully_shard(torch.nn.Linear(4, 4), mesh=mesh), (data(4),))
+    with pytest.raises(CaptureError, match="outputs include a DTensor"):
+        trt_collectives.export(Program(lambda x: DTensor.from_local(x, mesh, [Replicate()]) + 1), (data(4),))
+    with pytest.raises(CaptureError, match="inputs include a DTensor"):
+        trt_collectives.export(Program(torch.sin), (DTensor.from_local(data(4), mesh, [Replicate()]),))
+
+
+def raw_all_reduce():
+    # make_fx records only the frames that have this name.
+    def forward(x):
+        dist.all_reduce(x)
+        return x.sin()
+
+    module = trace(forward, data(4))
+    [node] = [node for node in module.graph.nodes if graphs.name_of(node) == "c10d::allreduce_"]
+    return module, node
+
+
+def test_a_work_handle_that_is_used(world):
+    module, node = raw_all_reduce()
+    module.graph.output_node().args = (list(node.users)[-1],)
+    with pytest.raises(CaptureError, match=f"c10d::allreduce_ {HERE}its Work handle is used"):
+        trt_collectives.lower(module)
+
+
+def test_a_reduce_op_that_is_not_constant(world):
+    module, node = raw_all_reduce()
+    with module.graph.inserting_before():
+        node.update_arg(2, module.graph.placeholder("op"))
+    with pytest.raises(CaptureError, match=f"c10d::allreduce_ {HERE}its reduce op is not a constant"):
+        trt_collectives.lower(module)
+
+
+def test_send_in_a_graph(world):
+    def forward(x):
+        dist.send(x, 1)
+
+    with pytest.raises(CaptureError, match=f"c10d::send {HERE}.*pipeline stage"):
+        trt_collectives.lower(trace(forward, data(4)))
+
+
+def test_a_group_name_from_another_job():
+    module = trace(lambda x: functional.all_reduce(x, "sum", "17"), data(4))
+    with (
+        fake_world(2),
+        pytest.raises(CaptureError, match=r"'17' does not exist in this process.*trt_collectives.export"),
+    ):
+        trt_collectives.lower(module)
+
+
+def test_a_model_without_collectives_is_captured_as_stock_captures_it(world):
+    def forward(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (torch.nn.functional.linear(x, x).relu_(),))
+
+    assert str(trt_collectives.export(Program(forward), (data(4, 4),))) == str(
+        torch.export.export(Program(forward), (data(4, 4),))
+    )
+
+
+def test_wrong_arguments(world):
+    program = trt_collectives.export(Program(all_reduce), (data(4),))
+    for call, message in (
+        (lambda: trt_collectives.lower(Program(all_reduce)), "capture a model with trt_collectives.export"),
+        (lambda: trt_collectives.export(Program(all_reduce), data(4)), "args must be a tuple"),
+        (lambda: trt_collectives.explain(Program(all_reduce)), "expected the result of export"),
+        (lambda: trt_collectives.connect(program), r"program.module\(\)"),
+        (lambda: trt_collectives.connect(program.module(), groups={0: dist.group.WORLD}), "tuples of ranks"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            call()
+
+
+def test_eager_bodies_check_their_sizes_and_their_job():
+    with fake_world(4):
+        lowered = lower_export(reduce_scatter, data(8), dynamic_shapes=({0: torch.export.Dim("rows", min=8, max=64)},))
+        with pytest.raises(CollectiveError, match="size 9, which 4 ranks do not divide"):
+            lowered(data(9))
+    with pytest.raises(CollectiveError, match="not initialized"):
+        lowered(data(8))
+    with (
+        fake_world(2),
+        pytest.raises(CollectiveError, match=r"compiled for ranks \[0, 1, 2, 3\], but this is rank 0 of 2"),
+    ):
+        lowered(data(8))

@@ -1,0 +1,27 @@
+// A double of the CUDA and NCCL calls that the core uses, in host memory. It is not a GPU.
+//
+// Streams are threads, so a missing wait gives a wrong value. Data moves between processes over local
+// sockets. What real NCCL would answer with a hang or with garbage ends the process with a message.
+#pragma once
+
+extern "C" {
+#pragma GCC visibility push(default)
+
+// Settings:
+//   side_delay_us, main_delay_us   a pause before each task on streams with and without a priority
+//   link_bytes_per_second          collectives take as long as a link of this speed would; 0 for no limit
+//   in_progress_polls              NCCL calls return ncclInProgress until polled this often
+//   no_windows                     registration gives a null window
+//   nccl_version                   what ncclGetVersion answers
+//   inert                          every call is only counted, to time the caller alone
+void double_set(const char* name, long value);
+
+// A setting, the number of calls of a function, or one of:
+//   calls, live_objects, window_collectives, copy_engine_collectives
+long double_get(const char* name);
+
+// The function fails once, after succeeding `skip` times. A negative `skip` cancels that.
+void double_fail(const char* function, long skip);
+
+#pragma GCC visibility pop
+}

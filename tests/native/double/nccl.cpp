@@ -1,0 +1,355 @@
+#include <unistd.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <random>
+#include <thread>
+#include <utility>
+
+#include "core/error.h"
+#include "double/mesh.h"
+#include "double/reduce.h"
+
+using namespace gpu_double;
+using trtc::concat;
+
+struct ncclWindow_vidmem {
+  const char* start;
+  size_t bytes;
+  int number;
+};
+
+namespace {
+
+// Shared with queued work, which can outlast an abort.
+struct Peers {
+  Peers(const std::string& name, int size, int rank) : size(size), rank(rank), mesh(name, size, rank) {}
+  const int size, rank;
+  Mesh mesh;
+  std::atomic<bool> aborted{false};
+  std::atomic<ncclResult_t> error{ncclSuccess};
+};
+
+enum class Verb { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Send, Recv };
+
+struct Call {
+  Verb verb;
+  const void* input;
+  void* output;
+  size_t count;
+  ncclDataType_t type;
+  ncclRedOp_t op = ncclSum;
+  // The root, or the other end of a send or receive.
+  int peer = 0;
+  // What every rank must agree on.
+  std::string signature = "";
+
+  size_t bytes() const { return count * width_of(type); }
+  bool is_collective() const { return verb != Verb::Send && verb != Verb::Recv; }
+  bool scatters() const { return verb == Verb::ReduceScatter || verb == Verb::AllToAll; }
+  bool gathers() const { return verb == Verb::AllGather || verb == Verb::AllToAll; }
+};
+
+struct Batch {
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<Call> calls;
+};
+
+thread_local int group_depth = 0;
+thread_local bool group_failed = false;
+thread_local Batch open_batch;
+
+// Work that the host has issued and that has not finished, in host order.
+std::mutex order_mutex;
+auto& order_changed = *new std::condition_variable;
+auto& unfinished = *new std::map<uint64_t, const Peers*>;
+uint64_t tickets = 0;
+
+}  // namespace
+
+struct ncclComm {
+  Live live;
+  std::shared_ptr<Peers> peers;
+  bool uses_copy_engines = false;
+  std::map<ncclWindow_t, std::unique_ptr<ncclWindow_vidmem>> windows;
+  int windows_made = 0;
+  // Each graph that captured this communicator holds a copy.
+  std::shared_ptr<void> graph_token = std::make_shared<int>();
+
+  // A call that returned ncclInProgress, and is not yet on its stream.
+  std::mutex mutex;
+  std::thread::id caller;
+  long polls_left = 0;
+  Batch deferred;
+};
+
+namespace {
+
+void take_turn(uint64_t ticket, const Peers& peers) {
+  std::unique_lock lock(order_mutex);
+  for (const auto& [earlier, owner] : unfinished) {
+    if (earlier < ticket && owner != &peers && !owner->aborted) {
+      violation("collectives of two communicators are not ordered by their streams, which can deadlock");
+    }
+  }
+  order_changed.wait(lock, [&] { return unfinished.begin()->first == ticket; });
+}
+
+// Each message is the signatures of the calls that concern its peer, a NUL, and then their data.
+void execute(Peers& peers, const std::vector<Call>& calls) {
+  const auto began = std::chrono::steady_clock::now();
+  Mesh::Messages outgoing, incoming, sent_header, expected_header, payload;
+  for (const Call& call : calls) {
+    for (int peer = 0; peer < peers.size; ++peer) {
+      if (!call.is_collective() && call.peer != peer) continue;
+      outgoing[peer];
+      if (call.verb != Verb::Send) expected_header[peer] += call.signature;
+      if (call.verb == Verb::Recv) continue;
+      sent_header[peer] += call.signature;
+      if (call.verb == Verb::Broadcast && call.peer != peers.rank) continue;
+      payload[peer].append(static_cast<const char*>(call.input) + (call.scatters() ? peer * call.bytes() : 0),
+                           call.bytes());
+    }
+  }
+  for (auto& [peer, message] : outgoing) message = sent_header[peer] + '\0' + payload[peer];
+  if (!peers.mesh.exchange(outgoing, incoming, peers.aborted)) {
+    // As with NCCL, the error shows only when asked for, and the work does not end by itself.
+    peers.error = ncclRemoteError;
+    while (!peers.aborted) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    return;
+  }
+
+  std::vector<const char*> next(peers.size);
+  size_t received = 0;
+  for (const auto& [peer, message] : incoming) {
+    if (message.c_str() != expected_header[peer]) {
+      violation(concat("mismatched calls: rank ", peers.rank, " issued ", expected_header[peer], " and rank ", peer,
+                       " issued ", message.c_str()));
+    }
+    next[peer] = message.data() + expected_header[peer].size() + 1;
+    if (peer != peers.rank) received += message.size();
+  }
+  if (const long speed = setting("link_bytes_per_second")) {
+    std::this_thread::sleep_until(began + std::chrono::duration<double>(static_cast<double>(received) / speed));
+  }
+  for (const Call& call : calls) {
+    char* output = static_cast<char*>(call.output);
+    const bool reduces = call.verb == Verb::AllReduce || call.verb == Verb::ReduceScatter;
+    if (reduces) reduce(call.type, call.op, next, output, call.count);
+    for (int peer = 0; peer < peers.size; ++peer) {
+      if (call.verb == Verb::Send || (!reduces && !call.gathers() && peer != call.peer)) continue;
+      if (!reduces) std::memcpy(output + (call.gathers() ? peer * call.bytes() : 0), next[peer], call.bytes());
+      next[peer] += call.bytes();
+    }
+  }
+}
+
+ncclResult_t put_on_stream(const Batch& batch) {
+  const auto prepare = [peers = batch.comm->peers, calls = batch.calls]() -> Task {
+    std::lock_guard lock(order_mutex);
+    const uint64_t ticket = ++tickets;
+    unfinished[ticket] = peers.get();
+    return [=] {
+      take_turn(ticket, *peers);
+      execute(*peers, calls);
+      std::lock_guard lock(order_mutex);
+      unfinished.erase(ticket);
+      order_changed.notify_all();
+    };
+  };
+  return submit(batch.stream, prepare, batch.comm->graph_token) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t flush() {
+  const Batch batch = std::exchange(open_batch, {});
+  if (std::exchange(group_failed, false)) return ncclInternalError;
+  if (batch.calls.empty()) return ncclSuccess;
+  std::lock_guard lock(batch.comm->mutex);
+  if (batch.comm->polls_left > 0) violation("a call was made while another was in progress");
+  batch.comm->polls_left = setting("in_progress_polls");
+  if (batch.comm->polls_left == 0) return put_on_stream(batch);
+  batch.comm->caller = std::this_thread::get_id();
+  batch.comm->deferred = batch;
+  return ncclInProgress;
+}
+
+std::string place_in_window(ncclComm_t comm, const void* buffer) {
+  const auto address = reinterpret_cast<uintptr_t>(buffer);
+  for (const auto& [handle, window] : comm->windows) {
+    const uintptr_t offset = address - reinterpret_cast<uintptr_t>(window->start);
+    if (offset < window->bytes) return concat(" window ", window->number, "+", offset);
+  }
+  return "";
+}
+
+ncclResult_t add(Counter& function, Call call, ncclComm_t comm, cudaStream_t stream) {
+  if (const Entry entry = enter(function); entry != Entry::Proceed) {
+    group_failed = entry == Entry::Fail && group_depth > 0;
+    return entry == Entry::Skip ? ncclSuccess : ncclInternalError;
+  }
+  const int size = comm->peers->size;
+  if (call.peer < 0 || call.peer >= size || call.op >= ncclNumOps) violation("an argument is out of range");
+  if (open_batch.comm && (open_batch.comm != comm || open_batch.stream != stream)) violation("a mixed group");
+  if (call.verb != Verb::Recv) check_range(call.input, call.bytes() * (call.scatters() ? size : 1));
+  if (call.verb != Verb::Send) check_range(call.output, call.bytes() * (call.gathers() ? size : 1));
+
+  call.signature = concat("(count ", call.count, " type ", call.type);
+  if (call.is_collective()) {
+    const std::string windows = place_in_window(comm, call.input) + place_in_window(comm, call.output);
+    call.signature += concat(" verb ", static_cast<int>(call.verb), " op ", call.op, " root ", call.peer, windows);
+    if (!windows.empty()) ++counter("window_collectives").value;
+    if (!windows.empty() && call.gathers() && comm->uses_copy_engines) {
+      int version = 0;
+      ncclGetVersion(&version);
+      if (size == 2 && version < 23102) violation("this NCCL can hang in a copy-engine collective of two ranks");
+      ++counter("copy_engine_collectives").value;
+    }
+  }
+  call.signature += ")";
+  open_batch.comm = comm;
+  open_batch.stream = stream;
+  if (call.count > 0) open_batch.calls.push_back(std::move(call));
+  return group_depth > 0 ? ncclSuccess : flush();
+}
+
+ncclResult_t close(ncclComm_t comm) {
+  while (comm->graph_token.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  delete comm;
+  return ncclSuccess;
+}
+
+}  // namespace
+
+#define ADD_CALL(...)                       \
+  static Counter& self = counter(__func__); \
+  return add(self, Call{__VA_ARGS__}, comm, stream)
+
+ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+  ADD_CALL(Verb::AllReduce, in, out, count, type, op);
+}
+
+ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream) {
+  ADD_CALL(Verb::ReduceScatter, in, out, count, type, op);
+}
+
+ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream) {
+  ADD_CALL(Verb::AllGather, in, out, count, type);
+}
+
+ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  ADD_CALL(Verb::AllToAll, in, out, count, type);
+}
+
+ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+  ADD_CALL(Verb::Broadcast, in, out, count, type, ncclSum, root);
+}
+
+ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  ADD_CALL(Verb::Send, in, nullptr, count, type, ncclSum, peer);
+}
+
+ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+  ADD_CALL(Verb::Recv, nullptr, out, count, type, ncclSum, peer);
+}
+
+ncclResult_t ncclGroupStart() {
+  NCCL_ENTER();
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  static Counter& self = counter(__func__);
+  const Entry entry = enter(self);
+  if (entry == Entry::Skip) return ncclSuccess;
+  group_failed |= entry == Entry::Fail;
+  if (group_depth == 0) violation("ncclGroupEnd without ncclGroupStart");
+  return --group_depth > 0 ? ncclSuccess : flush();
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "remote process exited or there was a network error" : "injected error";
+}
+
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = setting("nccl_version") ? static_cast<int>(setting("nccl_version")) : NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  NCCL_ENTER();
+  *id = {};
+  concat("nccl-double-", getpid(), "-", std::random_device()()).copy(id->internal, sizeof id->internal - 1);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+  NCCL_ENTER();
+  if (config->magic != NCCL_API_MAGIC || rank < 0 || rank >= size) violation("a bad configuration or rank");
+  *comm = new ncclComm;
+  (*comm)->peers = std::make_shared<Peers>(id.internal, size, rank);
+  (*comm)->uses_copy_engines = config->CTAPolicy == NCCL_CTA_POLICY_ZERO;
+  (*comm)->caller = std::this_thread::get_id();
+  (*comm)->polls_left = setting("in_progress_polls");
+  return (*comm)->polls_left ? ncclInProgress : ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  std::lock_guard lock(comm->mutex);
+  // Only the caller's own polls count, so that the watchdog's cannot hide a caller that does not poll.
+  if (comm->polls_left > 0 && comm->caller == std::this_thread::get_id() && --comm->polls_left == 0) {
+    if (comm->deferred.comm) put_on_stream(std::exchange(comm->deferred, {}));
+  }
+  *state = comm->polls_left > 0 ? ncclInProgress : comm->peers->error.load();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  comm->peers->aborted = true;
+  return close(comm);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  if (!comm->windows.empty()) violation("a communicator was destroyed with its windows registered");
+  return close(comm);
+}
+
+ncclResult_t ncclMemAlloc(void** memory, size_t bytes) {
+  NCCL_ENTER();
+  *memory = allocate(bytes);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclMemFree(void* memory) {
+  return cudaFree(memory) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* memory, size_t bytes, ncclWindow_t* window, int flags) {
+  NCCL_ENTER();
+  if (reinterpret_cast<uintptr_t>(memory) % NCCL_WIN_REQUIRED_ALIGNMENT) violation("a window is not aligned");
+  check_range(memory, bytes);
+  cudaDeviceSynchronize();
+  Mesh::Messages outgoing, incoming;
+  for (int peer = 0; peer < comm->peers->size; ++peer) outgoing[peer] = concat("window of ", bytes, " flags ", flags);
+  if (!comm->peers->mesh.exchange(outgoing, incoming, comm->peers->aborted)) return ncclRemoteError;
+  if (incoming != outgoing) violation("mismatched window registrations");
+
+  const int number = comm->windows_made++;
+  *window = setting("no_windows") ? nullptr : new ncclWindow_vidmem{static_cast<char*>(memory), bytes, number};
+  if (*window) comm->windows[*window].reset(*window);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
+  if (!comm->windows.erase(window)) violation("an unknown window");
+  return ncclSuccess;
+}

@@ -1,0 +1,24 @@
+"""Runs the manual's Python samples in order, with the names that they take for granted."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import trt_collectives
+from tests.support import gpu_double, models
+from tests.support.compiler import HAS_GPU, running_engines
+from tests.support.programs import assert_same, data
+
+if not HAS_GPU:
+    gpu_double.load()
+samples = Path(sys.argv[1])
+os.chdir(samples.parent)
+with torch.device(trt_collectives.init_distributed()), running_engines(), torch.no_grad():
+    model, x = models.megatron(), data(2, 4, 12)
+    names = {"sharded_model": model, "x": x, "rank": dist.get_rank(), "replica_group": dist.group.WORLD}
+    exec(compile(samples.read_text(), samples, "exec"), names)
+    assert_same(names["y"], model(x))
+dist.destroy_process_group()

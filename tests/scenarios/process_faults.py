@@ -1,0 +1,68 @@
+"""Faults that end a process, and ends that must be clean. Each rank runs ``python -m ... SCENARIO``."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+import trt_collectives
+from tests.support import gpu_double
+from tests.support.compiler import HAS_GPU, Compiler, engines_of, running_engines
+from tests.support.programs import Program, all_gather, all_reduce, data, rank
+
+MODEL = Program(lambda x: all_gather(all_reduce(x * 2)))
+
+
+def lowered():
+    module = trt_collectives.lower(trt_collectives.export(MODEL, (data(4),)))
+    trt_collectives.connect(module)
+    module(data(4)).cpu()
+    trt_collectives.connect(module, timeout=3)
+    return module
+
+
+def killed():
+    module = lowered()
+    if rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    print("returned", module(data(4)).cpu())
+
+
+def stalled():
+    module = lowered()
+    if rank() == 1:
+        time.sleep(60)
+    print("returned", module(data(4)).cpu())
+
+
+def unchecked():
+    """An engine that is called around its module's check."""
+    compiled = Compiler().compile(MODEL, [data(4)], connect=False)
+    print("returned", engines_of(compiled)[0](data(4)))
+
+
+def exits_with_a_graph_alive():
+    compiler = Compiler()
+    captured = compiler.captured(compiler.compile(MODEL, [data(4)], symmetric=True), data(4))
+    torch.testing.assert_close(captured.__enter__()(data(4)), MODEL(data(4)))
+    dist.destroy_process_group()
+    print("finished")
+    return captured
+
+
+if __name__ == "__main__":
+    if not HAS_GPU:
+        gpu_double.load()
+    torch.set_default_device(trt_collectives.init_distributed())
+    torch.set_grad_enabled(False)
+    # Never closed: no scenario may rely on a disconnect.
+    stack = contextlib.ExitStack()
+    needs_engines = sys.argv[1] in ("unchecked", "exits_with_a_graph_alive")
+    if needs_engines or not HAS_GPU:
+        stack.enter_context(running_engines() if needs_engines else gpu_double.as_the_device())
+    trt_collectives.disconnect = lambda: None
+    kept_alive = globals()[sys.argv[1]]()

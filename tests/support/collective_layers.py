@@ -1,0 +1,168 @@
+"""The two kinds of collective layer, as the network executor runs them."""
+
+import math
+import operator
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tests.support.layers import DTYPES, TRT_DTYPES, trt
+
+GUARD_BYTES = 64
+GARBAGE = 0x7B
+# By DimensionOperation.
+OPERATIONS = {0: ("SUM", operator.add), 1: ("PROD", operator.mul), 7: ("FLOOR_DIV", operator.floordiv)}
+
+
+def spoil(tensor):
+    tensor.view(-1).view(torch.uint8).fill_(1 if tensor.dtype == torch.bool else GARBAGE)
+
+
+class Guarded:
+    """An unwritten tensor between guard bytes."""
+
+    def __init__(self, shape, dtype):
+        self.bytes = torch.full((math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES,), GARBAGE, dtype=torch.uint8)
+        self.tensor = self.bytes[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape)
+
+    def check(self):
+        guards = torch.cat([self.bytes[:GUARD_BYTES], self.bytes[-GUARD_BYTES:]])
+        assert (guards == GARBAGE).all(), "a plugin wrote outside its buffer"
+
+
+def buffers(tensors):
+    return [(x.data_ptr(), int(TRT_DTYPES[x.dtype]), list(x.shape)) for x in tensors]
+
+
+def evaluate(expression, constant, size_of, apply):
+    stack = []
+    for kind, first, second in expression:
+        if kind == "operation":
+            right, left = stack.pop(), stack.pop()
+            stack.append(apply(OPERATIONS[first], left, right))
+        else:
+            stack.append(constant(first) if kind == "constant" else size_of(first, second))
+    return stack.pop()
+
+
+class PluginLayer:
+    """What ``add_plugin_v3`` returns. TensorRT-RTX builds ordinary layers of the same shapes in its place."""
+
+    type = trt.LayerType.PLUGIN_V3
+
+    def __init__(self, network, inputs, shape_inputs, plugin):
+        import plugin_driver
+
+        assert not shape_inputs
+        self.inputs, self.name = list(inputs), ""
+        self.driver = plugin_driver.Layer(plugin, [(0, int(x.dtype), list(x.shape)) for x in inputs])
+        self.dtypes = [DTYPES[trt.DataType(code)] for code in self.driver.output_types()]
+        self.shapes = self.driver.output_shapes()
+        self.kept = []
+        sources = [*inputs[: len(self.shapes) - 1], next(x for x in inputs[len(self.shapes) - 1 :] if _is_token(x))]
+        self.outputs = [self._stand_in(network, *pair) for pair in zip(sources, self.shapes, strict=True)]
+        self.num_outputs = len(self.outputs)
+        self.fields = self.context = None
+
+    def get_output(self, index):
+        return self.outputs[index]
+
+    def build(self, *, time_it):
+        inputs = [Guarded([12 if size < 0 else size for size in x.shape], DTYPES[x.dtype]).tensor for x in self.inputs]
+        outputs = self.allocate(inputs)
+        self.fields = self.driver.build(buffers(inputs), buffers(x.tensor for x in outputs), time_it)
+        # What the build made is gone before the engine is loaded.
+        self.driver = None
+        return outputs, inputs
+
+    def load(self):
+        import plugin_driver
+
+        self.context = plugin_driver.Context(self.fields)
+
+    def allocate(self, inputs):
+        def size(expression):
+            return evaluate(expression, int, lambda i, dim: inputs[i].shape[dim], lambda op, a, b: op[1](a, b))
+
+        return [Guarded(list(map(size, shape)), dtype) for shape, dtype in zip(self.shapes, self.dtypes, strict=True)]
+
+    def enqueue(self, inputs, outputs):
+        """Returns the status, and the workspace to check once the stream has passed."""
+        arguments = buffers(inputs), buffers(x.tensor for x in outputs)
+        workspace = Guarded([self.context.workspace_size(*arguments)], torch.uint8)
+        return self.context.enqueue(*arguments, workspace.bytes.data_ptr() + GUARD_BYTES), workspace
+
+    def _stand_in(self, network, source, shape):
+        if source.dtype == trt.fp8:
+            # Few layers take fp8.
+            self.kept.append(np.ones(1, np.float32))
+            scale = network.add_constant((), trt.Weights(self.kept[-1])).get_output(0)
+            widened = self._stand_in(network, network.add_dequantize(source, scale, trt.float32).get_output(0), shape)
+            return network.add_quantize(widened, scale, trt.fp8).get_output(0)
+        rank = len(shape)
+        if rank != len(source.shape):
+            layer = network.add_shuffle(source)
+            layer.reshape_dims = (1,) * rank
+            source = layer.get_output(0)
+        if rank == 0:
+            return network.add_identity(source).get_output(0)
+
+        def constant(value):
+            self.kept.append(np.array([value], np.int64))
+            return network.add_constant((1,), trt.Weights(self.kept[-1])).get_output(0)
+
+        def size_of(index, dim):
+            return network.add_gather(network.add_shape(self.inputs[index]).get_output(0), constant(dim), 0).get_output(
+                0
+            )
+
+        def apply(op, left, right):
+            return network.add_elementwise(left, right, getattr(trt.ElementWiseOperation, op[0])).get_output(0)
+
+        layer = network.add_slice(source, (0,) * rank, (1,) * rank, (1,) * rank)
+        layer.mode = trt.SampleMode.FILL
+        if any(step[0] == "input" for expression in shape for step in expression):
+            sizes = [evaluate(expression, constant, size_of, apply) for expression in shape]
+            layer.set_input(2, network.add_concatenation(sizes).get_output(0))
+        else:
+            layer.shape = [evaluate(expression, int, None, lambda op, a, b: op[1](a, b)) for expression in shape]
+        return layer.get_output(0)
+
+
+def _is_token(tensor):
+    return tensor.dtype == trt.float32 and tuple(tensor.shape) == (1,)
+
+
+def native_collective(operation, reduction, root, ranks, layer, x):
+    """IDistCollectiveLayer over gloo. Each rank gets every input, so a mismatch is an error and not a hang."""
+    size, rank = dist.get_world_size(), dist.get_rank()
+    assert ranks == list(range(size)) and layer.num_ranks == size
+    call = (operation, reduction, root, x.dtype, x.shape)
+    everyone = [None] * size
+    dist.all_gather_object(everyone, (call, x))
+    assert all(other == call for other, _ in everyone), f"mismatched collectives: {[other for other, _ in everyone]}"
+    inputs = [tensor for _, tensor in everyone]
+
+    if operation == "BROADCAST":
+        return inputs[root]
+    if operation == "ALL_GATHER":
+        return torch.cat(inputs)
+    if operation != "ALL_REDUCE":
+        inputs = [tensor.unflatten(0, (size, len(x) // size))[rank] for tensor in inputs]
+    if operation == "ALL_TO_ALL":
+        return torch.cat(inputs)
+    return reduce_ranks(reduction.lower(), inputs)
+
+
+def reduce_ranks(reduction, inputs):
+    """The reduction as torch and NCCL define it, computed with no collective."""
+    dtype, stacked = inputs[0].dtype, torch.stack([x.double() if x.is_floating_point() else x.long() for x in inputs])
+    if reduction == "avg":
+        total = stacked.sum(0)
+        average = (
+            total / len(inputs) if dtype.is_floating_point else total.to(dtype).div(len(inputs), rounding_mode="trunc")
+        )
+        return average.to(dtype)
+    functions = {"sum": torch.sum, "prod": torch.prod, "product": torch.prod, "min": torch.amin, "max": torch.amax}
+    return functions[reduction](stacked, 0).to(dtype)

@@ -1,0 +1,126 @@
+"""Compiles and runs models with real engines where there is a GPU, and with the network executor elsewhere."""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+
+import trt_collectives
+from tests.support import gpu_double
+from tests.support.programs import assert_same, clones
+from trt_collectives.passes.graphs import all_nodes
+from trt_collectives.passes.sites import is_site
+from trt_collectives.runtime.core import plugin_headers_version
+
+HAS_GPU = torch.cuda.is_available()
+needs_double = pytest.mark.skipif(HAS_GPU, reason="only the double can provoke or observe this")
+
+# Options that force each fast path on small tensors.
+STRATEGIES = {
+    "direct": {},
+    "overlap": {"overlap": True, "bucket_bytes": 0},
+    "symmetric": {"symmetric": True},
+    "copy_engine": {
+        "copy_engine": True,
+        "copy_engine_min_bytes": 0,
+        "copy_engine_needs_overlap": False,
+        "bucket_bytes": 0,
+    },
+}
+
+
+def require_plugins():
+    if plugin_headers_version() is None:
+        reason = "the plugins were not built, because TensorRT's headers (NvInfer.h) were not found"
+        assert os.environ.get("TRT_COLLECTIVES_REQUIRE_PLUGINS") != "1", reason
+        pytest.skip(reason)
+
+
+@contextlib.contextmanager
+def running_engines():
+    with contextlib.ExitStack() as stack:
+        if not HAS_GPU:
+            from tests.support.executor import executing
+
+            stack.enter_context(executing())
+            stack.enter_context(gpu_double.as_the_device())
+        stack.callback(trt_collectives.disconnect)
+        stack.callback(trt_collectives.disable)
+        yield
+
+
+def device():
+    return torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+
+
+def engines_of(module):
+    return [child for child in module.children() if hasattr(child, "serialized_engine")]
+
+
+class Compiler:
+    def __init__(self, **options):
+        if options.get("backend") != "native":
+            require_plugins()
+        self.options = {"timeout": 120, **options}
+        self.emitter = options.get("backend", "plugin")
+
+    def compile(self, model, inputs, *, engines=1, in_pytorch=0, settings=None, **options):
+        """Also asserts the number of engines, and that all but ``in_pytorch`` collectives are inside them."""
+        import torch_tensorrt
+
+        trt_collectives.enable(**self.options | options)
+        compiled = torch_tensorrt.compile(model, ir="dynamo", inputs=inputs, disable_tf32=True, **settings or {})
+        assert engines is None or len(engines_of(compiled)) == engines
+        assert sum(map(is_site, all_nodes(compiled))) == in_pytorch
+        placements = [collective.placement for collective in trt_collectives.explain(compiled).collectives]
+        assert placements.count(self.emitter) == len(placements) - in_pytorch
+        if not HAS_GPU:
+            kind = "PLUGIN_V3" if self.emitter == "plugin" else "DIST_COLLECTIVE"
+            layers = sum(step.kind == kind for engine in engines_of(compiled) for step in engine.executor.steps)
+            assert layers >= len(placements) - in_pytorch
+        return compiled
+
+    def check(self, model, *inputs, **arguments):
+        """Compiles for the inputs, and compares with eager PyTorch."""
+        compiled = self.compile(model, clones(inputs), **arguments)
+        self.compare(compiled, model, *inputs)
+        return compiled
+
+    def compare(self, compiled, model, *inputs, orders=3):
+        expected_inputs = clones(inputs)
+        expected = model(*expected_inputs)
+        for seed in range(orders):
+            for engine in [] if HAS_GPU else engines_of(compiled):
+                engine.executor.shuffle(seed)
+            actual_inputs = clones(inputs)
+            assert_same(compiled(*actual_inputs), expected)
+            assert_same(actual_inputs, expected_inputs)
+
+    @contextlib.contextmanager
+    def captured(self, compiled, x):
+        """Yields a function that replays a CUDA graph of the module on new values."""
+        x = x.clone()
+        compiled(x)
+        graph = torch.cuda.CUDAGraph() if HAS_GPU else gpu_double.Graph()
+        with torch.cuda.graph(graph) if HAS_GPU else graph:
+            result = compiled(x)
+
+        def replay(values):
+            x.copy_(values)
+            graph.replay()
+            return copy.deepcopy(result)
+
+        try:
+            yield replay
+        finally:
+            graph.reset()
+
+    def rebuild_context(self, compiled):
+        for engine in engines_of(compiled):
+            if HAS_GPU:
+                engine.enable_profiling()
+                engine.disable_profiling()
+            else:
+                engine.executor.rebuild_context()

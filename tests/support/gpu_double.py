@@ -1,0 +1,108 @@
+"""Runs the C++ core on the double of CUDA and NCCL in tests/native/double. It is not a GPU."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from unittest import mock
+
+import trt_collectives
+from tests.support.launch import NATIVE_BUILD
+from trt_collectives.runtime import device
+from trt_collectives.runtime.core import native
+
+HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@functools.cache
+def load():
+    """Must come before the first use of the native module, which then binds to this library instead of its own."""
+    path = NATIVE_BUILD / "double" / "libtrt_collectives.so"
+    assert path.exists(), "build the double first: make build-tests"
+    library = ctypes.CDLL(str(path))
+    library.double_get.restype = ctypes.c_long
+    assert native.library_path() == str(path), "the shipped library was loaded first"
+    sys.path.append(str(NATIVE_BUILD))
+    return library
+
+
+def get(name):
+    return load().double_get(name.encode())
+
+
+@contextlib.contextmanager
+def settings(**values):
+    """See tests/native/double/control.h."""
+    before = {name: get(name) for name in values}
+    try:
+        for name, value in values.items():
+            load().double_set(name.encode(), ctypes.c_long(value))
+        yield
+    finally:
+        for name, value in before.items():
+            load().double_set(name.encode(), ctypes.c_long(value))
+
+
+@contextlib.contextmanager
+def failing(function, skip=0):
+    load().double_fail(function.encode(), ctypes.c_long(skip))
+    try:
+        yield
+    finally:
+        load().double_fail(function.encode(), ctypes.c_long(-1))
+
+
+def synchronize():
+    """Waits for the default stream. PyTorch's CPU ops then count as that stream's next kernels."""
+    assert load().cudaStreamSynchronize(None) == 0
+
+
+@contextlib.contextmanager
+def as_the_device():
+    """Makes the runtime take CPU tensors for those of its GPU."""
+    load()
+    launch = native.launch
+
+    def launch_and_wait(*args, **kwargs):
+        launch(*args, **kwargs)
+        synchronize()
+
+    with (
+        mock.patch.multiple(device, is_available=lambda: True, holds=lambda _: True, stream_for=lambda _: 0),
+        mock.patch.object(native, "launch", launch_and_wait),
+    ):
+        try:
+            yield
+        finally:
+            trt_collectives.disconnect()
+
+
+class Graph:
+    """A captured graph of the default stream."""
+
+    capturing = None
+
+    def __init__(self):
+        self._handle = ctypes.c_void_p()
+        self._callbacks = []
+
+    def __enter__(self):
+        assert load().cudaStreamBeginCapture(None, 0) == 0
+        Graph.capturing = self
+        return self
+
+    def __exit__(self, *_):
+        Graph.capturing = None
+        status = load().cudaStreamEndCapture(None, ctypes.byref(self._handle))
+        assert status == 0, f"the capture ended with CUDA error {status}"
+
+    def add(self, function):
+        self._callbacks.append(HostFunction(lambda _: function()))
+        assert load().cudaLaunchHostFunc(None, self._callbacks[-1], None) == 0
+
+    def replay(self):
+        assert load().cudaGraphLaunch(self._handle, None) == 0
+        synchronize()
+
+    def reset(self):
+        load().cudaGraphDestroy(self._handle)

@@ -1,0 +1,165 @@
+"""Small helpers for writing distributed test programs."""
+
+import contextlib
+import functools
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
+
+import trt_collectives
+from trt_collectives.passes import graphs, pipeline, sites
+from trt_collectives.passes.context import Context
+
+functional = torch.ops._c10d_functional
+wait = functional.wait_tensor
+
+
+class Program(torch.nn.Module):
+    """A function as a module. Its weights come after its inputs."""
+
+    def __init__(self, function, *weights):
+        super().__init__()
+        self.function = function
+        self.weights = torch.nn.ParameterList(weights).requires_grad_(False)
+
+    def forward(self, x, y=None):
+        return self.function(*([x] if y is None else [x, y]), *self.weights)
+
+
+def rank():
+    return dist.get_rank()
+
+
+def size():
+    return dist.get_world_size()
+
+
+def name(group=None):
+    return (group or dist.group.WORLD).group_name
+
+
+def all_reduce(x, op="sum", group=None):
+    return wait(functional.all_reduce(x, op, name(group)))
+
+
+def all_gather(x, group=None):
+    return wait(functional.all_gather_into_tensor(x.contiguous(), dist.get_world_size(group), name(group)))
+
+
+def reduce_scatter(x, op="sum", group=None):
+    return wait(functional.reduce_scatter_tensor(x.contiguous(), op, dist.get_world_size(group), name(group)))
+
+
+def all_to_all(x, recv=None, send=None, group=None):
+    even = [x.shape[0] // dist.get_world_size(group)] * dist.get_world_size(group)
+    return wait(functional.all_to_all_single(x.contiguous(), recv or even, send or even, name(group)))
+
+
+def broadcast(x, root=0, group=None):
+    return wait(functional.broadcast(x, root, name(group)))
+
+
+@functools.cache
+def group_of(*ranks):
+    """Every rank must ask for the same groups in the same order."""
+    return dist.new_group(list(ranks), sort_ranks=False)
+
+
+def grid():
+    """This rank's row and column in a 2x2 mesh."""
+    rows, columns = [group_of(0, 1), group_of(2, 3)], [group_of(0, 2), group_of(1, 3)]
+    return rows[rank() // 2], columns[rank() % 2]
+
+
+def data(*shape, of_rank=None, seed=0):
+    """Values that differ on each rank, and that any rank can compute."""
+    generator = torch.Generator().manual_seed(1000 * seed + (rank() if of_rank is None else of_rank))
+    return torch.randn(shape, generator=generator, device="cpu").to(torch.get_default_device())
+
+
+def clones(tensors):
+    """Copies with the same strides."""
+    return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x) for x in tensors]
+
+
+def assert_same(actual, expected):
+    expected = tree_map_only(AsyncCollectiveTensor, lambda x: x.wait(), expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def trace(function, *inputs, mode="fake"):
+    return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True, record_stack_traces=True)(*clones(inputs))
+
+
+def lower_export(function, *inputs, dynamic_shapes=None, **options):
+    model = function if isinstance(function, torch.nn.Module) else Program(function)
+    return trt_collectives.lower(
+        trt_collectives.export(model, clones(inputs), dynamic_shapes=dynamic_shapes), **options
+    )
+
+
+def assert_like_eager(module, function, *inputs):
+    """Compares results, and what became of the inputs."""
+    expected_inputs, actual_inputs = clones(inputs), clones(inputs)
+    expected = function(*expected_inputs)
+    assert_same(module(*actual_inputs), expected)
+    assert_same(actual_inputs, expected_inputs)
+
+
+def kinds(module):
+    return [site.call.kind.name for site in sites.issued(module.graph)]
+
+
+def op_names(module):
+    return [name for node in graphs.all_nodes(module) if (name := graphs.name_of(node))]
+
+
+def run_passes(module, *passes, target=None, **options):
+    """Runs the passes, and checks that they leave right metadata and that a second run changes nothing."""
+    context = Context(trt_collectives.Options(**options), **{"target": target} if target else {})
+    pipeline.run(passes, module, context)
+    pipeline.recompile(module)
+    once = module.code
+    pipeline.run(
+        [rewrite for rewrite in passes if rewrite.__name__ != "unorder"],
+        module,
+        Context(context.options, context.target),
+    )
+    pipeline.recompile(module)
+    assert module.code == once
+    assert_metadata_is_right(module)
+    return {outcome.name: outcome for outcome in context.outcomes}
+
+
+def assert_metadata_is_right(module):
+    from trt_collectives.passes.editor import _evaluate
+
+    def layout(value):
+        if isinstance(value, list | tuple):
+            return list(map(layout, value))
+        hints = [
+            int(getattr(size, "node", None).hint) if isinstance(size, torch.SymInt) else size for size in value.shape
+        ]
+        return value.dtype, hints
+
+    for node in module.graph.nodes:
+        recorded = node.meta.get("val")
+        if node.op == "call_function" and isinstance(recorded, torch.Tensor | list):
+            assert layout(recorded) == layout(_evaluate(node.target, node.args, node.kwargs)), node
+        if sites.is_site(node):
+            assert recorded is not None
+
+
+@contextlib.contextmanager
+def fake_world(world_size, own_rank=0):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=own_rank, world_size=world_size, store=FakeStore())
+    try:
+        yield
+    finally:
+        group_of.cache_clear()
+        dist.destroy_process_group()
