@@ -1,0 +1,68 @@
+# Each target works alone on a fresh clone.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Keeps the traffic of the demo, the tests and the benchmarks on this host.
+export GLOO_SOCKET_IFNAME ?= lo
+export NCCL_SOCKET_IFNAME ?= lo
+export OMPI_MCA_btl_tcp_if_include ?= lo
+export PMIX_MCA_ptl_base_if_include ?= lo
+export CMAKE_ARGS ?= -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+
+FLAVOUR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo tensorrt || echo rtx)
+RANKS ?= 2
+MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe --bind-to none --allow-run-as-root
+BIN = .venv/bin
+CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+
+.PHONY: demo test test-local test-mpi test-gpu lint bench wheel test-wheel build build-tests clean
+
+demo: build
+	$(MPIRUN) $(BIN)/python -m trt_collectives demo $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT))
+
+test: test-local test-mpi
+
+test-local: build-tests
+	$(BIN)/pytest
+
+test-mpi: build-tests
+	$(BIN)/python -m tests.support.launch --ranks $(or $(TEST_RANKS),2,3,4) -q tests/ranks tests/engine
+
+test-gpu: build-tests
+	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'test-gpu needs a GPU')"
+	TRT_COLLECTIVES_REQUIRE_PLUGINS=1 $(MAKE) -k test
+	$(BIN)/python -m tests.gpu.open_questions
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(CPP_FILES)
+	$(BIN)/hadolint docker/Dockerfile
+
+bench: build-tests
+	$(BIN)/python -m benchmarks $(BENCH)
+
+wheel: .venv/installed
+	rm -rf dist
+	$(BIN)/python -m build
+
+test-wheel: wheel
+	$(BIN)/pytest tests/packaging
+
+build: .venv/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+build-tests: build
+	$(BIN)/cmake -S tests/native -B build/tests -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	$(BIN)/cmake --build build/tests
+
+# The build's requirements go into .venv too, so that later builds are incremental.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], sep='\n')" > .venv/build-requirements.txt
+	$(BIN)/pip install -c constraints.txt -r .venv/build-requirements.txt
+	$(BIN)/pip install -c constraints.txt --no-build-isolation -e ".[$(FLAVOUR),demo,dev]"
+	touch $@
+
+clean:
+	rm -rf build dist *.egg-info trt_collectives/lib trt_collectives/include trt_collectives/*.so

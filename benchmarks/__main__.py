@@ -1,0 +1,35 @@
+"""Runs the benchmarks. docs/performance.md has the method of each."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+import torch
+
+from tests.support.launch import ENVIRONMENT, NATIVE_BUILD, ROOT, mpirun_command
+
+PYTHON = [sys.executable, "-m"]
+GPU_RANKS = max(torch.cuda.device_count(), 2)
+COMMANDS = {
+    "counts": [*PYTHON, "benchmarks.counts"],
+    "buckets": mpirun_command(2, *PYTHON, "benchmarks.buckets"),
+    "compile_share": [*PYTHON, "benchmarks.compile_share"],
+    "scaling": [*PYTHON, "benchmarks.scaling"],
+    "enqueue": [NATIVE_BUILD / "enqueue_benchmark"],
+    "overlap": mpirun_command(2, *PYTHON, "benchmarks.overlap"),
+    "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),
+    "kernel": [NATIVE_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_double")],
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(COMMANDS)}; all by default")
+names = parser.parse_args().names or list(COMMANDS)
+if unknown := set(names) - COMMANDS.keys():
+    parser.error(f"there is no benchmark {unknown.pop()}")
+for name in names:
+    print(f"\n==== {name}", flush=True)
+    if name in ("counts", "compile_share", "overlap") and torch.cuda.is_available():
+        print("left out: it builds offline, with TensorRT-RTX")
+    else:
+        subprocess.run(COMMANDS[name], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True)

@@ -1,0 +1,46 @@
+"""Our passes' share of compile, on SmolLM2-135M as rank 0 of a fake group of three."""
+
+import logging
+import time
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import trt_collectives
+from tests.support.programs import fake_world
+from trt_collectives.cli.demo import TOKENS, Logits, shard
+from trt_collectives.engine import compilation
+from trt_collectives.passes import pipeline
+from trt_collectives.patching import patched
+
+spent = []
+
+
+def timed(function):
+    def wrapper(*args):
+        began = time.perf_counter()
+        result = function(*args)
+        spent.append(time.perf_counter() - began)
+        return result
+
+    return wrapper
+
+
+logging.disable(logging.WARNING)
+with (
+    fake_world(3),
+    torch.no_grad(),
+    trt_collectives.offline(merge_reductions=True) as build,
+    patched(pipeline, "run", timed(pipeline.run)),
+    patched(pipeline, "recompile", timed(pipeline.recompile)),
+    patched(pipeline, "has_collectives", timed(pipeline.has_collectives)),
+    patched(compilation, "read_schedule", timed(compilation.read_schedule)),
+):
+    import torch_tensorrt
+
+    llama = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32).eval()
+    shard(llama, torch.device("cpu"))
+    began = time.perf_counter()
+    torch_tensorrt.compile(Logits(llama), ir="dynamo", inputs=[torch.zeros(1, TOKENS, dtype=torch.int64)])
+    total = time.perf_counter() - began
+print(f"{sum(spent):.2f} s of {total:.1f} s: {sum(spent) / total:.1%}; {build.engines}")
