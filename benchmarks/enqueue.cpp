@@ -41,6 +41,8 @@ bool measure(const Path& path) {
   void* const addresses[] = {memory, memory};
   const auto descs = driver::describe({{0, 0, {1, 1, 4096}}, {0, 0, {1}}});
 
+  // The double sets up its counters on first use.
+  for (auto* plugin : plugins) plugin->enqueue(descs.data(), descs.data(), addresses, addresses, nullptr, nullptr);
   const long calls_before = double_get("calls"), allocations_before = allocations;
   double nanoseconds[kRounds];
   int failures = 0;
@@ -84,5 +86,5 @@ int main() {
                         {"overlapped, both halves", Kind::AllGather, Strategy::Direct, split},
                         {"copy-engine gather, both halves", Kind::AllGather, Strategy::CopyEngine, split},
                         {"copy-engine scatter, both halves", Kind::ReduceScatter, Strategy::CopyEngine, split}};
-  return std::count_if(std::begin(paths), std::end(paths), measure) == std::size(paths) ? 0 : 1;
+  return std::all_of(std::begin(paths), std::end(paths), measure) ? 0 : 1;
 }

@@ -28,7 +28,7 @@ def test_the_table_says_where_each_collective_runs_and_why(world):
     lines = [" ".join(line.split()) for line in str(trt_collectives.explain(mixed(), backend="native")).splitlines()]
     assert lines[0] == "3 collective(s) on 2 group(s): 1 in native layers, 2 in PyTorch"
     assert lines[2] == "# source kind group dtype shape bytes runs in strategy"
-    assert lines[3].startswith("0 programs.py:")
+    assert lines[3].startswith("0 test_explain.py:")
     assert lines[3].endswith("all_reduce max [0, 1, 2, 3] float32 [2, 3] 24 native layer (1) direct (2)")
     assert "(3) the native emitter takes only the whole world, in rank order" in lines
     assert "sink_views: 1 views moved below an all-reduce" in lines
@@ -49,7 +49,7 @@ def test_the_picture_shows_what_overlap_hides(world):
     ends = [max(span.end for span in time_line(report._schedule)) for report in (plain, overlapped)]
     compute, link = plain._schedule.compute_seconds, plain.collectives[0].link_seconds
     assert ends == pytest.approx([compute + 8 * link, compute + link])
-    assert "Estimated" in overlapped.to_svg() and overlapped.to_svg().count("all_gather programs.py") == 8
+    assert "Estimated" in overlapped.to_svg() and overlapped.to_svg().count("all_gather models.py") == 8
 
 
 def test_users_names_stay_text(world):

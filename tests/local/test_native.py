@@ -78,7 +78,8 @@ def test_the_real_registry_loads_the_library_and_creates_plugins():
     call = Collective(ALL_TO_ALL, Group((3, 1), 1), send_splits=(2**40, 0), recv_splits=(1, 0))
     values = {"format": plugin_emitter.FIELD_FORMAT, "tensors": 1, "serial": 0, **call.fields()}
     assert {field.name for field in creator.field_names} == values.keys()
-    core = plugin_emitter.create_plugin(values).get_capability_interface(trt.PluginCapabilityType.CORE)
+    plugin = plugin_emitter.create_plugin(values)
+    core = plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
     assert (core.plugin_namespace, core.plugin_name, core.plugin_version) == ("trt_collectives", "Collective", "1")
     with pytest.raises(ValueError, match=r"position 2 is outside group \[3, 1\]"):
         plugin_emitter.create_plugin(values | {"position": 2})

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import sys
 from unittest import mock
 
@@ -26,6 +27,11 @@ def build(function, *weights, **settings):
     return compiled, built.engines
 
 
+def communicates(engine):
+    """A collective is a layer of the plan that calls NCCL, or an instruction of one of its compiled regions."""
+    return re.search(rb"nccl|comm_all(reduce|gather)=", engine.plan) is not None
+
+
 def test_importing_changes_nothing_and_loads_no_tensorrt():
     check = "import sys, trt_collectives; assert not [m for m in sys.modules if 'tensorrt' in m or m.endswith('._native') and 'trt' in m]"
     refused = "try: trt_collectives.enable()\nexcept RuntimeError as error: print(error)"
@@ -37,16 +43,16 @@ def test_importing_changes_nothing_and_loads_no_tensorrt():
 def test_a_lone_collective_is_in_an_engine_despite_min_block_size(world, caplog):
     with caplog.at_level(logging.INFO, "trt_collectives"):
         compiled, [engine] = build(all_reduce, min_block_size=50)
-    assert engine.collectives == 1 and b"nccl" in engine.plan
+    assert engine.collectives == 1 and communicates(engine)
     assert "1 collective(s) on 1 group(s): 1 in native layers" in caplog.messages
     with pytest.raises(RuntimeError, match=r"built under trt_collectives\.offline"):
         compiled(data(4, 4))
 
 
 def test_an_unused_result_and_a_gathered_weight_reach_the_plan(world):
-    assert b"nccl" not in build(lambda x: x.sin(), min_block_size=1)[1][0].plan
-    assert b"nccl" in build(lambda x: (all_reduce(x), x.sin())[1])[1][0].plan
-    assert b"nccl" in build(lambda x, shard: x @ all_gather(shard), data(1, 4))[1][0].plan
+    assert not communicates(build(lambda x: x.sin(), min_block_size=1)[1][0])
+    assert communicates(build(lambda x: (all_reduce(x), x.sin())[1])[1][0])
+    assert communicates(build(lambda x, shard: x @ all_gather(shard), data(1, 4))[1][0])
 
 
 def test_stand_ins_and_hooks_are_undone_even_after_an_error(world):

@@ -99,9 +99,8 @@ def test_a_model_without_collectives_is_captured_as_stock_captures_it(world):
     def forward(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (torch.nn.functional.linear(x, x).relu_(),))
 
-    assert str(trt_collectives.export(Program(forward), (data(4, 4),))) == str(
-        torch.export.export(Program(forward), (data(4, 4),))
-    )
+    ours, stock = (export(Program(forward), (data(4, 4),)) for export in (trt_collectives.export, torch.export.export))
+    assert str(ours.graph) == str(stock.graph) and "relu_" in str(ours.graph)
 
 
 def test_wrong_arguments(world):

@@ -30,7 +30,7 @@ class Program(torch.nn.Module):
 
 
 def rank():
-    return dist.get_rank()
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def size():
@@ -91,7 +91,9 @@ def assert_same(actual, expected):
 
 
 def trace(function, *inputs, mode="fake"):
-    return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True, record_stack_traces=True)(*clones(inputs))
+    # make_fx would count parameters with defaults, too.
+    exact = [lambda x: function(x), lambda x, y: function(x, y), lambda x, y, z: function(x, y, z)][len(inputs) - 1]
+    return make_fx(exact, tracing_mode=mode, _allow_non_fake_inputs=True, record_stack_traces=True)(*clones(inputs))
 
 
 def lower_export(function, *inputs, dynamic_shapes=None, **options):

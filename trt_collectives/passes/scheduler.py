@@ -22,6 +22,8 @@ class Flight:
     site: Site
     size: int
     link_seconds: float
+    # When the link will have delivered it, behind those started earlier.
+    arrives_at: float
     hidden_seconds: float = 0.0
     beside: list[fx.Node] = dataclasses.field(default_factory=list)
 
@@ -46,6 +48,7 @@ class Scheduler:
         self._steps: list[fx.Node | Flight] = []
         self._stage: dict[fx.Node, int] = {}
         self._collective_stage = -1
+        self._now = 0.0
 
         nodes = [n for n in itertools.takewhile(lambda n: n is not end, graph.nodes) if n.op != "placeholder"]
         self._index = {node: index for index, node in enumerate(nodes)}
@@ -76,6 +79,7 @@ class Scheduler:
                 self._compute(heapq.heappop(self._ready)[1])
             else:
                 flight = self._in_flight.popleft()
+                self._now = max(self._now, flight.arrives_at)
                 self._steps.append(flight)
                 self._release(flight.site.node)
         self._run_constants(list(self._constants))
@@ -96,7 +100,9 @@ class Scheduler:
 
     def _should_wait(self) -> bool:
         """Once the oldest collective is hidden, the remaining compute is better kept for later ones."""
-        return bool(self._in_flight and self._unissued) and self._in_flight[0].hides(1.0)
+        if not self._in_flight or not self._unissued:
+            return False
+        return self._in_flight[0].hides(1.0) and self._in_flight[0].arrives_at <= self._now
 
     def _issue(self, site: Site) -> None:
         self._collective_stage = self._stage[site.node] = self._stage_of(site.node, self._collective_stage)
@@ -105,12 +111,15 @@ class Scheduler:
         if size is None:
             self._release(site.node)
         else:
-            self._in_flight.append(Flight(site, size, cost.link_seconds(site)))
+            seconds = cost.link_seconds(site)
+            link_free_at = max(self._now, self._in_flight[-1].arrives_at) if self._in_flight else self._now
+            self._in_flight.append(Flight(site, size, seconds, link_free_at + seconds))
 
     def _compute(self, node: fx.Node) -> None:
         stage = self._stage_of(node, -1)
         if self._in_flight and stage % 2 == 0 and stage <= self._collective_stage:
             seconds = cost.compute_seconds(node)
+            self._now += seconds
             stage = self._collective_stage if seconds else stage
             for flight in self._in_flight:
                 flight.hidden_seconds += seconds
