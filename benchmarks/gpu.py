@@ -41,8 +41,7 @@ def contenders(model, inputs, strategies):
 
     yield "eager", model
     trt_collectives.disable()
-    upstream.LOAD_TORCHS_NCCL.get()()
-    upstream.CREATE_TORCHS_COMMUNICATOR.get()()
+    upstream.create_torchs_communicator()
     torch.compiler.reset()
     # The only route by which stock takes DTensor models.
     settings = {"min_block_size": 1, "pass_through_build_failures": True}

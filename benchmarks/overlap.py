@@ -21,11 +21,6 @@ def slow_down_matrix_products(engine):
             step.function = lambda *inputs, multiply=step.function: time.sleep(LAYER_SECONDS) or multiply(*inputs)
 
 
-def phase(step):
-    fields = step.function.fields if step.kind == "PLUGIN_V3" else []
-    return next((value.decode() for name, *_, value in fields if name == "phase"), None)
-
-
 def worst_seconds(model, x, **options):
     """Over the order that waits first and starts last, the reverse, and some random ones."""
     compiled = Compiler().compile(model, [x], bucket_bytes=0, **options)
@@ -33,7 +28,7 @@ def worst_seconds(model, x, **options):
     slow_down_matrix_products(engine)
     urgency = {"wait": 0, "whole": 0, None: 1, "start": 2}
     orders = [
-        lambda pick=pick: engine.reorder(lambda ready: pick(ready, key=lambda s: urgency[phase(s)]))
+        lambda pick=pick: engine.reorder(lambda ready: pick(ready, key=lambda s: urgency[s.phase]))
         for pick in (min, max)
     ]
     orders += [lambda seed=seed: engine.shuffle(seed) for seed in range(3)]
@@ -53,8 +48,7 @@ with running_engines(), torch.no_grad():
     without_link = worst_seconds(model, x)
     with gpu_double.settings(link_bytes_per_second=int(received / LAYER_SECONDS)):
         blocking, overlapped = worst_seconds(model, x), worst_seconds(model, x, overlap=True)
-say(f"simulated, {LAYERS} layers: compute alone {without_link * 1e3:.0f} ms, blocking {blocking * 1e3:.0f} ms, ")
-say(
-    f"overlapped {overlapped * 1e3:.0f} ms: {(blocking - overlapped) / (blocking - without_link):.0%} of link time hidden"
-)
+hidden = (blocking - overlapped) / (blocking - without_link)
+say(f"simulated, {LAYERS} layers: compute alone {without_link * 1e3:.0f} ms, blocking {blocking * 1e3:.0f} ms,")
+say(f"overlapped {overlapped * 1e3:.0f} ms: {hidden:.0%} of link time hidden")
 dist.destroy_process_group()

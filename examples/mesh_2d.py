@@ -2,7 +2,8 @@
 
 torchrun --nproc-per-node 4 examples/mesh_2d.py
 
-The plugin emitter puts both axes into one engine. TensorRT-RTX has only the native one, which leaves subgroups to PyTorch.
+The plugin emitter puts both axes into one engine. The native one, all that TensorRT-RTX has, leaves
+subgroups to PyTorch.
 """
 
 import torch

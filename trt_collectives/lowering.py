@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -11,6 +12,7 @@ from trt_collectives.capture.program import functional
 from trt_collectives.options import with_defaults
 from trt_collectives.passes import graphs, pipeline
 from trt_collectives.passes.context import Context
+from trt_collectives.passes.editor import Editor
 
 
 def lower(program: ExportedProgram | fx.GraphModule, **options: Any) -> fx.GraphModule:
@@ -29,5 +31,9 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
         )
     module = graphs.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
     pipeline.run([*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE], module, context)
+    for copy in graphs.write_backs(module.graph):
+        # torch.distributed writes to a parameter behind autograd's back, and copy_ may not.
+        if (target := graphs.operand(copy)).op == "get_attr" and graphs.attribute(target).requires_grad:
+            copy.update_arg(0, Editor(copy).call(torch.ops.aten.detach.default, target))
     pipeline.recompile(module)
     return module

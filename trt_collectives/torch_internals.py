@@ -11,9 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import fx
+from torch._C._distributed_c10d import Store, _resolve_process_group
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.distributed import distributed_c10d
 from torch.export import ExportedProgram
@@ -23,7 +25,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 tensor_metadata = _extract_tensor_metadata
 
 
-def default_store() -> dist.Store:
+def default_store() -> Store:
     return distributed_c10d._get_default_store()
 
 
@@ -34,7 +36,7 @@ def process_groups() -> Mapping[dist.ProcessGroup, Mapping[int, int]]:
 
 
 def process_group_named(name: str) -> dist.ProcessGroup:
-    return distributed_c10d._resolve_process_group(cast(Any, name))
+    return _resolve_process_group(cast(Any, name))
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
@@ -62,14 +64,14 @@ def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     """The least and greatest value of a size, without a guard. None means unbounded."""
     if isinstance(size, int):
         return size, size
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    bounds = cast(Any, size.node.shape_env).bound_sympy(size.node.expr)
     lower, upper = bounds.lower, bounds.upper
     return max(int(lower), 0) if lower.is_Integer else 0, int(upper) if upper.is_Integer else None
 
 
 def is_known_multiple(size: torch.SymInt, factor: int) -> bool:
     """Whether that follows from the size's expression or from a check that the model has made."""
-    remainder = (size % factor).node
+    remainder: Any = (size % factor).node
     return bool(remainder.expr == 0 or remainder.expr in remainder.shape_env.divisible)
 
 
@@ -110,7 +112,8 @@ def around_calls(
     module: torch.nn.Module, context: Callable[[], contextlib.AbstractContextManager[object]]
 ) -> Iterator[None]:
     """Runs each call of the module, hooks included, in a context. While exporting, no hook runs after an exception."""
-    outer, call = vars(module).get("_call_impl"), module._call_impl
+    outer = vars(module).get("_call_impl")
+    call: Callable[..., Any] = module._call_impl
 
     def call_in_context(*args: Any, **kwargs: Any) -> Any:
         with context():
@@ -135,6 +138,18 @@ def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[
     return {op: if_needed(_get_decomp_for_cia(op)) for op in _collect_all_valid_cia_ops()}
 
 
+@contextlib.contextmanager
+def keeping_unused(op: Callable[..., Any]) -> Iterator[None]:
+    """For a while, dead-code elimination spares calls of the op."""
+    effectful = fx.node._side_effectful_functions
+    added = {op} - effectful
+    effectful |= added
+    try:
+        yield
+    finally:
+        effectful -= added
+
+
 def decompose_in_cpp(op: OpOverload, *args: Any) -> Any:
     """A composite op's built-in rule, whatever overrides it in Python."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
@@ -146,9 +161,12 @@ def export_below_subclasses(
     """Like ``torch.export.export``, but records the ops that tensor subclasses run on their inner tensors."""
     from torch.export._trace import _export
     from torch.export.exported_program import _override_composite_implicit_decomp
+    from torch.fx.experimental import _config
 
-    with _override_composite_implicit_decomp(composites):
-        return _export(
+    # Otherwise DTensor's search for a layout guards on each dynamic size being at least the size of the mesh.
+    without_needless_guards = cast(Any, _config).patch(backed_size_oblivious=True)
+    with _override_composite_implicit_decomp(composites), without_needless_guards:
+        program: ExportedProgram = _export(
             model,
             args,
             kwargs,
@@ -157,3 +175,4 @@ def export_below_subclasses(
             pre_dispatch=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
+    return program

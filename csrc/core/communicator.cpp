@@ -63,18 +63,24 @@ void Communicator::settle(ncclResult_t status, const char* call) {
   if (grouping_ && status == ncclInProgress) return;
   while (status == ncclInProgress) {
     std::this_thread::yield();
-    status = asynchronous_error();
+    status = poll();
   }
   check(status, call);
 }
 
 ncclResult_t Communicator::asynchronous_error() const noexcept {
+  const std::unique_lock lock(inside_nccl_, std::try_to_lock);
+  return lock ? poll() : ncclInProgress;
+}
+
+ncclResult_t Communicator::poll() const noexcept {
   ncclResult_t state = ncclSuccess;
   const ncclResult_t status = ncclCommGetAsyncError(handle_, &state);
   return status == ncclSuccess ? state : status;
 }
 
 void Communicator::issue(const Collective& collective, const Operand* operands, size_t count, cudaStream_t stream) {
+  const std::lock_guard lock(inside_nccl_);
   if (count == 1 && collective.kind != Kind::AllToAll) return issue_one(collective, *operands, stream);
 
   check(ncclGroupStart(), "ncclGroupStart");
@@ -136,6 +142,7 @@ void Communicator::exchange(const Collective& collective, const Operand& operand
 }
 
 ncclWindow_t Communicator::register_window(void* memory, size_t bytes) {
+  const std::lock_guard lock(inside_nccl_);
   ncclWindow_t window = nullptr;
   TRTC_NCCL(ncclCommWindowRegister, handle_, memory, bytes, &window, NCCL_WIN_COLL_SYMMETRIC);
   return window;

@@ -4,6 +4,7 @@
 #include <nccl.h>
 
 #include <atomic>
+#include <mutex>
 
 #include "core/collective.h"
 
@@ -27,7 +28,7 @@ class Communicator {
   ncclWindow_t register_window(void* memory, size_t bytes);
   void deregister_window(ncclWindow_t window) noexcept;
 
-  // Any thread may ask.
+  // Any thread may ask. While another is inside NCCL, the answer is "in progress".
   ncclResult_t asynchronous_error() const noexcept;
 
   // After a launch that stopped half way, the ranks no longer agree on what comes next.
@@ -41,11 +42,14 @@ class Communicator {
  private:
   void issue_one(const Collective& collective, const Operand& operand, cudaStream_t stream);
   void exchange(const Collective& collective, const Operand& operand, cudaStream_t stream);
+  ncclResult_t poll() const noexcept;
   void settle(ncclResult_t status, const char* call);
 
   Ranks ranks_;
   int32_t position_;
   ncclComm_t handle_ = nullptr;
+  // Polling a non-blocking communicator finishes its pending call, which two threads must not do at once.
+  mutable std::mutex inside_nccl_;
   bool grouping_ = false;
   std::atomic<bool> broken_{false};
 };

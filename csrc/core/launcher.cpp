@@ -14,6 +14,15 @@ void copy(const void* to, const void* from, size_t bytes, cudaStream_t stream) {
   if (bytes > 0) TRTC_CHECK(cudaMemcpyAsync, const_cast<void*>(to), from, bytes, cudaMemcpyDeviceToDevice, stream);
 }
 
+// A graph that lacks a collective would be replayed with no further word, and give unwritten outputs.
+void spoil_capture(cudaStream_t stream) noexcept {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusActive) return;
+  // Not allowed during a capture, so it invalidates the capture.
+  cudaStreamQuery(stream);
+  cudaGetLastError();
+}
+
 }  // namespace
 
 Launcher::Launcher(Collective collective, size_t operand_count)
@@ -30,15 +39,9 @@ void Launcher::launch(cudaStream_t stream) try {
   const Claim claim;
   Connections* connections = Connections::current();
   if (!connections) fail(kNotConnected);
-  try {
-    const Lane lane = connections->timeline.lane_of(stream);
-    run(*connections, checked_communicator(*connections), lane);
-  } catch (const Error&) {
-    // The waits for earlier starts will not run now.
-    connections->timeline.rejoin(stream);
-    throw;
-  }
+  run(*connections, checked_communicator(*connections), connections->timeline.lane_of(stream));
 } catch (const Error& error) {
+  spoil_capture(stream);
   fail(describe(Activity{name_of(collective_.kind), &collective_.ranks, collective_.serial}), ": ", error.what());
 }
 

@@ -2,8 +2,6 @@
 
 #include <atomic>
 
-#include "core/call.h"
-
 namespace trtc {
 namespace {
 
@@ -29,27 +27,20 @@ Lane Timeline::lane_of(cudaStream_t stream) {
   cudaGraph_t graph = nullptr;
   TRTC_CHECK(cudaStreamGetCaptureInfo, stream, &status, &capture, &graph);
   if (status == cudaStreamCaptureStatusInvalidated) fail("the stream's graph capture has been invalidated");
-  latest_capture_ = status == cudaStreamCaptureStatusActive ? capture + 1 : 0;
-  if (latest_capture_ && latest_capture_ != counted_capture_) {
+  const Lane lane{stream, status == cudaStreamCaptureStatusActive ? capture + 1 : 0};
+  if (lane.capture && lane.capture != counted_capture_) {
     count_while_alive(graph);
-    counted_capture_ = latest_capture_;
+    counted_capture_ = lane.capture;
   }
-  return {stream, latest_capture_};
+  return lane;
 }
 
 Lane Timeline::fork(const Lane& lane) {
   TRTC_CHECK(cudaEventRecord, crossing_.get(), lane.stream);
   TRTC_CHECK(cudaStreamWaitEvent, side_.get(), crossing_.get(), 0);
-  side_capture_ = lane.capture;
-  forked_in_ = current_call();
   // The fork already follows whatever ran on that stream.
   if (Last& last = last_for(lane); last.lane.stream == lane.stream) last.lane.stream = side_.get();
   return {side_.get(), lane.capture};
-}
-
-void Timeline::rejoin(cudaStream_t stream) noexcept {
-  if (!forked_in_ || forked_in_ != current_call() || side_capture_ != latest_capture_) return;
-  if (cudaEventRecord(crossing_.get(), side_.get()) == cudaSuccess) cudaStreamWaitEvent(stream, crossing_.get(), 0);
 }
 
 void Timeline::follow_last(const Lane& lane) {

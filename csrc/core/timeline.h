@@ -20,8 +20,6 @@ class Timeline {
   Lane lane_of(cudaStream_t stream);
   // The side stream, made to follow what is on `lane` now.
   Lane fork(const Lane& lane);
-  // After a failure: makes the stream wait for the side stream, so that a capture can still end.
-  void rejoin(cudaStream_t stream) noexcept;
 
   // Around each collective. `done`, if given, is recorded after it.
   void follow_last(const Lane& lane);
@@ -43,8 +41,7 @@ class Timeline {
   Stream side_ = make_urgent_stream();
   Event crossing_ = make_event();
   Last last_eager_, last_captured_;
-  uint64_t forked_in_ = 0;
-  unsigned long long side_capture_ = 0, latest_capture_ = 0, counted_capture_ = 0;
+  unsigned long long counted_capture_ = 0;
 };
 
 }  // namespace trtc

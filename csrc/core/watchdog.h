@@ -70,7 +70,7 @@ class Watchdog {
   uint64_t oldest_ = 0, next_ = 0;
   Patience host_patience_, device_patience_;
 
-  // A lock of its own, so that a launch never waits for a call into NCCL.
+  // A lock of its own, so that timing a launch never waits for a poll.
   std::mutex communicators_mutex_;
   std::vector<const Communicator*> communicators_;
   std::thread thread_;

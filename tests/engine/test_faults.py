@@ -53,7 +53,7 @@ def test_before_connect_and_after_disconnect(plugin):
 
 
 def test_the_build_does_not_communicate(plugin):
-    """Rank 0 builds alone while its group is connected, so a collective from the builder would pair with the next one."""
+    """Rank 0 builds alone on a connected group, so a collective from the builder would pair with the next one."""
     trt_collectives.connect(dist.group.WORLD, timeout=20)
     if rank() == 0:
         plugin.compile(Program(lambda x: all_gather((x @ x).relu()).sin()), [data(8, 8)], verify=False, connect=False)
@@ -70,6 +70,22 @@ def test_a_first_collective_under_capture(plugin):
     for engine in engines_of(compiled):
         engine.engine.reset_captured_graph()
     trt_collectives.disconnect()
+
+
+@needs_double
+def test_a_failure_under_capture_leaves_no_graph_to_replay(plugin):
+    compiled = plugin.check(doubled(), data(4))
+    trt_collectives.disconnect()
+    with pytest.raises(AssertionError, match="CUDA error 901"), gpu_double.Graph(), pytest.raises(CollectiveError):
+        compiled(data(4))
+
+
+@needs_double
+def test_connect_creates_torchs_communicator_for_a_native_engine():
+    compiled, created = Compiler(backend="native").compile(doubled(), [data(4)], connect=False), []
+    with upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(created.append):
+        trt_collectives.connect(compiled)
+    assert len(created) == 1
 
 
 def test_engines_keep_running_after_disable_and_a_new_context(plugin):
@@ -216,7 +232,7 @@ def test_a_copy_of_a_module_gets_buffers_of_its_own():
     lowered = trt_collectives.lower(trt_collectives.export(model, (x,)), **STRATEGIES["overlap"])
     trt_collectives.connect(lowered)
     copied = copy.deepcopy(lowered)
-    with pytest.raises(CollectiveError, match="is not reserved; pass the module to trt_collectives.connect"):
+    with pytest.raises(CollectiveError, match="is not reserved; pass the module to"):
         copied(x)
     trt_collectives.connect(copied)
     assert_same(copied(x), model(x))

@@ -42,8 +42,8 @@ def test_tensor_parallel_llama(compiler):
 @pytest.mark.ranks(3)
 def test_tensor_parallel_llama_with_dynamic_length(plugin):
     whole, sharded = llama_and_its_shards()
-    compiled = plugin.compile(sharded, [profile((1, 2), (1, 5), (1, 9), dtype=torch.int64)], symmetric=True)
-    for length in (2, 5, 9):
+    compiled = plugin.compile(sharded, [profile((1, 1), (1, 5), (1, 9), dtype=torch.int64)], symmetric=True)
+    for length in (1, 5, 9):
         plugin.compare(compiled, whole, tokens(1, length), orders=1)
 
 

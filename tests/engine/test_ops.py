@@ -69,6 +69,12 @@ def test_fp8(plugin):
     check_every_op_and_reduction(plugin, torch.float8_e4m3fn)
 
 
+@pytest.mark.ranks(2)
+def test_uint8_inside_a_model_runs_in_pytorch(compiler):
+    model = Program(lambda x, y: all_gather(all_reduce(x, "max")).float() + y)
+    compiler.check(model, typed(torch.uint8, rank()), data(1), in_pytorch=2)
+
+
 def test_dynamic_shapes_across_the_profile(compiler):
     import torch_tensorrt
 
@@ -116,7 +122,7 @@ def test_coalesced_ops(compiler):
 def test_uneven_all_to_all(plugin, rows):
     """The patterns are named for what rank 0 does."""
     send, recv = [rows(rank(), peer) for peer in range(size())], [rows(peer, rank()) for peer in range(size())]
-    plugin.check(Program(lambda x: all_to_all(x[: sum(send)], recv, send) + 1), data(40, 2))
+    plugin.check(Program(lambda x: all_to_all((x * 2)[: sum(send)], recv, send)), data(40, 2))
 
 
 @pytest.mark.ranks(3)

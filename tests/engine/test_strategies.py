@@ -86,16 +86,12 @@ def test_edges_hold_the_compute_between_start_and_wait(plugin):
     compiled = plugin.check(models.weight_sharded(layers=6), batch(), **STRATEGIES["overlap"])
     [engine] = [module.executor for module in engines_of(compiled)]
 
-    def phase(step):
-        fields = step.function.fields if step.kind == "PLUGIN_V3" else []
-        return next((value.decode() for name, *_, value in fields if name == "phase"), None)
-
     # Whether TensorRT runs plugins as early or as late as it can.
     for pick in (min, max):
-        engine.reorder(lambda ready, pick=pick: pick(ready, key=lambda step: step.kind == "PLUGIN_V3"))
+        engine.reorder(lambda ready, pick=pick: pick(ready, key=lambda x: x.kind == "PLUGIN_V3"))
         in_flight, beside = 0, []
         for step in engine.order:
-            in_flight += {"start": 1, "wait": -1}.get(phase(step), 0)
+            in_flight += {"start": 1, "wait": -1}.get(step.phase, 0)
             beside += [in_flight] if step.kind == "MATRIX_MULTIPLY" else []
         assert beside == [4, 4, 3, 2, 1, 0]
 

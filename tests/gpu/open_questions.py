@@ -14,9 +14,13 @@ QUESTIONS = {
     "Does the builder only ever enqueue build-phase plugins, in compiler regions too?": (
         "test_faults.py::test_the_build_does_not_communicate"
     ),
-    "Does a plugin with constant inputs run on every call?": "test_order.py::test_a_gathered_weight_is_gathered_on_every_call",
+    "Does a plugin with constant inputs run on every call?": (
+        "test_order.py::test_a_gathered_weight_is_gathered_on_every_call"
+    ),
     "Are identical plugins kept apart?": "test_order.py::test_identical_collectives_are_not_merged",
-    "Does the token chain hold the order of independent plugins?": "test_order.py::test_independent_collectives_of_one_size",
+    "Does the token chain hold the order of independent plugins?": (
+        "test_order.py::test_independent_collectives_of_one_size"
+    ),
     "Is enqueue called when every result is empty?": "test_ops.py::test_uneven_all_to_all",
     "Do bool, int8 and int64 pass without quantize layers?": "test_ops.py::test_every_op_dtype_and_reduction",
     "Does fp8?": "test_ops.py::test_fp8",

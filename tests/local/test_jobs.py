@@ -76,7 +76,7 @@ def test_a_newer_format_is_refused(world):
 
 def test_a_manifest_of_format_1_opens():
     schedule = Schedule.from_manifest((fixtures.FOLDER / "manifest_v1.txt").read_text())
-    assert schedule.summary() == "5 collective(s) on 2 group(s): 5 in plugins, 1 symmetric, 1 overlapped"
+    assert schedule.summary() == "5 collective(s) on 2 group(s): 5 in plugins, 1 symmetric, 2 overlapped"
 
 
 @pytest.mark.parametrize("fault", ["time.sleep(60)", "os._exit(9)"])

@@ -33,7 +33,8 @@ def communicates(engine):
 
 
 def test_importing_changes_nothing_and_loads_no_tensorrt():
-    check = "import sys, trt_collectives; assert not [m for m in sys.modules if 'tensorrt' in m or m.endswith('._native') and 'trt' in m]"
+    check = "import sys, trt_collectives\n"
+    check += "assert not [m for m in sys.modules if 'tensorrt' in m or m == 'trt_collectives._native']"
     refused = "try: trt_collectives.enable()\nexcept RuntimeError as error: print(error)"
     result = run([sys.executable, "-c", f"{check}\n{refused}"])
     assert result.returncode == 0, result.stdout
@@ -53,6 +54,26 @@ def test_an_unused_result_and_a_gathered_weight_reach_the_plan(world):
     assert not communicates(build(lambda x: x.sin(), min_block_size=1)[1][0])
     assert communicates(build(lambda x: (all_reduce(x), x.sin())[1])[1][0])
     assert communicates(build(lambda x, shard: x @ all_gather(shard), data(1, 4))[1][0])
+
+
+def test_a_plan_for_a_server_without_python(world):
+    with trt_collectives.offline() as built:
+        import torch_tensorrt
+
+        program = trt_collectives.export(Program(lambda x: all_reduce(x * 2) + 1), (data(4),))
+        plan = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(program, inputs=[data(4)])
+    assert plan == built.engines[0].plan and communicates(built.engines[0])
+
+
+def test_full_compilation_can_be_required(world):
+    assert len(build(lambda x: all_reduce(x).sin(), require_full_compilation=True)[1]) == 1
+    with pytest.raises(ValueError, match="default stays in PyTorch"):
+        build(lambda x: all_reduce(x).lgamma(), require_full_compilation=True)
+
+
+def test_a_write_to_a_parameter_is_not_dropped_silently(world):
+    with pytest.raises(trt_collectives.CaptureError, match="writes to its parameter weights"):
+        build(lambda x, weight: torch.distributed.all_reduce(weight) or x * weight, data(4))
 
 
 def test_stand_ins_and_hooks_are_undone_even_after_an_error(world):

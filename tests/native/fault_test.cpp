@@ -57,7 +57,7 @@ TEST(double_counts_have_64_bits) {
   EXPECT(gather.output_bytes(huge) == (size_t{1} << 42) * world_size(), "");
 }
 
-// Each call fails in turn, in each position. Under capture too, where a fork left open would spoil the capture.
+// Each call fails in turn, in each position. Under capture too, where no graph may come of it.
 TEST(double_any_failed_call_is_an_error) {
   const Ranks alone{rank()};
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
@@ -86,7 +86,7 @@ TEST(double_any_failed_call_is_an_error) {
         end_call();
         EXPECT(raised == injected && (skip > 0 || injected), function, " after ", skip);
         if (cudaGraph_t graph = nullptr; capturing) {
-          EXPECT(cudaStreamEndCapture(nullptr, &graph) == cudaSuccess, function, " after ", skip);
+          EXPECT((cudaStreamEndCapture(nullptr, &graph) != cudaSuccess) == injected, function, " after ", skip);
           cudaGraphDestroy(graph);
         }
         disconnect();

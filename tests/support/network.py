@@ -27,6 +27,12 @@ class Step:
     # What makes two steps identical, for the kinds that may be merged.
     identity: Any = None
 
+    @property
+    def phase(self):
+        """Of a plugin; None for any other layer."""
+        fields = self.function.fields if self.kind == "PLUGIN_V3" else []
+        return next((value.decode() for name, *_, value in fields if name == "phase"), None)
+
 
 class Recorder:
     """Notes what Python cannot read back from a network, and supplies ``add_plugin_v3``."""

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,15 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from trt_collectives.errors import CaptureError
-from trt_collectives.ops import library
+from trt_collectives.ops import functional, library
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.in_place import InPlace, reduction_name
 from trt_collectives.ops.kinds import Collective
 from trt_collectives.passes.functionalize import POINT_TO_POINT_ADVICE
 from trt_collectives.passes.graphs import is_users_file
-from trt_collectives.passes.shapes import same_shape
+from trt_collectives.passes.shapes import is_contiguous, same_shape
 from trt_collectives.patching import patched
-from trt_collectives.torch_internals import around_calls
+from trt_collectives.torch_internals import OpOverload, around_calls, qualified_name, schema_of
 
 # Each takes the call's arguments in order, less the group and async_op, and with the reduce op as a name.
 _RECIPES: dict[Any, Callable[..., None]] = {
@@ -36,7 +36,7 @@ _RECIPES: dict[Any, Callable[..., None]] = {
     dist.reduce_scatter_single: lambda ops, output, tensor, op: ops.reduce_scatter([output], [tensor], op),
     dist.all_to_all: InPlace.all_to_all_list,
     dist.all_to_all_single: lambda ops, output, tensor, recv, send: ops.all_to_all(
-        output, tensor, send or (), recv or ()
+        output, tensor, _splits(send), _splits(recv)
     ),
 }
 _ADVICE = {
@@ -115,7 +115,7 @@ def communicates(func: Any) -> bool:
 
 def trace_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if getattr(func, "__module__", None) != _C10D:
-        return func(*args, **kwargs)
+        return _trace_other_call(func, args, kwargs)
     name = func.__name__
     recipe = _RECIPES.get(getattr(dist, name, None))
     if recipe is None:
@@ -128,7 +128,7 @@ def trace_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if process_group == dist.GroupMember.NON_GROUP_MEMBER:
         return None
     try:
-        group = Group.of(process_group or dist.group.WORLD)
+        group = Group.of(process_group)
         if "op" in arguments:
             arguments["op"] = _reduction(arguments["op"])
         if "src" in arguments:
@@ -139,6 +139,21 @@ def trace_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _FinishedWork() if is_async else None
 
 
+def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The fuse pass would get functional collectives too, but by then the trace has run those on constants."""
+    op = getattr(func, "default", func) if communicates(func) else None
+    if isinstance(op, OpOverload) and op.namespace in functional.NAMESPACES and not schema_of(op).is_mutable:
+        kind = functional.kind_of(qualified_name(op).partition("::")[2])
+        arguments = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
+        inputs = arguments.get("inputs") or [arguments.get("input")]
+        if kind is not None and all(map(is_contiguous, inputs)):
+            reduction = _reduction(getattr(dist.ReduceOp, arguments["reduce_op"].upper())) if kind.reduces else "none"
+            call = functional.describe(kind, arguments, Group.of(arguments["group_name"]), reduction)
+            results = _Tracing().collective(call, inputs)
+            return results if "inputs" in arguments else results[0]
+    return func(*args, **kwargs)
+
+
 def trace_barrier(process_group: dist.ProcessGroup, device: torch.device) -> _FinishedWork:
     InPlace(_Tracing(), Group.of(process_group)).barrier(device)
     return _FinishedWork()
@@ -146,6 +161,10 @@ def trace_barrier(process_group: dist.ProcessGroup, device: torch.device) -> _Fi
 
 def _listed(tensors: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _splits(sizes: Iterable[Any] | None) -> list[Any]:
+    return [] if sizes is None else [size if isinstance(size, torch.SymInt) else int(size) for size in sizes]
 
 
 def _reduction(op: Any) -> str:

@@ -12,11 +12,14 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
-from trt_collectives.capture import distributed_calls, dtensor
+from trt_collectives.capture import distributed_calls, dtensor, model_state
 from trt_collectives.errors import CaptureError
-from trt_collectives.passes import graphs, pipeline
+from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
+from trt_collectives.passes import editor, graphs, pipeline
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.functionalize import is_in_place_collective, run_in_c10d
+from trt_collectives.passes.functionalize import functionalize, is_in_place_collective, run_in_c10d
+from trt_collectives.passes.fuse import fuse
+from trt_collectives.passes.sites import holds_collectives
 
 
 def export(
@@ -69,7 +72,9 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         has_grad_regions = any("set_grad_enabled" in str(node.target) for node in program.graph.nodes)
         if not has_grad_regions:
             return program
-    return program.run_decompositions(torch_internals.composite_decompositions(dtensor.holds_dtensor))
+    composites = torch_internals.composite_decompositions(dtensor.holds_dtensor)
+    decomposed: ExportedProgram = program.run_decompositions(composites)
+    return decomposed
 
 
 def without_dtensors(program: ExportedProgram) -> ExportedProgram:
@@ -94,7 +99,7 @@ def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], Expor
         return func(*args, **kwargs)
 
     try:
-        with distributed_calls.intercepting(model, watch, stop):
+        with model_state.restored_afterwards(model), distributed_calls.intercepting(model, watch, stop):
             program = stock()
     except Exception as error:
         if communicated or dtensor.was_raised_in_dtensor(error):
@@ -110,8 +115,15 @@ def _export_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_
     # DTensor has no rule for linear or attention, but Torch-TensorRT converts them best whole.
     composites = torch_internals.composite_decompositions(dtensor.holds_dtensor)
     composites[torch.ops.aten.chunk.default] = _chunk
-    with dtensor.with_local_shards(model), distributed_calls.intercepting(model, distributed_calls.trace_call, barrier):
-        return torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)
+    with (
+        model_state.restored_afterwards(model),
+        dtensor.with_local_shards(model),
+        distributed_calls.intercepting(model, distributed_calls.trace_call, barrier),
+        torch_internals.keeping_unused(torch.ops.higher_order.cond),
+    ):
+        program = torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)
+    model_state.refuse_fake_constants(program)
+    return program
 
 
 def _chunk(tensor: torch.Tensor, count: int, dim: int = 0) -> Any:
@@ -141,9 +153,13 @@ def _without_raw_ops(module: fx.GraphModule) -> fx.GraphModule:
 
 def _fused(program: ExportedProgram) -> ExportedProgram:
     module = program.graph_module
-    if any(map(pipeline.is_stock_collective, graphs.all_nodes(module))):
+    if pipeline.has_collectives(module):
         with torch_internals.renaming_outputs_of(program):
-            pipeline.run(pipeline.FUSE, module, Context())
+            pipeline.run([functionalize, fuse], module, Context())
+        for node in [node for node in module.graph.nodes if holds_collectives(node) and not node.users]:
+            # Otherwise the next decomposition would drop it, collectives and all.
+            result = editor.output(node, 0)
+            editor.Editor(result.next, node).call(TOKEN, [result], PROGRAM_FORMAT)
         pipeline.recompile(module)
         program.validate()
     return program

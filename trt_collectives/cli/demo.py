@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 import trt_collectives
 from trt_collectives.errors import UsageError
@@ -77,9 +77,8 @@ def shard(llama: Any, device: torch.device) -> None:
         raise UsageError(f"{ranks} ranks cannot share the model's {config.num_key_value_heads} key-value heads evenly")
     mesh = init_device_mesh(device.type, (ranks,))
     columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
-    plan = {name: ColwiseParallel() for name in columns} | {
-        n: RowwiseParallel() for n in ("self_attn.o_proj", "mlp.down_proj")
-    }
+    plan: dict[str, ParallelStyle] = {name: ColwiseParallel() for name in columns}
+    plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
     for layer in llama.model.layers:
         # Every rank has loaded the same weights, so each just keeps its part.
         parallelize_module(layer, mesh, plan, src_data_rank=None)

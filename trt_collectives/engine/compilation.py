@@ -21,7 +21,7 @@ from trt_collectives.ops.groups import Ranks, actual_ranks
 from trt_collectives.options import Options, to_plain
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context, Proposals, Target
-from trt_collectives.passes.sites import IN_PYTORCH
+from trt_collectives.passes.sites import IN_PYTORCH, PLACEMENT_REASON
 from trt_collectives.runtime import buffers, connection, device, verification
 from trt_collectives.runtime.core import nccl_version
 from trt_collectives.runtime.error_check import check_of
@@ -105,6 +105,8 @@ class Compilation:
 
         if self._schedule.collectives:
             self._hidden.hide_token(module.graph)
+        if settings.require_full_compilation and not self._may_be_alone:
+            self._require_one_engine(module, context.target)
         pipeline.recompile(module)
         record = {"options": to_plain(self._options), "emitter": self._emitter, "agreed": self._agreed}
         setattr(settings, _RECORD, json.dumps(record))
@@ -123,13 +125,11 @@ class Compilation:
 
     def _local_target(self) -> Target:
         settings = self._settings
-        support = upstream.OPERATOR_SUPPORT.get()(settings.torch_executed_ops)
-        excluded = {str(op).removeprefix("torch.ops.") for op in settings.torch_executed_ops}
+        support = upstream.operator_support(settings)
         return Target(
             emitter=self._emitter,
             world_size=dist.get_world_size() if dist.is_initialized() else None,
             converts=lambda node: bool(support.is_node_supported({}, node)),
-            excludes=lambda node: "torch_executed_ops names it" if str(node.target) in excluded else None,
             nccl_version=nccl_version() if self._emitter == "plugin" else None,
         )
 
@@ -159,9 +159,7 @@ class Compilation:
     def _connect(self) -> int | None:
         schedule, timeout = self._schedule, self._options.timeout
         if self._emitter == "native":
-            if any(collective.placement == "native" for collective in schedule.collectives):
-                upstream.LOAD_TORCHS_NCCL.get()()
-                upstream.CREATE_TORCHS_COMMUNICATOR.get()()
+            connection.prepare_native(schedule)
             return None
         wanted = _assigned(schedule)
         if self._may_be_alone:
@@ -173,13 +171,17 @@ class Compilation:
             meeting.exchange("ready", {})
         return reservation
 
+    def _require_one_engine(self, module: fx.GraphModule, target: Target) -> None:
+        for node in module.graph.nodes:
+            if node.op == "call_function" and not target.converts(node):
+                reason = node.meta.get(PLACEMENT_REASON, "Torch-TensorRT has no converter for it")
+                raise ValueError(f"require_full_compilation is set, but {node.target} stays in PyTorch: {reason}")
+        # With it, Torch-TensorRT 2.15 returns a bare engine, with no outer graph to take the hidden outputs.
+        self._settings.require_full_compilation = False
+
     def _announce(self) -> None:
         collectives = self._schedule.collectives
         outside = [collective for collective in collectives if collective.placement == IN_PYTORCH]
-        if outside and self._settings.require_full_compilation:
-            raise ValueError(
-                f"require_full_compilation is set, but {outside[0]} stays in PyTorch: {outside[0].placement_reason}"
-            )
         for (source, kind, reason), count in Counter((c.source, c.kind, c.placement_reason) for c in outside).items():
             logger.warning(
                 "%s at %s stays in PyTorch%s: %s", kind, source, f" {count} times" if count > 1 else "", reason

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from trt_collectives import torch_internals
+from trt_collectives.errors import CaptureError
 from trt_collectives.ops.ordering import CHECK_SIZES, FINISH
 from trt_collectives.passes import editor, graphs
 from trt_collectives.passes.editor import Editor
@@ -28,8 +29,12 @@ class HiddenOutputs:
     written_inputs: list[int] = field(default_factory=list)
     # Outputs that are a written input itself, and which one.
     returned_inputs: dict[int, int] = field(default_factory=dict)
+    convention: fx.graph.CodeGen = field(default_factory=fx.graph.CodeGen)
 
     def hide_writes(self, graph: fx.Graph) -> None:
+        # Whatever interprets the graph meanwhile would try to pack its outputs into the model's return type.
+        self.convention = torch_internals.calling_convention(graph)
+        graph.set_codegen(fx.graph.CodeGen())
         inputs = list(graph.find_nodes(op="placeholder"))
         for copy in graphs.write_backs(graph):
             target, value = copy.args[:2]
@@ -40,6 +45,11 @@ class HiddenOutputs:
                 self.returned_inputs |= {i: self.written_inputs[-1] for i, x in enumerate(outputs) if x is copy}
                 _set_outputs(graph, [*outputs, value])
                 editor.replace(copy, value)
+            elif isinstance(graphs.attribute(graphs.operand(copy)), torch.nn.Parameter):
+                raise CaptureError(
+                    f"the model writes to its parameter {graphs.operand(copy).target}, which is a constant in an "
+                    "engine; do that once, before compiling"
+                )
 
     def hide_token(self, graph: fx.Graph) -> None:
         [finish] = graph.find_nodes(op="call_function", target=FINISH)
@@ -61,6 +71,7 @@ class HiddenOutputs:
         aliases = {position: written[index] for position, index in self.returned_inputs.items()}
         _set_outputs(graph, [aliases.get(position, x) for position, x in enumerate(outputs[:visible])])
         _check_sizes(inputs)
+        graph.set_codegen(self.convention)
         compiled.recompile()
 
 
@@ -70,11 +81,7 @@ def keeping_collectives(module: fx.GraphModule, rewrite: Callable[[fx.GraphModul
     holders = [node for node in graph.nodes if is_site(node) or holds_collectives(node)]
     count = len(_outputs(graph))
     _set_outputs(graph, [*_outputs(graph), *(editor.output(node, 0) for node in holders)])
-    # The constant folder runs the graph, and would pack its outputs into the model's return type.
-    convention = torch_internals.calling_convention(graph)
-    graph.set_codegen(fx.graph.CodeGen())
     module = rewrite(module)
-    module.graph.set_codegen(convention)
     outputs = _outputs(module.graph)
     _set_outputs(module.graph, outputs[:count])
     graphs.erase_if_unused(outputs[count:])

@@ -22,6 +22,8 @@ from trt_collectives.options import Options
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.keepdim import keepdim
+from trt_collectives.patching import patched
+from trt_collectives.runtime import connection
 
 # In a lowered module's meta, on its way from lowering to the build.
 _COMPILATION = "trt_collectives.compilation"
@@ -47,6 +49,7 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     for name, wrapper in wrappers.items():
         stack.enter_context(name.wrapped(wrapper))
     stack.enter_context(converters.registered())
+    stack.enter_context(patched(connection, "create_torchs_communicator", upstream.create_torchs_communicator))
 
 
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:

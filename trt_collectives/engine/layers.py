@@ -30,10 +30,6 @@ class Layers:
 
     def tensor(self, value: Any) -> Tensor:
         """A network tensor, from one or from a weight."""
-        if isinstance(value, torch.Tensor) and value.dtype == torch.uint8:
-            # Torch-TensorRT takes a uint8 constant for packed FP4.
-            with unset_fake_temporarily():
-                return self.cast(self.tensor(value.float()), trt.uint8)
         return upstream.TO_TRT_TENSOR.get()(self.ctx, value, next(self._names))
 
     def constant(self, value: float, dtype: torch.dtype, rank: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -70,3 +71,17 @@ SET_UP_ENGINE = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule
 DISOWN_OUTPUTS = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.set_output_tensors_as_unowned")
 
 NAMES = [value for value in list(globals().values()) if isinstance(value, Name)]
+
+
+def operator_support(settings: Any) -> Any:
+    """The partitioner's own test of a node."""
+    tester = OPERATOR_SUPPORT.get()
+    # From 2.15, it takes torch_executed_modules too.
+    names = {"torch_executed_ops", "torch_executed_modules"} & inspect.signature(tester).parameters.keys()
+    return tester(**{name: getattr(settings, name) for name in names})
+
+
+def create_torchs_communicator() -> None:
+    """torch makes it on first use, but a native engine binds whatever is there when it first runs."""
+    LOAD_TORCHS_NCCL.get()()
+    CREATE_TORCHS_COMMUNICATOR.get()()

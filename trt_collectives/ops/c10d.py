@@ -63,7 +63,7 @@ def _start_batch(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
             return [received.view(shapes[0])]
         pieces = size if kind is ALL_GATHER else 1
         table = received.view(pieces, len(received) // pieces)
-        columns = torch.split_with_sizes_copy(table, [count // pieces for count in counts], dim=1)
+        columns = torch.ops.aten.split_with_sizes_copy.default(table, [count // pieces for count in counts], 1)
         return [column.view(shape) for column, shape in zip(columns, shapes, strict=True)]
 
     return finish

@@ -27,7 +27,8 @@ class Group:
         return len(self.ranks)
 
     @staticmethod
-    def of(process_group: dist.ProcessGroup | str) -> Group:
+    def of(process_group: dist.ProcessGroup | str | None) -> Group:
+        """From a process group, its name, or None for the world."""
         if isinstance(process_group, str):
             process_group = torch_internals.process_group_named(process_group)
         ranks = tuple(dist.get_process_group_ranks(process_group))

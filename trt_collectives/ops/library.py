@@ -66,7 +66,7 @@ def unpack(op: object, arguments: Sequence[Any]) -> tuple[Collective, list[Any],
 
 
 def new_token(like: torch.Tensor) -> torch.Tensor:
-    return like.new_empty(1, dtype=torch.float32)
+    return torch.empty(1, dtype=torch.float32, device=like.device)
 
 
 def _unpack(kind: Kind, phase: str, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any]]:
@@ -76,7 +76,10 @@ def _unpack(kind: Kind, phase: str, arguments: Sequence[Any]) -> tuple[Collectiv
 
 
 def _fake_results(call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [] if call.phase == "start" else [x.new_empty(call.result_shape(x.shape)) for x in inputs]
+    if call.phase == "start":
+        return []
+    # Not new_empty: on a constant, a trace would run it and take its garbage for a constant too.
+    return [torch.empty(call.result_shape(x.shape), dtype=x.dtype, device=x.device) for x in inputs]
 
 
 def _kernel(

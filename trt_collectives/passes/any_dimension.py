@@ -80,7 +80,7 @@ def any_dimension(module: fx.GraphModule, context: Context) -> None:
 
 def _only_feeds_collectives(node: fx.Node) -> bool:
     """Directly, or through another split and cat, as when uneven pieces are padded first."""
-    pending, seen = list(node.users), set()
+    pending, seen = list(node.users), set(node.users)
     while pending:
         user = pending.pop()
         if user.target in (*_SPLITS, *_SAME_VALUES, operator.getitem, aten.cat.default):

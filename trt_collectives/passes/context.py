@@ -30,8 +30,6 @@ class Target:
     world_size: int | None = None
     # Whether Torch-TensorRT will put a node into an engine.
     converts: Callable[[fx.Node], bool] = lambda _: True
-    # Why the user's settings keep a collective out of the engine, if they do.
-    excludes: Callable[[fx.Node], str | None] = lambda _: None
     # By default, that of torch.
     nccl_version: tuple[int, ...] | None = None
     has_windows: Callable[[Ranks], bool] = lambda _: True

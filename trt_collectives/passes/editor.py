@@ -67,7 +67,8 @@ class Editor:
         if shapes.same_shape(tensor.meta["val"].shape, sizes):
             return tensor
         value = _evaluate(aten.new_empty.default, (tensor, list(sizes)), {})
-        return self.add(aten.view.default, (tensor, list(sizes)), {}, value)
+        # Not a view: the caller may pass an input with other strides than the example had.
+        return self.add(aten.reshape.default, (tensor, list(sizes)), {}, value)
 
 
 def inherit(node: fx.Node, origin: fx.Node) -> None:

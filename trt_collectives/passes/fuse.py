@@ -20,27 +20,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, REDUCE_SCATTER, Collective
+from trt_collectives.ops import functional
+from trt_collectives.ops.kinds import ALL_GATHER, ALL_TO_ALL, Collective
 from trt_collectives.passes import editor, graphs, group_arguments
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.editor import Editor
 from trt_collectives.passes.functionalize import POINT_TO_POINT_ADVICE
 from trt_collectives.passes.group_arguments import refusal
 from trt_collectives.passes.regroup import regroup
-from trt_collectives.passes.shapes import is_contiguous, tensor_of
+from trt_collectives.passes.shapes import is_contiguous, same_type, tensor_of
 from trt_collectives.passes.sites import Site, is_result, issued, result_index
 
 aten = torch.ops.aten
 
-_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd")
-# Each also has the forms that end in "_", "_out" and "_coalesced".
-_KINDS = {
-    "all_reduce": ALL_REDUCE,
-    "all_gather_into_tensor": ALL_GATHER,
-    "reduce_scatter_tensor": REDUCE_SCATTER,
-    "all_to_all_single": ALL_TO_ALL,
-    "broadcast": BROADCAST,
-}
 _WAITS = ("wait_tensor", "wait_tensors", "_wrap_tensor_autograd")
 _POINT_TO_POINT = ("isend", "irecv", "batch_p2p_ops")
 _SHARD_DIM_ALL_TO_ALL = "_dtensor::shard_dim_alltoall"
@@ -68,7 +60,7 @@ def fuse(module: fx.GraphModule, context: Context) -> None:
 
 def _short_name(node: fx.Node) -> str:
     namespace, _, name = graphs.name_of(node).partition("::")
-    return name if namespace in _NAMESPACES else ""
+    return name if namespace in functional.NAMESPACES else ""
 
 
 def _fuse(node: fx.Node) -> None:
@@ -84,27 +76,21 @@ def _fuse(node: fx.Node) -> None:
     targets = inputs if name.endswith("_") else [arguments["out"]] if "out" in arguments else None
     if targets is not None:
         results = [_write(edit, target, result) for target, result in zip(targets, results, strict=True)]
-    elif name == "broadcast" and tensor_of(node) is not None and not is_contiguous(node):
-        # It was traced with the strides of its input, and later views may count on them.
-        results = [edit.call(aten.copy.default, inputs[0], results[0])]
+    elif (traced := node.meta.get("val")) is not None:
+        values = traced if "inputs" in arguments else [traced]
+        results = [_with_traced_strides(edit, *each) for each in zip(inputs, results, values, strict=True)]
     _replace_outputs(node, results if "inputs" in arguments else results[0])
 
 
 def _describe(node: fx.Node, name: str, arguments: dict[str, Any]) -> Collective:
-    kind = _KINDS.get(name.removesuffix("_").removesuffix("_out").removesuffix("_coalesced"))
+    kind = functional.kind_of(name)
     if kind is None:
         raise refusal(node, "this collective is not supported")
     group = group_arguments.group_of(node, arguments["group_name"])
     if arguments.get("group_size", group.size) != group.size:
         raise refusal(node, f"it was traced for {arguments['group_size']} ranks, but its group has {group.size}")
-    return Collective(
-        kind,
-        group,
-        reduction=group_arguments.reduction_of(node, arguments["reduce_op"]) if kind.reduces else "none",
-        root=arguments.get("src", 0),
-        send_splits=tuple(arguments.get("input_split_sizes", ())),
-        recv_splits=tuple(arguments.get("output_split_sizes", ())),
-    )
+    reduction = group_arguments.reduction_of(node, arguments["reduce_op"]) if kind.reduces else "none"
+    return functional.describe(kind, arguments, group, reduction)
 
 
 def _reshard(node: fx.Node, edit: Editor, arguments: dict[str, Any]) -> fx.Node:
@@ -117,6 +103,14 @@ def _reshard(node: fx.Node, edit: Editor, arguments: dict[str, Any]) -> fx.Node:
     pieces = regroup(edit, source, group.size, arguments["shard_dim"] % tensor.dim(), 0)
     [received] = edit.collective(Collective(ALL_TO_ALL, group), [pieces])
     return regroup(edit, received, group.size, 0, arguments["gather_dim"] % tensor.dim())
+
+
+def _with_traced_strides(edit: Editor, source: fx.Node, result: fx.Node, traced: torch.Tensor) -> fx.Node:
+    """Some ops are traced with the strides of their inputs, and later views may count on them."""
+    if is_contiguous(traced) or not same_type(source, result):
+        return result
+    copied: fx.Node = edit.call(aten.copy.default, source, result)
+    return copied
 
 
 def _write(edit: Editor, target: fx.Node, result: fx.Node) -> fx.Node:

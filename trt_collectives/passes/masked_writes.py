@@ -30,8 +30,10 @@ def masked_writes(module: fx.GraphModule, context: Context) -> None:
             continue
         if accumulates or any(index is not None for index in indices[1:]) or written.dim() > 0:
             context.skip(node, "it does not write one value through one mask")
-        elif written.dtype != tensor.dtype or not is_contiguous(node) or not is_contiguous(indices[0]):
-            context.skip(node, "its result would have another dtype or layout")
+        elif (written.dtype, mask.device) != (tensor.dtype, tensor.device):
+            context.skip(node, "its operands differ in dtype or device")
+        elif not is_contiguous(node) or not is_contiguous(indices[0]):
+            context.skip(node, "its result would have another layout")
         else:
             edit, condition = Editor(node), indices[0]
             for dim in range(mask.dim(), tensor.dim()):

@@ -67,4 +67,20 @@ def _obstacle(site: Site, target: Target) -> str | None:
             return "its uneven splits are not known when the engine is built"
     if emitter == "native" and call.group.ranks != tuple(range(target.world_size or call.group.size)):
         return "the native emitter takes only the whole world, in rank order"
-    return target.excludes(site.node)
+    if any(tensor.dtype == torch.uint8 for tensor in tensors) and not _is_at_the_edges(site):
+        return "TensorRT allows uint8 only in an engine's own inputs and outputs"
+    # A peer whose splits are uneven might run it in PyTorch, which would not cast these for the wire.
+    recast = WIDENED_DTYPES + ((torch.int8, torch.int64) if emitter == "native" else ())
+    if call.send_splits and target.agree is None and any(tensor.dtype in recast for tensor in tensors):
+        return "without verify, its peers might send this dtype in another form"
+    # The converters' validators read the placement.
+    site.node.meta[PLACEMENT] = emitter
+    if not all(map(target.converts, [site.node, *site.node.users])):
+        return "Torch-TensorRT or its settings, such as torch_executed_ops, keep it out"
+    return None
+
+
+def _is_at_the_edges(site: Site) -> bool:
+    results = list(site.node.users)
+    is_returned = [[user.op for user in result.users] == ["output"] for result in results]
+    return all(x.op == "placeholder" for x in site.inputs) and is_returned == [True] * len(site.inputs)

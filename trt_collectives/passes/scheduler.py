@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import itertools
+import operator
 from collections import deque
 
 from torch import fx
@@ -149,5 +150,8 @@ class Scheduler:
     def _release(self, node: fx.Node) -> None:
         for user in self._needed_by[node]:
             self._needs[user].discard(node)
-            if not self._needs[user] and not is_site(user):
+            if user.target is operator.getitem and not self._needs[user]:
+                # Nothing may come between a node and its results.
+                self._compute(user)
+            elif not self._needs[user] and not is_site(user):
                 heapq.heappush(self._ready, (self._index[user], user))

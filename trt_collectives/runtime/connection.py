@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 
 import torch
@@ -31,6 +31,8 @@ from trt_collectives.schedule import Schedule, graphs_in, schedule_of
 _connected: set[Ranks] = set()
 # Counts disconnects, which end every reservation.
 _generation = 0
+# Set by enable(), since it needs Torch-TensorRT.
+create_torchs_communicator: Callable[[], None] | None = None
 
 
 def connect(
@@ -52,7 +54,7 @@ def connect(
             used.append(Group.of(argument))
         elif isinstance(argument, ExportedProgram):
             raise TypeError("connect the module that will run: call program.module() once, and pass its result")
-        elif argument != dist.GroupMember.NON_GROUP_MEMBER:
+        elif not _is_foreign_group(argument):
             programs += [(graph, schedule_of(graph)) for graph in graphs_in(argument)]
     in_programs = [group for _, schedule in programs for group in schedule.groups()]
     wanted = _resolve([*used, *in_programs], groups or {})
@@ -68,7 +70,9 @@ def connect(
         needs_core = bool(used or groups) or any(schedule.emitter != "native" for _, schedule in programs)
         open_groups(meeting, wanted, limit, needs_core=needs_core)
         for module, schedule in programs:
-            if schedule.collectives and schedule.emitter != "native" and device.is_available():
+            if schedule.emitter == "native":
+                prepare_native(schedule)
+            elif schedule.collectives and device.is_available():
                 _prepare(module, schedule, meeting)
         meeting.exchange("ready", {})
 
@@ -121,9 +125,21 @@ def open_groups(
             eager.cores[compiled] = EagerCore()
 
 
+def prepare_native(schedule: Schedule) -> None:
+    if device.is_available() and any(collective.placement == "native" for collective in schedule.collectives):
+        if create_torchs_communicator is None:
+            raise CollectiveError("call trt_collectives.enable() before connecting an engine of the native emitter")
+        create_torchs_communicator()
+
+
 def install(module: torch.nn.Module, reservation: int) -> None:
     check = check_of(module)
     check.reservation, check.generation = reservation, _generation
+
+
+def _is_foreign_group(argument: object) -> bool:
+    """What ``new_group`` returns to a rank outside the group."""
+    return isinstance(argument, int) and argument == dist.GroupMember.NON_GROUP_MEMBER
 
 
 def _prepare(module: fx.GraphModule, schedule: Schedule, meeting: Rendezvous) -> None:

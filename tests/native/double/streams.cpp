@@ -270,6 +270,18 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  std::lock_guard lock(state);
+  *status = resolve(stream)->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  std::lock_guard lock(state);
+  cudaGraph_t graph = resolve(stream)->capture;
+  return graph ? invalidate(graph, cudaErrorStreamCaptureUnsupported) : cudaErrorNotReady;
+}
+
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* result) {
   std::lock_guard lock(state);
   std::unique_ptr<CUgraph_st> graph(resolve(stream)->capture);
