@@ -22,6 +22,8 @@ from torch.export import ExportedProgram
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_leaves as tree_leaves
 
+from trt_collectives.patching import patched
+
 tensor_metadata = _extract_tensor_metadata
 
 
@@ -159,13 +161,22 @@ def export_below_subclasses(
     model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, composites: dict[Any, Callable[..., Any]]
 ) -> ExportedProgram:
     """Like ``torch.export.export``, but records the ops that tensor subclasses run on their inner tensors."""
+    from torch.distributed.tensor._ops import utils as layouts
     from torch.export._trace import _export
     from torch.export.exported_program import _override_composite_implicit_decomp
     from torch.fx.experimental import _config
 
-    # Otherwise DTensor's search for a layout guards on each dynamic size being at least the size of the mesh.
-    without_needless_guards = cast(Any, _config).patch(backed_size_oblivious=True)
-    with _override_composite_implicit_decomp(composites), without_needless_guards:
+    # DTensor asks this of every layout that it considers, which would rule out sizes below that of the mesh.
+    def is_shardable(shape: Any, *args: Any, stock: Any = layouts.is_tensor_shardable, **kwargs: Any) -> Any:
+        return stock([size if (hint := size_hint(size)) is None else hint for size in shape], *args, **kwargs)
+
+    # So that a dynamic size may be 1.
+    size_oblivious = cast(Any, _config).patch(backed_size_oblivious=True)
+    with (
+        _override_composite_implicit_decomp(composites),
+        size_oblivious,
+        patched(layouts, "is_tensor_shardable", is_shardable),
+    ):
         program: ExportedProgram = _export(
             model,
             args,

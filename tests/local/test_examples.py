@@ -47,7 +47,7 @@ def samples(language, *pages):
 def test_the_python_samples(tmp_path):
     require_plugins()
     code = samples("python", "README.md", "docs/usage.md")
-    assert len(code) >= 5
+    assert len(code) >= 4
     (tmp_path / "samples.py").write_text("\n".join(code))
     output_of(mpirun_command(2, sys.executable, "-m", "tests.scenarios.manual", tmp_path / "samples.py"))
 

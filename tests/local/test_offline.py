@@ -132,12 +132,12 @@ def test_each_rank_has_its_own_timing_cache(world):
     [
         ({"enable_resource_partitioning": True}, "ranks would split differently"),
         ({"enable_autocast": True, "autocast_calibration_dataloader": [[torch.ones(4, 4)]]}, "during compilation"),
-        ({"require_full_compilation": True}, "stays in PyTorch: the native emitter does not take torch.float64"),
+        ({"require_full_compilation": True}, "stays in PyTorch: NCCL has no bor reduction"),
     ],
 )
 def test_settings_that_are_refused(world, settings, reason):
     with pytest.raises(ValueError, match=reason):
-        build(lambda x: all_reduce(x.double()), **settings)
+        build(lambda x: all_reduce(x.int(), "bor"), **settings)
 
 
 def test_tuning_of_build_routes_is_refused():

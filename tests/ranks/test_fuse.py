@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support.collective_layers import reduce_ranks
 from tests.support.programs import (
     Program,
     all_gather,
@@ -26,6 +25,7 @@ from tests.support.programs import (
     name,
     op_names,
     rank,
+    reduce_ranks,
     reduce_scatter,
     size,
     trace,

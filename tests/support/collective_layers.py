@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.layers import DTYPES, TRT_DTYPES, trt
+from tests.support.programs import reduce_ranks
 
 GUARD_BYTES = 64
 GARBAGE = 0x7B
@@ -138,11 +139,11 @@ def native_collective(operation, reduction, root, ranks, layer, x):
     """IDistCollectiveLayer over gloo. Each rank gets every input, so a mismatch is an error and not a hang."""
     size, rank = dist.get_world_size(), dist.get_rank()
     assert ranks == list(range(size)) and layer.num_ranks == size
-    call = (operation, reduction, root, x.dtype, x.shape)
+    call = (operation, reduction, root, x.dtype, x.numel())
     everyone = [None] * size
     dist.all_gather_object(everyone, (call, x))
     assert all(other == call for other, _ in everyone), f"mismatched collectives: {[other for other, _ in everyone]}"
-    inputs = [tensor for _, tensor in everyone]
+    inputs = [tensor.view(x.shape) for _, tensor in everyone]
 
     if operation == "BROADCAST":
         return inputs[root]
@@ -153,16 +154,3 @@ def native_collective(operation, reduction, root, ranks, layer, x):
     if operation == "ALL_TO_ALL":
         return torch.cat(inputs)
     return reduce_ranks(reduction.lower(), inputs)
-
-
-def reduce_ranks(reduction, inputs):
-    """The reduction as torch and NCCL define it, computed with no collective."""
-    dtype, stacked = inputs[0].dtype, torch.stack([x.double() if x.is_floating_point() else x.long() for x in inputs])
-    if reduction == "avg":
-        total = stacked.sum(0)
-        average = (
-            total / len(inputs) if dtype.is_floating_point else total.to(dtype).div(len(inputs), rounding_mode="trunc")
-        )
-        return average.to(dtype)
-    functions = {"sum": torch.sum, "prod": torch.prod, "product": torch.prod, "min": torch.amin, "max": torch.amax}
-    return functions[reduction](stacked, 0).to(dtype)

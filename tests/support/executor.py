@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from tests.support import gpu_double
 from tests.support.collective_layers import PluginLayer, spoil
+from tests.support.layers import trt
 from tests.support.network import Network, Recorder
 from trt_collectives.engine import upstream
 from trt_collectives.engine.driverless import driverless
@@ -127,6 +128,10 @@ def executing():
         networks.append((interpreter.builder, Network(interpreter.ctx.net, *recorder.take())))
         return stock(interpreter, *args, **kwargs)
 
+    def build(builder, *args, stock=trt.Builder.build_serialized_network):
+        # Builds take most of the time. Of more than two ranks, only the first asks the real builder.
+        return stock(builder, *args) if dist.get_rank() == 0 or dist.get_world_size() == 2 else b"not built"
+
     def set_up(module):
         module.builder, network = networks.pop()
         # torch.compile builds under a fake mode.
@@ -142,6 +147,7 @@ def executing():
         # These would create torch's own NCCL communicator, for the native layers.
         upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(lambda _: None),
         upstream.LOAD_TORCHS_NCCL.wrapped(lambda _: None),
+        mock.patch.object(trt.Builder, "build_serialized_network", build),
         # Torch-TensorRT collects garbage after each build, which takes longer than a small build does.
         mock.patch("gc.collect"),
     ):

@@ -62,6 +62,19 @@ def broadcast(x, root=0, group=None):
     return wait(functional.broadcast(x, root, name(group)))
 
 
+def reduce_ranks(reduction, inputs):
+    """The reduction as torch and NCCL define it, computed with no collective."""
+    dtype, stacked = inputs[0].dtype, torch.stack([x.double() if x.is_floating_point() else x.long() for x in inputs])
+    if reduction == "avg":
+        total = stacked.sum(0)
+        average = (
+            total / len(inputs) if dtype.is_floating_point else total.to(dtype).div(len(inputs), rounding_mode="trunc")
+        )
+        return average.to(dtype)
+    functions = {"sum": torch.sum, "prod": torch.prod, "product": torch.prod, "min": torch.amin, "max": torch.amax}
+    return functions[reduction](stacked, 0).to(dtype)
+
+
 @functools.cache
 def group_of(*ranks):
     """Every rank must ask for the same groups in the same order."""
