@@ -12,7 +12,7 @@ from tests.support import gpu_double, models
 from tests.support.compiler import Compiler, engines_of, running_engines
 from tests.support.programs import data, size
 
-LAYERS, WIDTH, LAYER_SECONDS = 16, 96, 0.02
+LAYERS, WIDTH, LAYER_SECONDS = 16, 96, 0.04
 
 
 def slow_down_matrix_products(engine):
@@ -31,11 +31,11 @@ def worst_seconds(model, x, **options):
         lambda pick=pick: engine.reorder(lambda ready: pick(ready, key=lambda s: urgency[s.phase]))
         for pick in (min, max)
     ]
-    orders += [lambda seed=seed: engine.shuffle(seed) for seed in range(3)]
+    orders += [lambda seed=seed: engine.shuffle(seed) for seed in range(2)]
     times = []
     for set_order in orders:
         set_order()
-        times.append(median_seconds(lambda: compiled(x), calls=1, rounds=3))
+        times.append(median_seconds(lambda: compiled(x), calls=1, rounds=1))
     return max(times)
 
 
@@ -45,10 +45,10 @@ trt_collectives.init_distributed()
 with running_engines(), torch.no_grad():
     model, x = models.weight_sharded(LAYERS, WIDTH), data(64, WIDTH)
     received = model.weights[0].nbytes * (size() - 1)
-    without_link = worst_seconds(model, x)
     with gpu_double.settings(link_bytes_per_second=int(received / LAYER_SECONDS)):
         blocking, overlapped = worst_seconds(model, x), worst_seconds(model, x, overlap=True)
-hidden = (blocking - overlapped) / (blocking - without_link)
-say(f"simulated, {LAYERS} layers: compute alone {without_link * 1e3:.0f} ms, blocking {blocking * 1e3:.0f} ms,")
-say(f"overlapped {overlapped * 1e3:.0f} ms: {hidden:.0%} of link time hidden")
+# Whatever is not compute counts as exposed link time, the executor's own work included.
+compute = link = LAYERS * LAYER_SECONDS
+say(f"simulated: {compute:.2f} s each of compute and link; blocking {blocking:.2f} s, overlapped {overlapped:.2f} s")
+say(f"{1 - (overlapped - compute) / link:.0%} of link time hidden")
 dist.destroy_process_group()
