@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,6 +26,19 @@ def lower(program: ExportedProgram | fx.GraphModule, **options: Any) -> fx.Graph
     return lower_in(Context(with_defaults(options)), program)
 
 
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Lowering makes many long-lived objects, and the collector's scans of them grow faster than the graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collector()
 def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.GraphModule:
     if not isinstance(program, ExportedProgram | fx.GraphModule):
         raise TypeError(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.compiler import Compiler, device, running_engines
+from tests.support.compiler import STRATEGIES, Compiler, delayed, device, running_engines
 
 
 @pytest.fixture(autouse=True)
@@ -10,10 +10,18 @@ def engines():
         yield
 
 
-@pytest.fixture(params=["plugin", "native"])
+FORCED = {"overlap": STRATEGIES["overlap"], "windows": STRATEGIES["copy_engine"] | STRATEGIES["symmetric"]}
+
+
+# Three ranks, because two avoid the copy engines.
+@pytest.fixture(params=["plugin", "native", *(pytest.param(name, marks=pytest.mark.ranks(3)) for name in FORCED)])
 def compiler(request):
-    """Each emitter in turn."""
-    return Compiler(backend=request.param)
+    """Each emitter in turn, and then the plugins with fast paths forced and one rank's side stream delayed."""
+    if request.param not in FORCED:
+        yield Compiler(backend=request.param)
+        return
+    with delayed("side"):
+        yield Compiler(backend="plugin", **FORCED[request.param])
 
 
 @pytest.fixture

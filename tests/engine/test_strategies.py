@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import trt_collectives
 from tests.support import gpu_double, models
-from tests.support.compiler import HAS_GPU, STRATEGIES, engines_of, needs_double
+from tests.support.compiler import HAS_GPU, STRATEGIES, delayed, engines_of, needs_double
 from tests.support.programs import (
     Program,
     all_gather,
@@ -51,10 +51,6 @@ def used(compiled):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-3)
-
-
-def delayed(stream):
-    return contextlib.nullcontext() if HAS_GPU else gpu_double.settings(**{f"{stream}_delay_us": 2000 * (rank() == 1)})
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -9,7 +9,7 @@ import torch
 
 import trt_collectives
 from tests.support import gpu_double
-from tests.support.programs import assert_same, clones
+from tests.support.programs import assert_same, clones, rank
 from trt_collectives.passes.graphs import all_nodes
 from trt_collectives.passes.sites import is_site
 from trt_collectives.runtime.core import plugin_headers_version
@@ -53,6 +53,10 @@ def running_engines():
 
 def device():
     return torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+
+
+def delayed(stream):
+    return contextlib.nullcontext() if HAS_GPU else gpu_double.settings(**{f"{stream}_delay_us": 2000 * (rank() == 1)})
 
 
 def engines_of(module):

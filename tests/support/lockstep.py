@@ -35,8 +35,7 @@ class Lockstep:
             writer._file = Path(os.devnull).open("w")  # noqa: SIM115
 
     def pytest_collection_modifyitems(self, config, items):
-        sizes = [marker.args if (marker := item.get_closest_marker("ranks")) else (2, 3, 4) for item in items]
-        items[:] = [item for item, wanted in zip(items, sizes, strict=True) if self.size in wanted]
+        items[:] = [item for item in items if all(self.size in mark.args for mark in item.iter_markers("ranks"))]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
