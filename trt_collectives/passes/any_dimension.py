@@ -8,7 +8,7 @@ Before, with nodes for each rank::
 
 After, a transpose between reshapes; or one reshape, where the sizes before ``dim`` are 1::
 
-    y = view(permute(view(gathered, [ranks, *x.shape]), ...), ...)
+    y = reshape(permute(reshape(gathered, [ranks, *x.shape]), ...), ...)
 
 The same goes for the input of a scatter, where the padding of uneven pieces becomes one pad.
 """
