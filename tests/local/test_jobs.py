@@ -1,6 +1,7 @@
 """Whole jobs: faults that end processes, programs that outlive their job, and the harness itself."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -86,4 +87,6 @@ def test_a_hung_or_dead_rank_fails_the_suite_and_names_the_test(tmp_path, fault)
     )
     command = [sys.executable, "-m", "tests.support.launch", "--ranks", "2", "-p", "tests.conftest", tmp_path]
     result = run(command, env={"TRT_COLLECTIVES_TEST_SECONDS": "2"}, timeout=50)
-    assert result.returncode != 0 and "rank 1 of 2 stopped in test_it.py::test_fault" in result.stdout, result.stdout
+    assert result.returncode != 0 and re.search(r"rank 1 of 2 stopped in \S*test_it.py::test_fault", result.stdout), (
+        result.stdout
+    )

@@ -172,10 +172,12 @@ class Compilation:
         return reservation
 
     def _require_one_engine(self, module: fx.GraphModule, target: Target) -> None:
-        for node in module.graph.nodes:
-            if node.op == "call_function" and not target.converts(node):
-                reason = node.meta.get(PLACEMENT_REASON, "Torch-TensorRT has no converter for it")
-                raise ValueError(f"require_full_compilation is set, but {node.target} stays in PyTorch: {reason}")
+        outside = [node for node in module.graph.nodes if node.op == "call_function" and not target.converts(node)]
+        if outside:
+            # A collective takes its token with it, and is the better explanation.
+            node = max(outside, key=lambda node: PLACEMENT_REASON in node.meta)
+            reason = node.meta.get(PLACEMENT_REASON, "Torch-TensorRT has no converter for it")
+            raise ValueError(f"require_full_compilation is set, but {node.target} stays in PyTorch: {reason}")
         # With it, Torch-TensorRT 2.15 returns a bare engine, with no outer graph to take the hidden outputs.
         self._settings.require_full_compilation = False
 
