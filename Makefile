@@ -10,6 +10,7 @@ export CMAKE_ARGS ?= -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 
 FLAVOUR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo tensorrt || echo rtx)
 RANKS ?= 2
+TEST_RANKS ?= 2,3,4
 MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe --bind-to none --allow-run-as-root
 BIN = .venv/bin
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
@@ -25,7 +26,7 @@ test-local: build-tests
 	$(BIN)/pytest
 
 test-mpi: build-tests
-	$(BIN)/python -m tests.support.launch --ranks $(or $(TEST_RANKS),2,3,4) -q tests/ranks tests/engine
+	$(BIN)/python -m tests.support.launch --ranks $(TEST_RANKS) -q tests/ranks tests/engine
 
 test-gpu: build-tests
 	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'test-gpu needs a GPU')"

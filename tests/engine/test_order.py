@@ -111,7 +111,10 @@ def test_the_native_emitter_leaves_a_subgroup_to_pytorch():
 @pytest.mark.ranks(2)
 def test_a_group_of_one_is_the_identity(compiler):
     own = [group_of(peer) for peer in range(size())][rank()]
-    compiler.check(Program(lambda x: all_gather(all_reduce(x, "avg", own), own) * 2), data(4))
+    model = Program(lambda x: all_gather(all_reduce(x, "avg", own), own) * 2)
+    # No collective is left, so nothing else would put so small a graph into an engine.
+    compiled = compiler.check(model, data(4), settings={"min_block_size": 1})
+    assert not trt_collectives.explain(compiled).collectives
 
 
 @pytest.mark.ranks(2)
