@@ -3,20 +3,28 @@ import os
 import pytest
 import torch
 
-from tests.support.launch import PROGRESS_VARIABLE
-
+# Before anything there is imported, which is why the imports below are inside functions.
 pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_configure(config):
-    if PROGRESS_VARIABLE not in os.environ:
-        return
     from tests.support import gpu_double
+    from tests.support.launch import PROGRESS_VARIABLE
     from tests.support.lockstep import Lockstep
 
+    if PROGRESS_VARIABLE not in os.environ:
+        return
     if not torch.cuda.is_available():
         gpu_double.load()
     config.pluginmanager.register(Lockstep())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def speed():
+    from tests.support.fast_export import fast_export
+
+    with fast_export():
+        yield
 
 
 @pytest.fixture(autouse=True)
