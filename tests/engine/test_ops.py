@@ -20,17 +20,7 @@ from tests.support.programs import (
 )
 from trt_collectives.ops.kinds import REDUCTIONS
 
-# With the numbers of ranks for each. The C++ tests have every dtype on every number.
-DTYPES = {
-    torch.float32: (2, 3, 4),
-    torch.float16: (2,),
-    torch.bfloat16: (2, 3),
-    torch.int8: (2,),
-    torch.uint8: (2, 3),
-    torch.int32: (2,),
-    torch.int64: (2, 4),
-    torch.bool: (2,),
-}
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
 
 
 def every_kind(x):
@@ -67,7 +57,7 @@ def check_every_op_and_reduction(compiler, dtype):
     torch.testing.assert_close([x.double() for x in actual], [x.double() for x in expected], rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(d, marks=pytest.mark.ranks(*r), id=str(d)) for d, r in DTYPES.items()])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_op_dtype_and_reduction(compiler, dtype):
     check_every_op_and_reduction(compiler, dtype)
 

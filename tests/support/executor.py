@@ -1,6 +1,6 @@
 """Runs networks on the CPU in TensorRT's place, taking every liberty that TensorRT may take.
 
-It calls enqueue during the build on one rank only, drops dead layers, merges identical collectives, runs
+It calls enqueue during the build on one rank only, drops dead layers, merges identical ones, runs
 independent layers in another order on each rank, spoils each buffer after its last reader, checks guard
 bytes, and, like Torch-TensorRT 2.14, returns unwritten outputs after a failed enqueue.
 """
@@ -15,14 +15,12 @@ import torch.distributed as dist
 
 from tests.support import gpu_double
 from tests.support.collective_layers import PluginLayer, spoil
-from tests.support.layers import trt
 from tests.support.network import Network, Recorder
 from trt_collectives.engine import upstream
 from trt_collectives.engine.driverless import driverless
 from trt_collectives.torch_internals import unset_fake_temporarily
 
 FORWARD = upstream.Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.forward")
-COLLECTIVE_KINDS = ("PLUGIN_V3", "DIST_COLLECTIVE")
 
 
 class Engine:
@@ -75,7 +73,7 @@ class Engine:
         for step in steps:
             step.inputs = [self._same_as.get(x, x) for x in step.inputs]
             identity = repr(step.function.fields) if isinstance(step.function, PluginLayer) else step.identity
-            twin = seen.setdefault((identity, *step.inputs), step) if identity else step
+            twin = seen.setdefault((step.kind, identity, *step.inputs), step) if identity else step
             self._same_as |= dict(zip(step.outputs, twin.outputs, strict=True))
             kept += [step] if twin is step else []
         return kept
@@ -128,10 +126,6 @@ def executing():
         networks.append((interpreter.builder, Network(interpreter.ctx.net, *recorder.take())))
         return stock(interpreter, *args, **kwargs)
 
-    def build(builder, *args, stock=trt.Builder.build_serialized_network):
-        # Builds take most of the time. Of more than two ranks, only the first asks the real builder.
-        return stock(builder, *args) if dist.get_rank() == 0 or dist.get_world_size() == 2 else b"not built"
-
     def set_up(module):
         module.builder, network = networks.pop()
         # torch.compile builds under a fake mode.
@@ -147,7 +141,6 @@ def executing():
         # These would create torch's own NCCL communicator, for the native layers.
         upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(lambda _: None),
         upstream.LOAD_TORCHS_NCCL.wrapped(lambda _: None),
-        mock.patch.object(trt.Builder, "build_serialized_network", build),
         # Torch-TensorRT collects garbage after each build, which takes longer than a small build does.
         mock.patch("gc.collect"),
     ):

@@ -24,7 +24,7 @@ class Step:
     inputs: list
     outputs: list
     function: Any
-    # What makes two steps identical, for the kinds that may be merged.
+    # With the kind and the inputs, what makes two steps identical; None for a step that is never merged.
     identity: Any = None
 
     @property
@@ -77,6 +77,11 @@ class Recorder:
         return taken
 
 
+def _attributes(layer):
+    """Those of the layer's own class, so not its name."""
+    return repr([getattr(layer, name) for name, member in vars(type(layer)).items() if isinstance(member, property)])
+
+
 class Network:
     """The layers that the outputs need, in a topological order. TensorRT drops the others."""
 
@@ -120,7 +125,9 @@ class Network:
         kind = trt.ILayer.type.fget(layer).name
         inputs = self._inputs(layer)
         if kind == "CONSTANT":
-            return Step(kind, [], [tensor], lambda: self._details[index])
+            values = self._details[index]
+            content = values.reshape(-1).view(torch.uint8).numpy().tobytes()
+            return Step(kind, [], [tensor], lambda: values, identity=(values.dtype, values.shape, content))
         if kind == "DIST_COLLECTIVE":
             layer.__class__ = trt.IDistCollectiveLayer
             function = functools.partial(native_collective, *self._details[index], layer)
@@ -133,7 +140,8 @@ class Network:
         layer.__class__ = getattr(trt, class_name)
         if kind == "ATTENTION_OUTPUT":
             inputs = [self.id(layer.attention.get_input(i)) for i in range(3)] + [self.id(layer.attention.mask)]
-        return Step(kind, inputs, [tensor], functools.partial(evaluate, layer))
+            return Step(kind, inputs, [tensor], functools.partial(evaluate, layer))
+        return Step(kind, inputs, [tensor], functools.partial(evaluate, layer), identity=_attributes(layer))
 
     def _inputs(self, layer):
         return [self.id(layer.get_input(i)) for i in range(layer.num_inputs)]
