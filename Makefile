@@ -15,7 +15,7 @@ MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe 
 BIN = .venv/bin
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test test-local test-mpi test-gpu lint bench wheel test-wheel build build-tests clean
+.PHONY: demo test test-local test-mpi test-gpu open-questions lint bench wheel test-wheel build build-tests clean
 
 demo: build
 	$(MPIRUN) $(BIN)/python -m trt_collectives demo $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT))
@@ -30,7 +30,9 @@ test-mpi: build-tests
 
 test-gpu: build-tests
 	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'test-gpu needs a GPU')"
-	TRT_COLLECTIVES_REQUIRE_PLUGINS=1 $(MAKE) -k test
+	TRT_COLLECTIVES_REQUIRE_PLUGINS=1 $(MAKE) --keep-going test open-questions
+
+open-questions: build-tests
 	$(BIN)/python -m tests.gpu.open_questions
 
 lint: .venv/installed

@@ -1,11 +1,13 @@
 import pytest
 import torch
 
-from tests.support.compiler import STRATEGIES, Compiler, delayed, device, running_engines
+from tests.support.compiler import STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
+from tests.support.programs import size
 
 
 @pytest.fixture(autouse=True)
 def engines():
+    require_room_for(size())
     with running_engines(), torch.device(device()):
         yield
 

@@ -142,7 +142,7 @@ def test_sizes_that_do_not_fit(plugin):
 
 @needs_double
 @pytest.mark.parametrize("strategy", ["overlap", "copy_engine"])
-def test_no_injected_error_yields_unwritten_outputs(plugin, strategy):
+def test_no_injected_error_yields_unwritten_outputs(plugin, strategy, capfd):
     def forward(x, *shards):
         scattered = reduce_scatter(x)
         return models.weight_sharded().function(x, *shards), scattered
@@ -169,6 +169,7 @@ def test_no_injected_error_yields_unwritten_outputs(plugin, strategy):
             for skip in range(calls):
                 with gpu_double.failing(function, skip), pytest.raises(CollectiveError, match=f"{function} failed"):
                     compiled(x)
+                assert f"{function} failed" in capfd.readouterr().err
                 # Work that both ranks did launch must end before either aborts it.
                 gpu_double.load().cudaDeviceSynchronize()
                 dist.barrier()

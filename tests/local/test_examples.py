@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.compiler import HAS_GPU, require_plugins
+from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.launch import NATIVE_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import small_llama
 
@@ -36,6 +36,7 @@ def test_a_hugging_face_plan(tmp_path):
 
 
 def test_a_two_dimensional_mesh():
+    require_room_for(4)
     output = output_of(mpirun_command(4, sys.executable, "examples/mesh_2d.py"))
     assert AGREES in output and "2 collective(s) on 2 group(s)" in output
 

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from tests.support.compiler import HAS_GPU, require_plugins
+from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.fixtures import stored_fields
 from tests.support.launch import NATIVE_BUILD, ROOT, mpirun_command, run
 from trt_collectives.engine import availability
@@ -44,8 +44,7 @@ def test_on_one_rank_under_the_sanitizers(prefix, tmp_path):
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.mark.parametrize(("prefix", "ranks"), [("kernel", 1), ("core", 2), ("core", 3), ("core", 4)])
 def test_on_a_gpu(prefix, ranks, tmp_path):
-    if ranks > 2 * torch.cuda.device_count():
-        pytest.skip("at most two ranks share a GPU")
+    require_room_for(ranks)
     assert_passes("gpu_tests", prefix, ranks, tmp_path)
 
 

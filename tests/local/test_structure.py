@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from tests.gpu.open_questions import QUESTIONS
 from tests.support.launch import ROOT
 from tests.support.programs import all_reduce, data, group_of, trace
 from trt_collectives import torch_internals
@@ -46,6 +47,12 @@ def test_private_names_of_torch_are_imported_in_one_module():
 def test_only_the_plugins_include_tensorrt():
     includers = {path.parent.name for path in (ROOT / "csrc").rglob("*.*") if "#include <NvInfer" in path.read_text()}
     assert includers == {"plugins"}
+
+
+def test_each_open_question_names_a_test():
+    """They run only on a GPU, where a renamed test would read as the answer no."""
+    for file, name in (test.split("::") for test in QUESTIONS.values()):
+        assert f"def {name}(" in (ROOT / "tests" / "engine" / file).read_text()
 
 
 def test_private_names_of_torch_still_mean_what_they_did(world):

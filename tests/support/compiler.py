@@ -38,6 +38,12 @@ def require_plugins():
         pytest.skip(reason)
 
 
+def require_room_for(ranks):
+    """NCCL can hang when more than two ranks share a GPU."""
+    if HAS_GPU and ranks > 2 * torch.cuda.device_count():
+        pytest.skip(f"{ranks} ranks need a GPU for every two of them")
+
+
 @contextlib.contextmanager
 def running_engines():
     with contextlib.ExitStack() as stack:
