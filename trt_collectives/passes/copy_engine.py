@@ -14,6 +14,7 @@ from trt_collectives.passes.context import Context
 from trt_collectives.passes.overlap import OVERLAPS
 from trt_collectives.passes.sites import STRATEGY_REASON, Site, is_site, issued, waits_by_start
 from trt_collectives.passes.staging import SUMMABLE_DTYPES, obstacle_to_staging, staged_bytes
+from trt_collectives.passes.strategies import switch_strategy
 
 # The copy engines are slower than NCCL's kernels, which only pays if this much of the transfer is hidden.
 MIN_HIDDEN_SHARE = 0.5
@@ -34,21 +35,12 @@ def can_hang(group_size: int, nccl_version: tuple[int, ...]) -> bool:
 
 def copy_engine(module: fx.GraphModule, context: Context) -> None:
     surroundings = _survey(module.graph)
-    candidates = []
-    for site in issued(module.graph):
-        if site.call.kind not in (ALL_GATHER, REDUCE_SCATTER):
-            continue
-        reason = _obstacle(site, surroundings[site.node], context)
-        if reason is None:
-            candidates.append(site)
-        else:
-            context.skip(site.node, reason)
-        site.node.meta[STRATEGY_REASON] = f"no copy engines: {reason or 'another rank does not propose them'}"
-    for site in context.agreed(module.graph, candidates, lambda site: [site]):
-        site.node.meta[STRATEGY_REASON] = "it is large, and leaves the SMs to compute"
-        if site.call.strategy == "direct":
-            site.update(strategy="copy_engine")
-            context.changed("switched to the copy engines")
+    movable = [site for site in issued(module.graph) if site.call.kind in (ALL_GATHER, REDUCE_SCATTER)]
+    obstacles = {site: _obstacle(site, surroundings[site.node], context) for site in movable}
+    for site, obstacle in obstacles.items():
+        site.node.meta[STRATEGY_REASON] = f"no copy engines: {obstacle or 'another rank does not propose them'}"
+    because = "it is large, and leaves the SMs to compute"
+    switch_strategy(module.graph, context, "copy_engine", obstacles, to="the copy engines", because=because)
 
 
 def _survey(graph: fx.Graph) -> dict[fx.Node, _Surroundings]:

@@ -11,25 +11,19 @@ from torch import fx
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.sites import STRATEGY_REASON, Site, issued
 from trt_collectives.passes.staging import SUMMABLE_DTYPES, obstacle_to_staging
+from trt_collectives.passes.strategies import switch_strategy
 
 
 def symmetric(module: fx.GraphModule, context: Context) -> None:
-    candidates = []
-    for site in issued(module.graph):
-        if not site.call.kind.reduces or site.call.strategy == "copy_engine":
-            continue
-        reason = _obstacle(site, context)
-        if reason is None:
-            candidates.append(site)
-        else:
-            context.skip(site.node, reason)
+    reductions = [
+        site for site in issued(module.graph) if site.call.kind.reduces and site.call.strategy != "copy_engine"
+    ]
+    obstacles = {site: _obstacle(site, context) for site in reductions}
+    for site, obstacle in obstacles.items():
         if site.call.phase == "whole":
-            site.node.meta[STRATEGY_REASON] = f"no window: {reason or 'another rank does not propose one'}"
-    for site in context.agreed(module.graph, candidates, lambda site: [site]):
-        site.node.meta[STRATEGY_REASON] = "it is small enough to be bound by latency"
-        if site.call.strategy == "direct":
-            site.update(strategy="symmetric")
-            context.changed("switched to a symmetric window")
+            site.node.meta[STRATEGY_REASON] = f"no window: {obstacle or 'another rank does not propose one'}"
+    because = "it is small enough to be bound by latency"
+    switch_strategy(module.graph, context, "symmetric", obstacles, to="a symmetric window", because=because)
 
 
 def _obstacle(site: Site, context: Context) -> str | None:
