@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support import gpu_double, models
-from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of, needs_double
+from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of, needs_double, profile
 from tests.support.programs import (
     Program,
     all_gather,
@@ -33,13 +33,6 @@ pytestmark = pytest.mark.ranks(2)
 
 def doubled():
     return Program(lambda x: all_reduce(x * 2) + 1)
-
-
-def dynamic(*rows):
-    import torch_tensorrt
-
-    shapes = dict(zip(("min_shape", "opt_shape", "max_shape"), ((count, 3) for count in rows), strict=True))
-    return torch_tensorrt.Input(**shapes, dtype=torch.float32)
 
 
 def test_before_connect_and_after_disconnect(plugin):
@@ -132,7 +125,7 @@ def test_the_wrong_current_device(plugin):
 
 def test_sizes_that_do_not_fit(plugin):
     model = Program(lambda x: reduce_scatter(x * 2))
-    compiled = plugin.compile(model, [dynamic(4, 6, 8)])
+    compiled = plugin.compile(model, [profile((4, 3), (6, 3), (8, 3))])
     with pytest.raises(CollectiveError, match="size 5, which 2 ranks do not divide"):
         compiled(data(5, 3))
     with pytest.raises(CollectiveError, match="dimension 0 can be at most 8"):

@@ -9,19 +9,13 @@ from torch.distributed.tensor import DTensor, Shard
 
 import trt_collectives
 from tests.support import models
-from tests.support.compiler import device
+from tests.support.compiler import HAS_GPU, device, profile
 from tests.support.programs import Program, all_reduce, assert_same, data, rank, size
 from trt_collectives.cli.demo import Logits, shard, small_llama
 
 
 def tokens(*shape, vocabulary=256):
     return (data(*shape, of_rank=0).abs() * 1000).long() % vocabulary
-
-
-def profile(*shapes, dtype=torch.float32):
-    import torch_tensorrt
-
-    return torch_tensorrt.Input(**dict(zip(("min_shape", "opt_shape", "max_shape"), shapes, strict=True)), dtype=dtype)
 
 
 def llama_and_its_shards():
@@ -158,8 +152,6 @@ def test_variance_with_dynamic_shapes_stays_in_one_engine(plugin):
 
 @pytest.mark.ranks(2)
 def test_torch_compile_recompiles_on_one_rank_alone(plugin):
-    from tests.support.compiler import HAS_GPU
-
     built = []
     trt_collectives.enable(**plugin.options, symmetric=True)
     model = Program(lambda x, weight: all_reduce((x @ weight).sum(0)) + all_reduce(x.sum(0)), data(8, 8))

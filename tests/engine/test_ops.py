@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.compiler import profile
 from tests.support.programs import (
     Program,
     all_gather,
@@ -76,11 +77,8 @@ def test_uint8_inside_a_model_runs_in_pytorch(compiler):
 
 
 def test_dynamic_shapes_across_the_profile(compiler):
-    import torch_tensorrt
-
     model = Program(lambda x: (*every_kind(x), all_gather(x.t()), all_to_all(x.t().repeat(size(), 1))))
-    profile = torch_tensorrt.Input(min_shape=(12, 1), opt_shape=(12, 4), max_shape=(12, 9), dtype=torch.float32)
-    compiled = compiler.compile(model, [profile])
+    compiled = compiler.compile(model, [profile((12, 1), (12, 4), (12, 9))])
     for columns in (1, 4, 9):
         compiler.compare(compiled, model, data(12, columns))
 

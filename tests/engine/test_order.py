@@ -7,7 +7,6 @@ import torch.distributed as dist
 import trt_collectives
 from tests.support.compiler import HAS_GPU, Compiler, engines_of
 from tests.support.programs import Program, all_gather, all_reduce, broadcast, data, grid, group_of, rank, size
-from tests.support.random_programs import random_program
 
 
 def test_independent_collectives_of_one_size(compiler):
@@ -129,9 +128,3 @@ def test_writes_reach_the_callers_tensors(compiler):
     compiled = compiler.check(Program(forward), data(4), data(3, seed=1))
     x = data(4)
     assert compiled(x, data(3))[0] is x
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_random_programs(compiler, seed):
-    model, inputs = random_program(10 * size() + seed, in_place=seed > 0, diverge=seed != 1)
-    compiler.check(model, *inputs)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import trt_collectives
 from tests.support import gpu_double, models
-from tests.support.compiler import HAS_GPU, STRATEGIES, delayed, engines_of, needs_double
+from tests.support.compiler import HAS_GPU, STRATEGIES, delayed, engines_of, needs_double, profile
 from tests.support.programs import (
     Program,
     all_gather,
@@ -117,11 +117,8 @@ def test_overlap_keeps_one_order_across_groups(plugin):
 @needs_double
 @pytest.mark.ranks(2)
 def test_the_size_rule_applies_to_each_call(plugin):
-    import torch_tensorrt
-
     model = Program(lambda x: all_reduce(x * 2))
-    profile = torch_tensorrt.Input(min_shape=(1, 64), opt_shape=(4, 64), max_shape=(64, 64), dtype=torch.float32)
-    compiled = plugin.compile(model, [profile], symmetric=True, symmetric_max_bytes=1024)
+    compiled = plugin.compile(model, [profile((1, 64), (4, 64), (64, 64))], symmetric=True, symmetric_max_bytes=1024)
     for rows, through_window in ((1, 1), (4, 1), (5, 0), (64, 0)):
         before = gpu_double.get("window_collectives")
         plugin.compare(compiled, model, data(rows, 64), orders=1)

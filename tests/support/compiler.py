@@ -65,6 +65,13 @@ def delayed(stream):
     return contextlib.nullcontext() if HAS_GPU else gpu_double.settings(**{f"{stream}_delay_us": 2000 * (rank() == 1)})
 
 
+def profile(*shapes, dtype=torch.float32):
+    """An input with the given least, best and greatest shapes."""
+    import torch_tensorrt
+
+    return torch_tensorrt.Input(**dict(zip(("min_shape", "opt_shape", "max_shape"), shapes, strict=True)), dtype=dtype)
+
+
 def engines_of(module):
     return [child for child in module.children() if hasattr(child, "serialized_engine")]
 

@@ -1,0 +1,82 @@
+"""Seeded random programs whose tensors change shape and dtype, and have one dynamic size.
+
+Values stay small whole numbers, so that every dtype and every order of summing gives the same result.
+"""
+
+import random
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+
+from tests.support.programs import Program, all_reduce, all_to_all, broadcast, data, size
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
+MAX_DIMENSIONS, MAX_ELEMENTS = 5, 2000
+
+
+def reshaping_input(rows):
+    return (data(rows, 2 * size(), 3) * 3).round().clamp(-8, 8)
+
+
+def _step(draw, sizes):
+    """Draws a function of one tensor, or None if the draw does not suit its sizes. A dynamic size is None."""
+
+    def draw_dim(is_suitable):
+        suitable = [dim for dim, extent in enumerate(sizes) if extent is not None and is_suitable(extent)]
+        return draw.choice(suitable) if suitable else None
+
+    dims = len(sizes)
+    any_dim, static, divisible = draw.randrange(dims), draw_dim(bool), draw_dim(lambda extent: extent % size() == 0)
+    reduction, root, dtype = draw.choice(["sum", "max", "min"]), draw.randrange(size()), draw.choice(DTYPES)
+    order, pair, world = draw.sample(range(dims), dims), draw.randrange(max(dims - 1, 1)), dist.group.WORLD
+
+    def bounded(x):
+        return x.clamp(-8, 8)
+
+    def scatter(x):
+        return bounded(collectives.reduce_scatter_single(x.contiguous(), reduction, divisible, world))
+
+    steps = [
+        (True, lambda x: bounded(all_reduce(x, reduction))),
+        (True, lambda x: bounded(all_reduce(x) + all_reduce(x + 1))),
+        (True, lambda x: broadcast(x.contiguous(), root)),
+        (True, lambda x: collectives.all_gather_single(x.contiguous(), any_dim, world)),
+        (divisible is not None, scatter),
+        (divisible is not None, lambda x: all_to_all(x.movedim(divisible, 0))),
+        (True, lambda x: x.permute(order)),
+        (dims > 1, lambda x: x.flatten(pair, pair + 1)),
+        (dims < MAX_DIMENSIONS, lambda x: x.unsqueeze(any_dim)),
+        (dims < MAX_DIMENSIONS and divisible is not None, lambda x: x.unflatten(divisible, (size(), -1))),
+        (static is not None, lambda x: x.movedim(static, 0)[::2]),
+        (True, lambda x: x.amax(any_dim, keepdim=True)),
+        (True, lambda x: x.to(dtype)),
+        (True, lambda x: bounded(x * 2 - 1)),
+    ]
+    is_suitable, function = draw.choice(steps)
+    return function if is_suitable else None
+
+
+def reshaping_program(seed, steps=10):
+    """A module for ``reshaping_input``. Planning it communicates, so every rank must ask for it."""
+    generator, plan = random.Random(seed), []
+    # A size is dynamic if it differs between these two runs.
+    runs = [(reshaping_input(2), reshaping_input(3))]
+    while len(plan) < steps:
+        # Mostly a recent value, so that chains form.
+        source = max(generator.randrange(len(runs)) for _ in range(3))
+        sizes = [a if a == b else None for a, b in zip(*(x.shape for x in runs[source]), strict=True)]
+        if function := _step(generator, sizes):
+            # Adding 0 waits for a collective's result.
+            results = tuple(function(x) + 0 for x in runs[source])
+            if results[1].numel() <= MAX_ELEMENTS:
+                plan.append((function, source))
+                runs.append(results)
+
+    def forward(x):
+        values = [x]
+        for function, source in plan:
+            values.append(function(values[source]))
+        return all_reduce(x), *(value + 1 for value in values[-4:])
+
+    return Program(forward)
