@@ -123,12 +123,13 @@ def executing():
     recorder, networks = Recorder(), []
 
     def read_network(stock, interpreter, *args, **kwargs):
-        networks.append((interpreter.builder, Network(interpreter.ctx.net, *recorder.take())))
+        # torch.compile builds under a fake mode.
+        with unset_fake_temporarily():
+            networks.append((interpreter.builder, Network(interpreter.ctx.net, *recorder.take())))
         return stock(interpreter, *args, **kwargs)
 
     def set_up(module):
         module.builder, network = networks.pop()
-        # torch.compile builds under a fake mode.
         with unset_fake_temporarily():
             module.executor = Engine(network)
 
