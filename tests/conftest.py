@@ -11,6 +11,7 @@ def pytest_configure(config):
     from tests.support import gpu_double
     from tests.support.launch import PROGRESS_VARIABLE
     from tests.support.lockstep import Lockstep
+    from tests.support.startup import sitecustomize  # noqa: F401
 
     if PROGRESS_VARIABLE not in os.environ:
         return

@@ -12,7 +12,7 @@ import torch
 import trt_collectives
 from tests.support import fixtures
 from tests.support.compiler import require_plugins
-from tests.support.launch import ENVIRONMENT, ROOT, mpirun_command, run
+from tests.support.launch import ROOT, TEST_ENVIRONMENT, mpirun_command, run
 from trt_collectives.ops.ordering import TOKEN
 from trt_collectives.schedule import Schedule
 
@@ -23,7 +23,7 @@ def rank_0_of_two(scenario):
     """With no launcher, which would end the survivor before it could end itself."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    shared = os.environ | ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared = os.environ | TEST_ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     with subprocess.Popen([*FAULTS, scenario], cwd=ROOT, env=shared | {"RANK": "1"}) as peer:
         try:
             return run([*FAULTS, scenario], env=shared | {"RANK": "0"}, timeout=120)

@@ -22,6 +22,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",
 }
+# The benchmarks do without this, so that they time Python as users have it.
+TEST_ENVIRONMENT = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'support' / 'startup'}"}
 
 
 def mpirun_command(ranks, *command):
@@ -31,7 +33,7 @@ def mpirun_command(ranks, *command):
 
 def run(command, *, timeout=300, env=None):
     """Runs a command to its end, or stops it, and returns it with all of its output in ``stdout``."""
-    environment = os.environ | ENVIRONMENT | (env or {})
+    environment = os.environ | TEST_ENVIRONMENT | (env or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     with subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment, **options) as process:
         try:
@@ -47,7 +49,7 @@ def run_suite(ranks, pytest_arguments):
     with tempfile.TemporaryDirectory() as folder:
         # What the C++ writes just before it ends a rank must not be captured.
         command = mpirun_command(ranks, sys.executable, "-m", "pytest", "--capture=sys", *pytest_arguments)
-        environment = os.environ | ENVIRONMENT | {PROGRESS_VARIABLE: folder}
+        environment = os.environ | TEST_ENVIRONMENT | {PROGRESS_VARIABLE: folder}
         status = subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
         for file in sorted(Path(folder).iterdir()):
             print(f"rank {file.name} of {ranks} stopped in {file.read_text()}", flush=True)
