@@ -58,8 +58,16 @@ def check_every_op_and_reduction(compiler, dtype):
     torch.testing.assert_close([x.double() for x in actual], [x.double() for x in expected], rtol=0, atol=tolerance)
 
 
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_op_dtype_and_reduction(compiler, dtype):
+    check_every_op_and_reduction(compiler, dtype)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_every_op_and_reduction_on_four_ranks(compiler, dtype):
+    """The C++ tests have every dtype on four ranks."""
     check_every_op_and_reduction(compiler, dtype)
 
 

@@ -1,7 +1,6 @@
 """The C++ tests under mpirun, and the shipped library in TensorRT's real registry."""
 
 import ctypes
-import os
 
 import pytest
 import torch
@@ -32,6 +31,10 @@ def test_on_the_double_under_the_sanitizers(prefix, ranks, tmp_path):
     if prefix == "plugin":
         require_plugins()
     assert_passes("sanitized_tests", prefix, ranks, tmp_path)
+
+
+def test_many_launches_under_the_sanitizers(tmp_path):
+    assert_passes("sanitized_tests", "endurance", 2, tmp_path)
 
 
 @pytest.mark.parametrize("prefix", ["kernel", "fields"])
@@ -88,12 +91,9 @@ def test_the_real_registry_loads_the_library_and_creates_plugins():
 @pytest.mark.parametrize("is_required", [False, True])
 def test_without_headers_the_build_says_what_is_missing(tmp_path, is_required):
     environment = {"TENSORRT_ROOT": str(tmp_path), "TRT_COLLECTIVES_REQUIRE_PLUGINS": str(int(is_required))}
-    result = run(["cmake", "-S", ROOT / "csrc", "-B", tmp_path, "-GNinja"], env=environment)
+    # One architecture, since ninja builds the kernel before any other object.
+    configure = ["cmake", "-S", ROOT / "csrc", "-B", tmp_path, "-GNinja", "-DTRT_COLLECTIVES_ARCHITECTURES=80"]
+    result = run(configure, env=environment)
     assert (result.returncode != 0) == is_required and "libnvinfer-headers-dev" in result.stdout
     if not is_required:
-        assert (
-            run(
-                ["ninja", "-C", tmp_path, os.path.join("CMakeFiles", "trt_collectives.dir", "plugins", "absent.cpp.o")]
-            ).returncode
-            == 0
-        )
+        assert run(["ninja", "-C", tmp_path, "CMakeFiles/trt_collectives.dir/plugins/absent.cpp.o"]).returncode == 0

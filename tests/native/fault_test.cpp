@@ -111,7 +111,7 @@ TEST(double_watchdog_leaves_a_capture_alone) {
   cudaGraphDestroy(graph);
 }
 
-TEST(double_nothing_leaks) {
+TEST(double_connections_do_not_leak) {
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   const Ranks all = world();
   const long before = double_get("live_objects");
@@ -121,11 +121,20 @@ TEST(double_nothing_leaks) {
     allocate_slot(reservation, 1, 4096, &all);
     EXPECT(register_window(reservation, 1), "");
     const long connected = double_get("live_objects");
-    for (int call = 0; call < (round == 0 ? 10'000 : 1); ++call) launch(sum_on(all), input, output, 1);
+    launch(sum_on(all), input, output, 1);
     EXPECT(double_get("live_objects") == connected && output.read()[0] == world_size(), "");
     disconnect();
   }
   EXPECT(double_get("live_objects") == before, "");
+}
+
+// It has a prefix of its own because it is slow, and the number of ranks does not bear on it.
+TEST(endurance_launches_do_not_leak) {
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
+  connect_group(world());
+  const long connected = double_get("live_objects");
+  for (int call = 0; call < 10'000; ++call) launch(sum_on(world()), input, output, 1);
+  EXPECT(double_get("live_objects") == connected && output.read()[0] == world_size(), "");
 }
 
 // These must end the process: they show that the double is strict.

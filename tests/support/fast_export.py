@@ -11,6 +11,11 @@ from unittest import mock
 
 import torch._export.utils
 import torch._ops
+from torch.export import exported_program
+
+
+def _for_our_devices(keys):
+    return [key for key in keys if key.name.removeprefix("Autograd") in ("CPU", "CUDA", "Meta")]
 
 
 @contextlib.contextmanager
@@ -19,9 +24,13 @@ def fast_export():
     find_composite_ops = exporter._materialize_cpp_cia_ops
     # torch scans its whole dispatcher for each namespace, on each export. Only an import adds to what it finds.
     once_per_import = functools.cache(lambda _module_count: find_composite_ops())
+    key_lists = ("_BACKEND_KEYS_TO_OVERRIDE", "_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE")
+    fewer_keys = {name: _for_our_devices(getattr(exported_program, name)) for name in key_lists}
     with (
         mock.patch.object(exporter, "_materialize_cpp_cia_ops", lambda: once_per_import(len(sys.modules))),
-        # Each export overrides thousands of kernels. Each override evaluates annotations, which this Callable caches.
+        # Each export overrides the kernels of hundreds of ops, for a dozen kinds of device.
+        mock.patch.multiple(exported_program, **fewer_keys),
+        # Each override evaluates annotations, which this Callable caches.
         mock.patch.object(torch._ops, "Callable", typing.Callable),
     ):
         yield
