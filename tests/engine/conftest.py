@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from tests.support.compiler import STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
+from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
 from tests.support.programs import size
+from trt_collectives.passes import overlap
 
 
 @pytest.fixture(autouse=True)
@@ -12,18 +13,33 @@ def engines():
         yield
 
 
-FORCED = {"overlap": STRATEGIES["overlap"], "windows": STRATEGIES["copy_engine"] | STRATEGIES["symmetric"]}
+def uses_a_window_if_it_can(collective):
+    sums_floats = collective.reduction == "sum" and "float" in collective.dtypes[0]
+    # Real GPUs may have no symmetric memory.
+    can = not HAS_GPU and (collective.kind == "all_gather" or sums_floats)
+    return collective.strategy != "direct" or not can
+
+
+# The options, and what shows that they took effect.
+FORCED = {
+    "overlap": (STRATEGIES["overlap"], lambda collective: collective.overlapped),
+    "windows": (STRATEGIES["copy_engine"] | STRATEGIES["symmetric"], uses_a_window_if_it_can),
+}
 
 
 # Three ranks, because two avoid the copy engines.
 @pytest.fixture(params=["plugin", "native", *(pytest.param(name, marks=pytest.mark.ranks(3)) for name in FORCED)])
-def compiler(request):
+def compiler(request, monkeypatch):
     """Each emitter in turn, and then the plugins with fast paths forced and one rank's side stream delayed."""
     if request.param not in FORCED:
         yield Compiler(backend=request.param)
         return
+    if request.param == "overlap":
+        # These models have too little compute to hide anything behind.
+        monkeypatch.setattr(overlap, "_is_worthwhile", lambda *_: True)
+    options, took_effect = FORCED[request.param]
     with delayed("side"):
-        yield Compiler(backend="plugin", **FORCED[request.param])
+        yield Compiler(backend="plugin", expected_of_each=took_effect, **options)
 
 
 @pytest.fixture

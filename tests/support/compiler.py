@@ -77,11 +77,12 @@ def engines_of(module):
 
 
 class Compiler:
-    def __init__(self, **options):
+    def __init__(self, *, expected_of_each=lambda collective: True, **options):
         if options.get("backend") != "native":
             require_plugins()
         self.options = {"timeout": 120, **options}
         self.emitter = options.get("backend", "plugin")
+        self.expected_of_each = expected_of_each
 
     def compile(self, model, inputs, *, engines=1, in_pytorch=0, settings=None, **options):
         """Also asserts the number of engines, and that all but ``in_pytorch`` collectives are inside them."""
@@ -91,12 +92,14 @@ class Compiler:
         compiled = torch_tensorrt.compile(model, ir="dynamo", inputs=inputs, disable_tf32=True, **settings or {})
         assert engines is None or len(engines_of(compiled)) == engines
         assert sum(map(is_site, all_nodes(compiled))) == in_pytorch
-        placements = [collective.placement for collective in trt_collectives.explain(compiled).collectives]
-        assert placements.count(self.emitter) == len(placements) - in_pytorch
+        collectives = trt_collectives.explain(compiled).collectives
+        inside = [collective for collective in collectives if collective.placement == self.emitter]
+        assert len(inside) == len(collectives) - in_pytorch
+        assert not [collective for collective in inside if not self.expected_of_each(collective)]
         if not HAS_GPU:
             kind = "PLUGIN_V3" if self.emitter == "plugin" else "DIST_COLLECTIVE"
             layers = sum(step.kind == kind for engine in engines_of(compiled) for step in engine.executor.steps)
-            assert layers >= len(placements) - in_pytorch
+            assert layers >= len(inside)
         return compiled
 
     def check(self, model, *inputs, **arguments):
