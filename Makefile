@@ -8,9 +8,12 @@ export OMPI_MCA_btl_tcp_if_include ?= lo
 export PMIX_MCA_ptl_base_if_include ?= lo
 export CMAKE_ARGS ?= -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-FLAVOUR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo tensorrt || echo rtx)
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+FLAVOUR ?= $(if $(HAS_GPU),tensorrt,rtx)
 RANKS ?= 2
 TEST_RANKS ?= 2,3,4
+# Two jobs at once would put too many ranks on a GPU.
+TEST_WORKERS ?= $(if $(HAS_GPU),0,2)
 MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe --bind-to none --allow-run-as-root
 BIN = .venv/bin
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
@@ -23,7 +26,7 @@ demo: build
 test: test-local test-mpi
 
 test-local: build-tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist worksteal
 
 test-mpi: build-tests
 	$(BIN)/python -m tests.support.launch --ranks $(TEST_RANKS) -q tests/ranks tests/engine
