@@ -58,16 +58,22 @@ def check_every_op_and_reduction(compiler, dtype):
     torch.testing.assert_close([x.double() for x in actual], [x.double() for x in expected], rtol=0, atol=tolerance)
 
 
-@pytest.mark.ranks(2, 3)
+# Each way of compiling has every dtype on one number of ranks. The C++ tests have every dtype on every number.
+RANKS = {"plugin": 2, "native": 2, "overlap": 3, "windows": 3}
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "compiler", [pytest.param(way, marks=pytest.mark.ranks(ranks)) for way, ranks in RANKS.items()], indirect=True
+)
 def test_every_op_dtype_and_reduction(compiler, dtype):
     check_every_op_and_reduction(compiler, dtype)
 
 
-@pytest.mark.ranks(4)
+@pytest.mark.ranks(3, 4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
-def test_every_op_and_reduction_on_four_ranks(compiler, dtype):
-    """The C++ tests have every dtype on four ranks."""
+@pytest.mark.parametrize("compiler", ["plugin", "native"], indirect=True)
+def test_every_op_and_reduction_on_more_ranks(compiler, dtype):
     check_every_op_and_reduction(compiler, dtype)
 
 
