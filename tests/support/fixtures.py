@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import torch
 
 from tests.support.launch import ROOT
 
@@ -20,3 +21,17 @@ def stored_fields(rank):
             array = np.array(list(value.encode()) if type_name == "char" else value, element)
             fields.append((name, code, len(array), array.tobytes()))
         yield plugin["kind"][1], plugin["phase"][1], fields
+
+
+def stored_program(name, rank):
+    return torch.export.load(FOLDER / f"{name}_v1_rank{rank}.pt2")
+
+
+def stored_module(name, rank):
+    return torch.load(FOLDER / f"{name}_v1_rank{rank}.pt", weights_only=False)
+
+
+def stored_refit(name, rank):
+    """The record, and the outline of the graph that was compiled."""
+    case = json.loads((FOLDER / f"refit_v1_rank{rank}.json").read_text())[name]
+    return case["record"], case["graph"]
