@@ -1,5 +1,8 @@
 """The shape of the graphs that the clean-up passes leave. tests/ranks compares their values with eager."""
 
+import cProfile
+import pstats
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +23,8 @@ from tests.support.programs import (
 )
 from trt_collectives.options import OPTIONAL_PASSES
 from trt_collectives.passes import graphs, pipeline
+from trt_collectives.passes.bucket import bucket
+from trt_collectives.passes.context import Context
 from trt_collectives.passes.sites import sites
 
 ALL_PASSES = [*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE]
@@ -159,3 +164,16 @@ def test_each_optional_pass_can_be_turned_off(name):
     module = trace(torch.sin, data(3))
     assert name in run_passes(module, *ALL_PASSES, **everything)
     assert name not in run_passes(module, *ALL_PASSES, **everything, skip_passes=[name])
+
+
+def test_the_work_of_bucketing_grows_as_the_graph_does(world):
+    def steps_for(count):
+        module = trace(lambda x: [all_reduce(x + i, ("sum", "max")[i % 2]).relu() for i in range(count)], data(4))
+        context = Context()
+        pipeline.run(pipeline.FUSE, module, context)
+        with cProfile.Profile() as profile:
+            pipeline.run([bucket], module, context)
+        assert len(sites(module.graph)) == 2
+        return pstats.Stats(profile).total_calls
+
+    assert steps_for(160) < 4.4 * steps_for(40)

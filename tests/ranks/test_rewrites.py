@@ -9,9 +9,11 @@ from tests.support import models
 from tests.support.programs import (
     all_gather,
     all_reduce,
+    all_to_all,
     assert_like_eager,
     broadcast,
     data,
+    group_of,
     kinds,
     lower_export,
     op_names,
@@ -77,11 +79,16 @@ def test_buckets(collective):
 
 @pytest.mark.ranks(2)
 def test_what_must_not_share_a_bucket():
+    backward = group_of(1, 0)
+
     def forward(x):
         dependent = all_reduce(all_reduce(x).sin())
-        return dependent, all_reduce(x, "max"), all_gather(x), all_reduce(x, "max"), all_reduce(x.double(), "max")
+        other_reduction, other_dtype = all_reduce(x, "max"), all_reduce(x.double(), "max")
+        other_kind, other_group = all_gather(x), all_gather(x, backward)
+        roots, not_uniform = [broadcast(x, 0), broadcast(x, 1)], [all_to_all(x), all_to_all(x * 2)]
+        return dependent, other_reduction, other_dtype, other_kind, other_group, roots, not_uniform
 
-    assert len(kinds(check(forward, data(4)))) == 6
+    assert len(kinds(check(forward, data(4)))) == 10
 
 
 @pytest.mark.ranks(3)

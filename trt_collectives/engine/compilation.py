@@ -17,6 +17,7 @@ from torch import fx
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine import upstream
 from trt_collectives.engine.hidden_outputs import HiddenOutputs, keeping_collectives
+from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks, actual_ranks
 from trt_collectives.options import Options, to_plain
 from trt_collectives.passes import pipeline
@@ -33,6 +34,8 @@ logger = logging.getLogger("trt_collectives")
 Lowering = Callable[[fx.GraphModule], fx.GraphModule]
 # An attribute of the settings, which Torch-TensorRT stores with each engine and hands to refit.
 _RECORD = "trt_collectives_record"
+# Raise it when the same options come to give another graph, and keep the old rules for older records.
+RECORD_FORMAT = 2
 # They decide which exchanges a rank takes part in.
 _SHARED_OPTIONS = ("connect", "skip_passes", "merge_reductions", "copy_engine", "symmetric")
 
@@ -61,8 +64,9 @@ class Compilation:
         self._options, self._emitter, self._settings, self._may_be_alone = options, emitter, settings, may_be_alone
         self._hidden = HiddenOutputs()
         self._schedule = Schedule([])
-        # What the group agreed on, by step; None where nothing was exchanged.
+        # What the group agreed on, for each exchange of each pass; None where nothing was exchanged.
         self._agreed: dict[str, list[Any]] | None = None
+        self._replayed_format: int | None = None
 
     @staticmethod
     def replaying(settings: Any) -> Compilation:
@@ -70,9 +74,14 @@ class Compilation:
         if not hasattr(settings, _RECORD):
             raise ValueError("the new weights' program has collectives, but the engine was compiled without any")
         record = json.loads(getattr(settings, _RECORD))
+        if (version := record.get("format", 1)) > RECORD_FORMAT:
+            raise CollectiveError(
+                f"the engine's refit record has format {version}, but this trt_collectives reads up to "
+                f"{RECORD_FORMAT}; upgrade it"
+            )
         options = Options(**(record["options"] | {"verify": False, "connect": False}))
         replay = Compilation(options, record["emitter"], settings)
-        replay._agreed = record["agreed"]
+        replay._agreed, replay._replayed_format = record["agreed"], version
         return replay
 
     def lower(self, module: fx.GraphModule, stock_lowering: Lowering) -> fx.GraphModule:
@@ -90,6 +99,8 @@ class Compilation:
                 meeting = stack.enter_context(verification.meet_for(as_issued, self._options.timeout, "compile"))
                 context.target = self._agree_with_peers(meeting, as_issued, context.target)
             elif self._agreed is not None:
+                if self._replayed_format == 1:
+                    self._agreed = _from_format_1(self._agreed, as_issued)
                 context.target = dataclasses.replace(context.target, agree=self._recall)
             trt_settings.refuse_unsafe(settings)
 
@@ -108,8 +119,9 @@ class Compilation:
         if settings.require_full_compilation and not self._may_be_alone:
             self._require_one_engine(module, context.target)
         pipeline.recompile(module)
-        record = {"options": to_plain(self._options), "emitter": self._emitter, "agreed": self._agreed}
-        setattr(settings, _RECORD, json.dumps(record))
+        if self._replayed_format is None:
+            record = {"options": to_plain(self._options), "emitter": self._emitter, "agreed": self._agreed}
+            setattr(settings, _RECORD, json.dumps(record | {"format": RECORD_FORMAT}))
         return module
 
     def build(self, stock_build: Callable[[], fx.GraphModule]) -> fx.GraphModule:
@@ -131,6 +143,7 @@ class Compilation:
             world_size=dist.get_world_size() if dist.is_initialized() else None,
             converts=lambda node: bool(support.is_node_supported({}, node)),
             nccl_version=nccl_version() if self._emitter == "plugin" else None,
+            buckets_only_in_a_row=self._replayed_format == 1,
         )
 
     def _agree_with_peers(self, meeting: Rendezvous, as_issued: Schedule, target: Target) -> Target:
@@ -149,12 +162,18 @@ class Compilation:
     def _exchange(self, meeting: Rendezvous, step: str, proposals: Proposals) -> Proposals:
         assert self._agreed is not None
         accepted = verification.agree(meeting, step, proposals)
-        self._agreed[step] = [[ranks, sorted(keys)] for ranks, keys in accepted.items()]
+        exchange = [[ranks, sorted(keys)] for ranks, keys in accepted.items()]
+        self._agreed.setdefault(_pass_of(step), []).append(exchange)
         return accepted
 
     def _recall(self, step: str, proposals: Proposals) -> Proposals:
         assert self._agreed is not None
-        return {tuple(ranks): set(map(tuple, keys)) for ranks, keys in self._agreed.get(step, ())}
+        exchanges = self._agreed.get(_pass_of(step))
+        exchange = exchanges.pop(0) if exchanges else []
+        if isinstance(exchange, Counter):
+            # Format 1 tells only how many were accepted, which settles it if that is all or none.
+            return {ranks: keys for ranks, keys in proposals.items() if exchange[ranks] >= len(keys)}
+        return {tuple(ranks): set(map(tuple, keys)) for ranks, keys in exchange}
 
     def _connect(self) -> int | None:
         schedule, timeout = self._schedule, self._options.timeout
@@ -189,6 +208,25 @@ class Compilation:
                 "%s at %s stays in PyTorch%s: %s", kind, source, f" {count} times" if count > 1 else "", reason
             )
         logger.info("%s", self._schedule.summary())
+
+
+def _pass_of(step: str) -> str:
+    """Without its position in the pipeline, which a new pass would shift."""
+    return step.partition("-")[2]
+
+
+def _from_format_1(agreed: dict[str, list[Any]], as_issued: Schedule) -> dict[str, list[Any]]:
+    """It kept only each pass's last exchange, and so lost which scatter and gather pairs were merged.
+
+    Their number is that of the calls which the rest of the record does not account for.
+    """
+    last = {_pass_of(step): exchange for step, exchange in agreed.items()}
+    pairs = Counter(collective.ranks for collective in as_issued.collectives)
+    for ranks, keys in [*last.get("merge_reductions", ()), *last.get("bucket", ())]:
+        pairs[tuple(ranks)] -= sum(len(turns) - 1 for turns in keys)
+    for ranks, keys in last["place"]:
+        pairs[tuple(ranks)] -= max((turn + 1 for [turn] in keys), default=0)
+    return {name: [pairs, exchange] if name == "merge_reductions" else [exchange] for name, exchange in last.items()}
 
 
 def _assigned(schedule: Schedule) -> dict[Ranks, Ranks]:

@@ -1,19 +1,25 @@
-"""Sends small independent collectives that follow each other as one call.
+"""Sends small independent collectives of one signature as one call, in the place of the last.
 
 Before::
 
-    [a] = trt_collectives.all_reduce([x], ...)
+    [a] = trt_collectives.all_reduce([x], "sum", ...)
     c = relu(a)
-    [b] = trt_collectives.all_reduce([y], ...)
+    [m] = trt_collectives.all_reduce([z], "max", ...)
+    [b] = trt_collectives.all_reduce([y], "sum", ...)
 
 After::
 
-    [a, b] = trt_collectives.all_reduce([x, y], ...)
+    [m] = trt_collectives.all_reduce([z], "max", ...)
+    [a, b] = trt_collectives.all_reduce([x, y], "sum", ...)
     c = relu(a)
+
+No other collective moves, and every rank of the group drops the same earlier calls. So each rank's new order is its
+old one with some calls left out, and groups that could not deadlock before cannot now.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -23,6 +29,10 @@ from trt_collectives.passes.context import Context
 from trt_collectives.passes.editor import Editor
 from trt_collectives.passes.sites import Site, holds_collectives, is_site
 
+# In node.meta: a later collective needed this one's results, which closed its bucket. That collective may since have
+# moved down into a bucket of its own, so without the mark a second run would form other buckets than the first.
+_CLOSES_BUCKET = "trt_collectives.closes_bucket"
+
 
 @dataclass
 class _Bucket:
@@ -31,7 +41,12 @@ class _Bucket:
     # The members, and the nodes so far that need their results.
     dependents: set[fx.Node] = field(default_factory=set)
 
-    def needs(self, node: fx.Node) -> bool:
+    def add(self, site: Site, size: int) -> None:
+        self.members.append(site)
+        self.size += size
+        self.dependents.add(site.node)
+
+    def is_needed_by(self, node: fx.Node) -> bool:
         return any(source in self.dependents for source in node.all_input_nodes)
 
 
@@ -46,39 +61,47 @@ def bucket(module: fx.GraphModule, context: Context) -> None:
         context.changed("buckets formed")
 
 
-def _signature(site: Site) -> object:
-    return site.call, {(tensor.dtype, tensor.device) for tensor in site.tensors() or ()}
+def _signature(site: Site) -> Hashable:
+    return site.call, frozenset((tensor.dtype, tensor.device) for tensor in site.tensors() or ())
 
 
 def _plan(graph: fx.Graph, context: Context) -> list[_Bucket]:
     limit = context.options.bucket_bytes
-    buckets = [_Bucket()]
+    buckets: list[_Bucket] = []
+    open_buckets: dict[Hashable, _Bucket] = {}
     for node in graph.nodes:
-        current = buckets[-1]
+        needed = {signature: found for signature, found in open_buckets.items() if found.is_needed_by(node)}
         if not is_site(node):
             # What needs a result moves down with it, which an op with effects must not.
-            if holds_collectives(node) or (node.is_impure() and not _is_check(node) and current.dependents):
-                buckets.append(_Bucket())
-            elif current.needs(node):
-                current.dependents.add(node)
+            if holds_collectives(node) or (node.is_impure() and not _is_check(node)):
+                open_buckets.clear()
+            for found in needed.values():
+                found.dependents.add(node)
             continue
 
+        for closed in needed:
+            open_buckets.pop(closed).members[-1].node.meta[_CLOSES_BUCKET] = True
         site = Site.of(node)
         _, size = site.byte_bounds()
         if not site.call.kind.uniform or site.call.phase != "whole" or size is None or size > limit:
-            buckets.append(_Bucket())
+            if context.target.buckets_only_in_a_row:
+                open_buckets.clear()
             continue
-        if current.members and _signature(site) == _signature(current.members[0]):
-            if current.needs(node):
-                context.skip(node, "it needs the result of the collective before it")
-            elif current.size + size > limit:
-                context.skip(node, "the bucket is full")
-            else:
-                current.members.append(site)
-                current.dependents.add(node)
-                current.size += size
-                continue
-        buckets.append(_Bucket([site], size, {node}))
+
+        signature = _signature(site)
+        current = open_buckets.pop(signature, None)
+        if signature in needed:
+            context.skip(node, "it needs the result of the collective before it")
+        elif current is not None and current.size + size > limit:
+            context.skip(node, "the bucket is full")
+            current = None
+        if current is None:
+            buckets.append(current := _Bucket())
+        current.add(site, size)
+        if context.target.buckets_only_in_a_row:
+            open_buckets.clear()
+        if _CLOSES_BUCKET not in node.meta:
+            open_buckets[signature] = current
     return buckets
 
 
@@ -91,6 +114,8 @@ def _coalesce(members: list[Site]) -> None:
     old_results = [result for site in members for result in editor.results(site)]
     following = last.next
     new_results = Editor(following, first).collective(members[0].call, [x for site in members for x in site.inputs])
+    if _CLOSES_BUCKET in last.meta:
+        graphs.operand(new_results[0]).meta[_CLOSES_BUCKET] = True
 
     waiting, node = set(old_results), first.next
     while node is not last:

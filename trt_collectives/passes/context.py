@@ -35,6 +35,8 @@ class Target:
     has_windows: Callable[[Ranks], bool] = lambda _: True
     # Given a pass's name and this rank's proposals, returns those that all members made.
     agree: Callable[[str, Proposals], Proposals] | None = None
+    # An earlier rule, which refit needs for an engine that was compiled under it: any other collective ends a bucket.
+    buckets_only_in_a_row: bool = False
 
 
 @dataclass

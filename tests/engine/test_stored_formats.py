@@ -1,0 +1,181 @@
+"""What the first release stored still gives the results of eager PyTorch. See tests/fixtures/README.md."""
+
+import functools
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+import trt_collectives
+from tests.fixtures import models_v1 as models
+from tests.support import gpu_double
+from tests.support.compiler import HAS_GPU, engines_of
+from tests.support.fixtures import stored_module, stored_program, stored_refit
+from tests.support.programs import assert_like_eager, assert_same, group_of, rank
+from trt_collectives import CollectiveError
+from trt_collectives.engine import upstream
+from trt_collectives.engine.compilation import RECORD_FORMAT
+from trt_collectives.runtime.error_check import ErrorCheck
+
+pytestmark = pytest.mark.ranks(2)
+PROGRAMS = {
+    "exported": models.each_kind,
+    "lowered": models.each_kind,
+    "overlapped": models.each_kind_beside_compute,
+    "windows": models.sum_and_gather,
+    "symmetric_bucket": models.each_kind,
+    "compiled_outside": models.only_a_sum,
+}
+
+
+@pytest.fixture
+def x():
+    """The files hold tensors of the CPU."""
+    group_of(1, 0)
+    with torch.device("cpu"):
+        yield models.values(4, 4, seed=2)
+
+
+def assert_runs_before_and_after_connecting(module, model, x):
+    """That is, in torch.distributed and then in the core."""
+    assert_like_eager(module, model, x)
+    trt_collectives.connect(module)
+    trt_collectives.verify(module)
+    assert_like_eager(module, model, x)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_saved_program_runs(name, x):
+    assert_runs_before_and_after_connecting(stored_program(name, rank()).module(), PROGRAMS[name](), x)
+
+
+@pytest.mark.parametrize("name", ["exported", "overlapped", "symmetric_bucket"])
+def test_a_saved_program_is_lowered_again(name, x):
+    assert_like_eager(trt_collectives.lower(stored_program(name, rank())), PROGRAMS[name](), x)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="its weights are on the CPU")
+def test_a_saved_export_compiles(plugin, x):
+    compiled = plugin.compile(stored_program("exported", rank()).module(), [x])
+    plugin.compare(compiled, models.each_kind(), x, orders=1)
+
+
+def test_a_saved_compiled_module_explains_and_checks_its_sizes(x):
+    program = stored_program("compiled_outside", rank())
+    [collective] = trt_collectives.explain(program).collectives
+    assert collective.placement == "pytorch" and "torch_executed_ops" in collective.placement_reason
+    assert_like_eager(program.module(), models.only_a_sum(), x.repeat(2, 1))
+    with pytest.raises(CollectiveError, match="dimension 0 can be at most 8"):
+        program.graph_module(x.repeat(3, 1))
+
+
+def test_a_pickled_module_runs(x):
+    module = stored_module("lowered_module", rank())
+    assert_runs_before_and_after_connecting(module, models.each_kind_beside_compute(), x)
+
+
+def test_a_pickled_connected_module_runs_unconnected(x):
+    module = stored_module("connected_module", rank())
+    assert any(isinstance(value, ErrorCheck) for value in vars(module).values())
+    assert_like_eager(module, models.sum_and_gather(), x)
+
+
+@pytest.mark.xfail(not HAS_GPU, strict=True, raises=RuntimeError, reason="unpickling keeps the check but not its hooks")
+def test_a_pickled_connected_module_gets_new_buffers(x):
+    module = stored_module("connected_module", rank())
+    before = None if HAS_GPU else gpu_double.get("window_collectives")
+    assert_runs_before_and_after_connecting(module, models.sum_and_gather(), x)
+    assert HAS_GPU or gpu_double.get("window_collectives") > before
+
+
+def test_the_pickled_code_of_rooted_collectives_runs(x):
+    """Without the tracing by which torch rebuilds a graph from the code."""
+    with mock.patch("torch.fx.graph_module._deserialize_graph_module", lambda code, _: functools.partial(code, None)):
+        forward = stored_module("rooted_module", rank())
+    assert_like_eager(forward, models.rooted, x)
+
+
+@pytest.mark.xfail(strict=True, raises=torch.fx.proxy.TraceError, reason="unpickling traces into run_in_c10d")
+def test_a_pickled_module_with_rooted_collectives_runs(x):
+    assert_like_eager(stored_module("rooted_module", rank()), models.rooted, x)
+
+
+def settings_with(record):
+    from torch_tensorrt.dynamo import CompilationSettings
+
+    settings = CompilationSettings()
+    settings.trt_collectives_record = record
+    return settings
+
+
+def lowered_for_refit(model, x, settings):
+    """What refit does before it needs an engine."""
+    from torch_tensorrt.dynamo.lowering import get_decompositions
+
+    program = upstream.REFIT_PRE_LOWERING.get()(trt_collectives.export(model, (x,)), settings)
+    return upstream.REFIT_POST_LOWERING.get()(program.run_decompositions(get_decompositions()).module(), settings)
+
+
+@pytest.mark.parametrize("name", models.REFITS)
+def test_a_refit_record_gives_the_graph_that_was_compiled(plugin, name):
+    trt_collectives.enable(**plugin.options)
+    record, compiled_graph = stored_refit(name, rank())
+    model, x = models.refit_model(name, seed=3), models.values(4, 4)
+    settings = settings_with(record)
+    lowered = lowered_for_refit(model, x, settings)
+    assert models.outline(lowered) == compiled_graph
+    # The next refit reads it again.
+    assert settings.trt_collectives_record == record
+    *results, _token = lowered(x)
+    assert_same(results, model(x))
+
+
+@pytest.mark.parametrize("name", ["alternating_unverified", "merges_verified", "symmetric_verified"])
+def test_a_new_refit_record_gives_the_graph_that_was_compiled(plugin, name):
+    import torch_tensorrt
+
+    def keep_outline(stock, module, settings):
+        outlines.append(models.outline(lowered := stock(module, settings)))
+        return lowered
+
+    outlines, model, x = [], models.refit_model(name, seed=1), models.values(4, 4)
+    trt_collectives.enable(**plugin.options, **models.REFITS[name][1])
+    with upstream.POST_LOWERING.wrapped(keep_outline):
+        [engine] = engines_of(torch_tensorrt.compile(model, ir="dynamo", inputs=[x]))
+    assert json.loads(engine.settings.trt_collectives_record)["format"] == RECORD_FORMAT
+    assert [models.outline(lowered_for_refit(model, x, engine.settings))] == outlines
+
+
+def test_a_newer_refit_record_is_refused(plugin):
+    trt_collectives.enable(**plugin.options)
+    settings = settings_with(json.dumps({"format": RECORD_FORMAT + 1}))
+    with pytest.raises(CollectiveError, match=f"has format {RECORD_FORMAT + 1}, but .* reads up to {RECORD_FORMAT};"):
+        lowered_for_refit(models.only_a_sum(), models.values(4, 4), settings)
+
+
+def test_a_saved_engine_opens_and_explains_and_its_record_replays():
+    """The engine itself needs a GPU and TensorRT-RTX, so it is left serialized."""
+    from torch_tensorrt.dynamo.runtime import _TRTEngine
+
+    def left_serialized(info):
+        engine = _TRTEngine.TRTEngine.__new__(_TRTEngine.TRTEngine)
+        engine.cudagraph, engine.settings = (
+            None,
+            engine.decode_metadata(info[_TRTEngine.SERIALIZED_METADATA_IDX])["settings"],
+        )
+        return engine
+
+    trt_collectives.enable()
+    with mock.patch.object(_TRTEngine, "_reconstruct_trt_engine", left_serialized):
+        program = stored_program("compiled_engine", 0)
+    collectives = trt_collectives.explain(program).collectives
+    assert [(c.kind, len(c.shapes), c.placement) for c in collectives] == [
+        ("all_reduce", 2, "native"),
+        ("all_reduce", 1, "native"),
+    ]
+    [engine] = program.constants.values()
+    model, x = models.refit_model("symmetric_verified", seed=3), models.values(4, 4)
+    lowered = lowered_for_refit(model, x, engine.settings)
+    assert lowered.code.count("all_reduce.default(") == 2
+    assert_same(list(lowered(x)[:-1]), model(x))
