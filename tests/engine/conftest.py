@@ -15,8 +15,10 @@ def engines():
 
 def uses_a_window_if_it_can(collective):
     sums_floats = collective.reduction == "sum" and "float" in collective.dtypes[0]
+    # Several tensors share a window only on the copy engines, which take no all-reduce.
+    fits_a_window = sums_floats and (len(collective.dtypes) == 1 or collective.kind == "reduce_scatter")
     # Real GPUs may have no symmetric memory.
-    can = not HAS_GPU and (collective.kind == "all_gather" or sums_floats)
+    can = not HAS_GPU and (collective.kind == "all_gather" or fits_a_window)
     return collective.strategy != "direct" or not can
 
 

@@ -155,3 +155,11 @@ def test_a_symbolic_size_is_judged_by_its_bounds(world, bounds, strategy, rows):
 def test_small_sums_go_through_a_window(world, function, x, strategy):
     assert [call.strategy for call in scheduled(function, x, symmetric=True)[0]] == [strategy]
     assert [call.strategy for call in scheduled(function, x)[0]] == ["direct"]
+
+
+@pytest.mark.parametrize("collective", [all_reduce, reduce_scatter])
+def test_a_bucket_gets_no_window(world, collective):
+    module = trace(lambda x: all_reduce(collective(x) * collective(x + 1)), big(8))
+    bucket, single = trt_collectives.explain(module, backend="plugin", symmetric=True).collectives
+    assert (len(bucket.shapes), bucket.strategy, bucket.slot, single.strategy) == (2, "direct", -1, "symmetric")
+    assert "several tensors, and NCCL gives no symmetric kernels" in bucket.strategy_reason

@@ -144,6 +144,7 @@ class Compilation:
             converts=lambda node: bool(support.is_node_supported({}, node)),
             nccl_version=nccl_version() if self._emitter == "plugin" else None,
             buckets_only_in_a_row=self._replayed_format == 1,
+            windows_for_buckets=self._replayed_format == 1,
         )
 
     def _agree_with_peers(self, meeting: Rendezvous, as_issued: Schedule, target: Target) -> Target:

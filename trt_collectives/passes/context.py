@@ -37,6 +37,8 @@ class Target:
     agree: Callable[[str, Proposals], Proposals] | None = None
     # An earlier rule, which refit needs for an engine that was compiled under it: any other collective ends a bucket.
     buckets_only_in_a_row: bool = False
+    # Likewise: a bucket may go through a symmetric window.
+    windows_for_buckets: bool = False
 
 
 @dataclass

@@ -31,6 +31,8 @@ def _obstacle(site: Site, context: Context) -> str | None:
         return reason
     if site.call.reduction != "sum" or any(tensor.dtype not in SUMMABLE_DTYPES for tensor in site.tensors() or ()):
         return "only sums of float32, float16 and bfloat16 have symmetric kernels"
+    if len(site.inputs) > 1 and not context.target.windows_for_buckets:
+        return "it has several tensors, and NCCL gives no symmetric kernels to grouped calls"
     if site.call.phase != "whole":
         return "compute already hides it"
     if site.byte_bounds()[0] > context.options.symmetric_max_bytes:
