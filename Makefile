@@ -16,7 +16,7 @@ TEST_RANKS ?= 2,3,4
 TEST_WORKERS ?= $(if $(HAS_GPU),0,2)
 MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe --bind-to none --allow-run-as-root
 BIN = .venv/bin
-CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-local test-mpi test-gpu open-questions lint bench wheel test-wheel build build-tests clean
 

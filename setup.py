@@ -12,11 +12,13 @@ class BuildWithCMake(build_ext):
     def run(self) -> None:
         package = Path(self.get_ext_fullpath("trt_collectives._native")).parent.resolve()
         sources = Path(__file__).parent.resolve() / "csrc"
+        # An editable install would build in a temporary folder, and `make` would then compile the kernels again.
+        build = str(sources.parent / "build" / "product") if self.editable_mode or self.inplace else self.build_temp
         configure = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"]
         configure += os.environ.get("CMAKE_ARGS", "").split()
-        self.spawn(["cmake", "-S", str(sources), "-B", self.build_temp, *configure])
-        self.spawn(["cmake", "--build", self.build_temp])
-        self.spawn(["cmake", "--install", self.build_temp, "--prefix", str(package)])
+        self.spawn(["cmake", "-S", str(sources), "-B", build, *configure])
+        self.spawn(["cmake", "--build", build])
+        self.spawn(["cmake", "--install", build, "--prefix", str(package)])
 
 
 setup(

@@ -2,9 +2,10 @@ cmake_minimum_required(VERSION 3.24)
 project(trt_collectives LANGUAGES CXX)
 
 option(TRT_COLLECTIVES_PYTHON "Build the Python module" ON)
-set(TRT_COLLECTIVES_ARCHITECTURES 80 90 100 120 CACHE STRING "Compute capabilities to build the kernel for")
+set(TRT_COLLECTIVES_ARCHITECTURES 80 90 100 120 CACHE STRING "Compute capabilities to build the kernels for")
 
 include(dependencies.cmake)
+include(nvcc.cmake)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -25,7 +26,8 @@ add_library(trt_collectives_sources INTERFACE)
 target_link_libraries(trt_collectives_sources INTERFACE trt_collectives_headers Threads::Threads)
 target_sources(trt_collectives_sources INTERFACE
   core/c_interface.cpp core/call.cpp core/collective.cpp core/communicator.cpp core/connections.cpp
-  core/error.cpp core/launcher.cpp core/staging.cpp core/timeline.cpp core/watchdog.cpp)
+  core/epilogue.cpp core/error.cpp core/launcher.cpp core/peer_memory.cpp core/staging.cpp core/timeline.cpp
+  core/watchdog.cpp core/windows.cpp kernels/binding.cpp kernels/geometry.cpp kernels/size_rule.cpp)
 if(TENSORRT_INCLUDE_DIR)
   target_include_directories(trt_collectives_headers SYSTEM INTERFACE ${TENSORRT_INCLUDE_DIR})
   target_sources(trt_collectives_sources INTERFACE plugins/creator.cpp plugins/fields.cpp plugins/plugin.cpp)
@@ -33,23 +35,11 @@ else()
   target_sources(trt_collectives_sources INTERFACE plugins/absent.cpp)
 endif()
 
-# nvcc is called directly because CMake's CUDA support does not accept the layout of the PyPI packages.
-foreach(architecture IN LISTS TRT_COLLECTIVES_ARCHITECTURES)
-  list(APPEND gencode -gencode=arch=compute_${architecture},code=sm_${architecture})
-  set(newest ${architecture})
-endforeach()
-add_custom_command(
-  OUTPUT sum_pieces.o
-  COMMAND ${NVCC} -c ${CMAKE_CURRENT_SOURCE_DIR}/core/sum_pieces.cu -o sum_pieces.o -MD -MF sum_pieces.d
-          -ccbin ${CMAKE_CXX_COMPILER} -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden
-          $<$<BOOL:${CMAKE_COMPILE_WARNING_AS_ERROR}>:-Werror=all-warnings>
-          ${gencode} -gencode=arch=compute_${newest},code=compute_${newest}
-          -I${CMAKE_CURRENT_SOURCE_DIR} -isystem ${NCCL_INCLUDE_DIR}
-  DEPENDS core/sum_pieces.cu
-  DEPFILE sum_pieces.d
-  COMMAND_EXPAND_LISTS VERBATIM)
-
-add_library(trt_collectives SHARED ${CMAKE_CURRENT_BINARY_DIR}/sum_pieces.o)
+set(kernels kernels/all_reduce.cu kernels/epilogue.cu kernels/peer_pointers.cu kernels/sum_pieces.cu)
+list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+add_library(trt_collectives SHARED)
+set_target_properties(trt_collectives PROPERTIES KERNEL_SOURCES "${kernels}")
+target_cuda_sources(trt_collectives ${kernels})
 target_link_libraries(trt_collectives PUBLIC trt_collectives_headers PRIVATE trt_collectives_sources trt_collectives_gpu)
 # TensorRT unloads a plugin library with its registry, but the watchdog's thread may still run.
 target_link_options(trt_collectives PRIVATE LINKER:--no-undefined LINKER:-z,nodelete)

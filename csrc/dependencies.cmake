@@ -16,7 +16,8 @@ find_program(NVCC nvcc HINTS ${cuda_roots} PATH_SUFFIXES bin NO_CACHE REQUIRED)
 cmake_path(GET NVCC PARENT_PATH nvcc_dir)
 list(PREPEND cuda_roots ${nvcc_dir}/..)
 find_path(CUDA_INCLUDE_DIR crt/host_defines.h HINTS ${cuda_roots} PATH_SUFFIXES include NO_CACHE REQUIRED)
-find_library(CUDART_LIBRARY libcudart.so.13 HINTS ${cuda_roots} PATH_SUFFIXES lib lib64 NO_CACHE REQUIRED)
+find_library(CUDART_LIBRARY NAMES libcudart.so.13 libcudart.so.12 NAMES_PER_DIR HINTS ${cuda_roots}
+             PATH_SUFFIXES lib lib64 NO_CACHE REQUIRED)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_roots} PATH_SUFFIXES include NO_CACHE REQUIRED)
 find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${nccl_roots} PATH_SUFFIXES lib NO_CACHE REQUIRED)
 

@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "core/connections.h"
+#include "core/windows.h"
 #include "include/trt_collectives.h"
 
 namespace {
@@ -46,6 +46,17 @@ int32_t trtCollectivesReserve(const size_t* slotBytes, int32_t slotCount, int64_
     if (!reservation || (slotCount > 0 && !slotBytes)) trtc::fail("reserving needs sizes and a place for the result");
     *reservation = trtc::new_reservation();
     for (int32_t slot = 0; slot < slotCount; ++slot) trtc::allocate_slot(*reservation, slot, slotBytes[slot], nullptr);
+  });
+}
+
+int32_t trtCollectivesConnectWindow(int64_t reservation, int32_t slot, size_t bytes, const char* strategy,
+                                    const int32_t* ranks, int32_t size, int32_t* isWindow) {
+  return status_of([&] {
+    if (!strategy || !ranks || size <= 0 || !isWindow) {
+      trtc::fail("a window needs a strategy, ranks and a place for the result");
+    }
+    *isWindow =
+        trtc::reserve_window(reservation, slot, bytes, {ranks, ranks + size}, trtc::parse<trtc::Strategy>(strategy));
   });
 }
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "core/error.h"
+#include "core/connections.h"
 
 namespace trtc {
 namespace {
@@ -47,6 +47,11 @@ void begin_call(ReservationId reservation) {
 
 std::optional<std::string> end_call() {
   if (!innermost) fail("no call has begun on this thread");
+  try {
+    if (Connections* connections = Connections::current()) connections->timeline.close_batch();
+  } catch (const Error& error) {
+    report_failure(error.what());
+  }
   std::optional<std::string> failure = std::move(innermost->failure);
   calls.pop_back();
   innermost = calls.empty() ? nullptr : &calls.back();

@@ -29,7 +29,7 @@ class Claim {
 TRTC_EXPORT void begin_call(ReservationId reservation);
 TRTC_EXPORT std::optional<std::string> end_call();
 
-// Changes with each begin_call.
+// Changes with each begin_call; 0 outside a call.
 uint64_t current_call() noexcept;
 ReservationId current_reservation() noexcept;
 bool current_call_failed() noexcept;

@@ -15,7 +15,9 @@ constexpr auto names(Kind) {
   return std::array{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"};
 }
 constexpr auto names(Reduction) { return std::array{"none", "sum", "avg", "min", "max", "product"}; }
-constexpr auto names(Strategy) { return std::array{"direct", "symmetric", "copy_engine"}; }
+constexpr auto names(Strategy) { return std::array{"direct", "symmetric", "copy_engine", "fused"}; }
+constexpr auto names(Route) { return std::array{"nccl", "window", "one_shot", "two_shot"}; }
+constexpr auto names(StepKind) { return std::array{"bias", "residual", "keep", "rms_norm", "layer_norm"}; }
 constexpr auto names(Phase) { return std::array{"whole", "start", "wait"}; }
 constexpr auto names(DType) {
   return std::array{"bool",    "int8",     "uint8",   "int32",   "uint32",        "int64",      "uint64",
@@ -61,6 +63,8 @@ Enum parse(std::string_view name) {
 TRTC_NAMED(Kind);
 TRTC_NAMED(Reduction);
 TRTC_NAMED(Strategy);
+TRTC_NAMED(Route);
+TRTC_NAMED(StepKind);
 TRTC_NAMED(Phase);
 TRTC_NAMED(DType);
 
@@ -113,8 +117,10 @@ void Collective::validate() const {
 
   const bool sums = reduction == Reduction::Sum;
   const bool copies = kind == Kind::AllGather || (kind == Kind::ReduceScatter && (sums || reduction == Reduction::Avg));
+  const bool can_fuse = kind == Kind::AllReduce && sums && phase == Phase::Whole;
+  if (!epilogue.empty() && !can_fuse) fail("only a whole all-reduce that sums takes an epilogue");
   if ((strategy == Strategy::Symmetric && (!sums || phase != Phase::Whole)) ||
-      (strategy == Strategy::CopyEngine && !copies)) {
+      (strategy == Strategy::CopyEngine && !copies) || (strategy == Strategy::Fused && !can_fuse)) {
     fail("strategy '", name_of(strategy), "' does not suit this ", name_of(kind));
   }
   const bool staged = phase != Phase::Whole || strategy != Strategy::Direct;

@@ -7,13 +7,16 @@
 #include <string_view>
 #include <vector>
 
+#include "core/epilogue.h"
 #include "core/export.h"
 
 namespace trtc {
 
 enum class Kind { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast };
 enum class Reduction { None, Sum, Avg, Min, Max, Product };
-enum class Strategy { Direct, Symmetric, CopyEngine };
+enum class Strategy { Direct, Symmetric, CopyEngine, Fused };
+// The way that one call really took. A strategy falls back to Nccl for want of a window, or by its size rule.
+enum class Route { Nccl, Window, OneShot, TwoShot };
 // A collective runs whole on the caller's stream, or as a start and a wait around a side stream.
 enum class Phase { Whole, Start, Wait };
 enum class DType {
@@ -45,13 +48,15 @@ using Ranks = std::vector<int32_t>;
 TRTC_EXPORT std::string describe(const Ranks& ranks);
 void validate_membership(const Ranks& ranks, int32_t position);
 
-// One tensor of a collective, contiguous. A 0-d tensor is one row of one element.
+// One tensor that travels, contiguous. A 0-d tensor is one row of one element.
 struct Operand {
   const void* input = nullptr;
   void* output = nullptr;
   DType dtype = DType::UInt8;
   int64_t rows = 0;
   int64_t row_elements = 0;
+  // The last dimension, along which an epilogue works. Rows above are along the first.
+  int64_t width = 1;
 
   size_t elements() const { return static_cast<size_t>(rows) * static_cast<size_t>(row_elements); }
   size_t row_bytes() const { return static_cast<size_t>(row_elements) * size_of(dtype); }
@@ -74,9 +79,16 @@ struct TRTC_EXPORT Collective {
   int64_t staging_bytes = 0;
   // Its index in the program, for messages; -1 if unknown.
   int32_t serial = -1;
+  // This rank's own business: its peers may have another, or none.
+  Epilogue epilogue = {};
 
   int32_t size() const { return static_cast<int32_t>(ranks.size()); }
   bool reduces() const { return kind == Kind::AllReduce || kind == Kind::ReduceScatter; }
+
+  // The result rule. A start has no results. Any other call has one for each tensor that travels, and then one for each
+  // value that its epilogue keeps. A result has the type and shape of its source, apart from output_rows.
+  size_t result_count(size_t tensors) const { return phase == Phase::Start ? 0 : tensors + epilogue.kept_count(); }
+  static size_t source_of(size_t result, size_t tensors) { return result < tensors ? result : 0; }
   int64_t output_rows(int64_t input_rows) const;
   size_t output_bytes(const Operand& operand) const {
     return static_cast<size_t>(output_rows(operand.rows)) * operand.row_bytes();

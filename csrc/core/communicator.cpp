@@ -1,5 +1,7 @@
 #include "core/communicator.h"
 
+#include <nccl_device/core.h>
+
 #include <array>
 #include <thread>
 #include <utility>
@@ -33,8 +35,8 @@ ncclRedOp_t nccl_reduction(Reduction reduction, DType dtype) {
 
 }  // namespace
 
-Communicator::Communicator(const Ranks& ranks, int32_t position, const ncclUniqueId& id)
-    : ranks_(ranks), position_(position) {
+Communicator::Communicator(const Ranks& ranks, int32_t position, const ncclUniqueId& id, uint16_t number)
+    : ranks_(ranks), position_(position), number_(number) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 1;
   // Fixed at creation, and later models share this communicator. It affects only gathers and
@@ -141,11 +143,21 @@ void Communicator::exchange(const Collective& collective, const Operand& operand
   }
 }
 
-ncclWindow_t Communicator::register_window(void* memory, size_t bytes) {
+bool Communicator::register_window(void* memory, size_t bytes, ncclWindow_t& window) {
   const std::lock_guard lock(inside_nccl_);
-  ncclWindow_t window = nullptr;
   TRTC_NCCL(ncclCommWindowRegister, handle_, memory, bytes, &window, NCCL_WIN_COLL_SYMMETRIC);
-  return window;
+  // A non-blocking communicator reports success at once, and writes the handle later.
+  settle(poll(), "ncclCommWindowRegister");
+  if (!window) return false;
+  // A real window is a structure in device memory. Without symmetric memory, NCCL 2.28 gives a handle on the host.
+  cudaPointerAttributes attributes{};
+  TRTC_CHECK(cudaPointerGetAttributes, &attributes, window);
+  return attributes.type == cudaMemoryTypeDevice;
+}
+
+bool Communicator::can_address_all_peers() const {
+  const std::lock_guard lock(inside_nccl_);
+  return ncclTeamLsa(handle_).nRanks == static_cast<int>(ranks_.size());
 }
 
 void Communicator::deregister_window(ncclWindow_t window) noexcept {

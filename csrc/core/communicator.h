@@ -12,21 +12,25 @@ namespace trtc {
 
 class Communicator {
  public:
-  // Collective over `ranks`, on the current device.
-  Communicator(const Ranks& ranks, int32_t position, const ncclUniqueId& id);
+  // Collective over `ranks`, on the current device. `number` tells it from the process's other communicators.
+  Communicator(const Ranks& ranks, int32_t position, const ncclUniqueId& id, uint16_t number);
   ~Communicator() { close(); }
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
   const Ranks& ranks() const { return ranks_; }
   int32_t position() const { return position_; }
+  uint16_t number() const { return number_; }
 
   // Puts all operands on the stream as one NCCL call.
   void issue(const Collective& collective, const Operand* operands, size_t count, cudaStream_t stream);
 
-  // Collective. Null where NCCL has no symmetric memory for these ranks.
-  ncclWindow_t register_window(void* memory, size_t bytes);
+  // Collective. False where NCCL has no symmetric memory for these ranks. Any handle that it leaves in `window` must be
+  // deregistered, whatever the answer.
+  bool register_window(void* memory, size_t bytes, ncclWindow_t& window);
   void deregister_window(ncclWindow_t window) noexcept;
+  // Whether a kernel can load from and store to the windows of all ranks. A group across hosts has windows too.
+  bool can_address_all_peers() const;
 
   // Any thread may ask. While another is inside NCCL, the answer is "in progress".
   ncclResult_t asynchronous_error() const noexcept;
@@ -47,6 +51,7 @@ class Communicator {
 
   Ranks ranks_;
   int32_t position_;
+  uint16_t number_;
   ncclComm_t handle_ = nullptr;
   // Polling a non-blocking communicator finishes its pending call, which two threads must not do at once.
   mutable std::mutex inside_nccl_;

@@ -95,7 +95,8 @@ void connect(const Ranks& ranks, int32_t position, const ncclUniqueId& id, std::
     fail(describe(ranks), " is already connected at position ", known->second->position());
   }
   const Watchdog::Blocking timed(all.watchdog, {"connect", &ranks});
-  auto communicator = std::make_unique<Communicator>(ranks, position, id);
+  const auto number = static_cast<uint16_t>(all.communicators.size());
+  auto communicator = std::make_unique<Communicator>(ranks, position, id, number);
   all.watchdog.poll_errors_of(*(all.communicators[ranks] = std::move(communicator)));
 }
 
@@ -161,6 +162,17 @@ bool register_window(ReservationId reservation, int32_t slot) {
   Connections& all = open_connections();
   const Watchdog::Blocking timed(all.watchdog, {"the registration of a window"});
   return all.slot(reservation, slot).register_window();
+}
+
+bool open_mailboxes(ReservationId reservation, int32_t slot) {
+  const Claim claim;
+  Connections& all = open_connections();
+  return all.slot(reservation, slot).open_mailboxes(all.watchdog.alarm());
+}
+
+uint64_t launches_on(Route route) {
+  const Claim claim;
+  return connections ? connections->launches_by_route[static_cast<size_t>(route)] : 0;
 }
 
 }  // namespace trtc

@@ -1,6 +1,7 @@
 // The process's table of communicators, and the buffers that go with them.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <map>
 #include <memory>
@@ -28,6 +29,12 @@ TRTC_EXPORT ReservationId new_reservation();
 TRTC_EXPORT void allocate_slot(ReservationId reservation, int32_t slot, size_t bytes, const Ranks* window_of);
 // Collective. False where the group has no symmetric memory.
 TRTC_EXPORT bool register_window(ReservationId reservation, int32_t slot);
+// Makes a window the mailboxes of the fused all-reduce; false where that kernel cannot serve the group. The ranks must
+// then meet before any of them launches, and unless all have succeeded, all must allocate the slot anew.
+TRTC_EXPORT bool open_mailboxes(ReservationId reservation, int32_t slot);
+
+// How many collectives have been launched or captured on this route since the process connected.
+TRTC_EXPORT uint64_t launches_on(Route route);
 
 // Exists from the first connect until disconnect. Every member needs a Claim.
 class Connections {
@@ -46,6 +53,7 @@ class Connections {
   std::map<Ranks, std::unique_ptr<Communicator>> communicators;
   std::map<Ranks, Communicator*> assigned;
   std::map<ReservationId, Reservation> reservations;
+  std::array<uint64_t, 4> launches_by_route{};
 };
 
 }  // namespace trtc

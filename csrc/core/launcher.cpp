@@ -1,7 +1,10 @@
 #include "core/launcher.h"
 
+#include <algorithm>
+
 #include "core/connections.h"
-#include "core/sum_pieces.h"
+#include "kernels/all_reduce.h"
+#include "kernels/sum_pieces.h"
 
 namespace trtc {
 namespace {
@@ -29,9 +32,14 @@ Launcher::Launcher(Collective collective, size_t operand_count)
     : collective_(std::move(collective)),
       through_window_(collective_),
       operands_(operand_count),
-      staged_(operand_count) {
+      staged_(operand_count),
+      extras_(collective_.epilogue.extra_count()),
+      kept_(collective_.epilogue.kept_count()) {
   collective_.validate();
   if (operand_count == 0) fail("a collective needs at least one tensor");
+  if (operand_count > 1 && (collective_.strategy == Strategy::Fused || !collective_.epilogue.empty())) {
+    fail("a fused all-reduce takes one tensor, not ", operand_count);
+  }
   if (collective_.strategy == Strategy::CopyEngine && collective_.reduces()) through_window_.kind = Kind::AllToAll;
 }
 
@@ -39,7 +47,8 @@ void Launcher::launch(cudaStream_t stream) try {
   const Claim claim;
   Connections* connections = Connections::current();
   if (!connections) fail(kNotConnected);
-  run(*connections, checked_communicator(*connections), connections->timeline.lane_of(stream));
+  const Route route = run(*connections, checked_communicator(*connections), connections->timeline.lane_of(stream));
+  if (collective_.phase != Phase::Wait) ++connections->launches_by_route[static_cast<size_t>(route)];
 } catch (const Error& error) {
   spoil_capture(stream);
   fail(describe(Activity{name_of(collective_.kind), &collective_.ranks, collective_.serial}), ": ", error.what());
@@ -59,18 +68,73 @@ Communicator& Launcher::checked_communicator(const Connections& connections) con
   return *communicator;
 }
 
-void Launcher::run(Connections& connections, Communicator& communicator, const Lane& lane) {
-  if (collective_.slot < 0) return issue(connections, communicator, collective_, operands_, lane, nullptr);
+template <typename Launch>
+void Launcher::issue(Connections& connections, Communicator& communicator, const Lane& lane, cudaEvent_t done,
+                     Launch launch) {
+  const Activity activity{name_of(collective_.kind), &communicator.ranks(), collective_.serial};
+  try {
+    connections.timeline.follow_last(lane);
+    {
+      const Watchdog::Blocking timed(connections.watchdog, activity);
+      launch();
+    }
+    connections.timeline.append(lane, activity, done);
+  } catch (const Error&) {
+    communicator.mark_broken();
+    throw;
+  }
+}
+
+Route Launcher::run(Connections& connections, Communicator& communicator, const Lane& lane) {
+  const bool is_fused = collective_.strategy == Strategy::Fused;
+  if (!is_fused && collective_.epilogue.empty()) return run_in_nccl(connections, communicator, lane);
+
+  BoundEpilogue epilogue = bind(collective_.epilogue, operands_[0], extras_.data(), kept_.data());
+  if (is_fused) {
+    if (const std::optional<Route> route = run_fused(connections, communicator, lane, epilogue)) return *route;
+  }
+  const Route route = run_in_nccl(connections, communicator, lane);
+  epilogue.input = epilogue.output;
+  if (epilogue.step_count > 0) apply_epilogue(epilogue, lane.stream);
+  return route;
+}
+
+// Whether there are mailboxes was agreed when connecting, and the size rule gets the same numbers on all ranks.
+std::optional<Route> Launcher::run_fused(Connections& connections, Communicator& communicator, const Lane& lane,
+                                         const BoundEpilogue& epilogue) {
+  const Slot& slot = connections.slot(current_reservation(), collective_.slot);
+  if (!slot.mailboxes() || !slot.is_window_of(communicator)) return std::nullopt;
+  const size_t room = std::min(static_cast<size_t>(collective_.staging_bytes), slot.bytes());
+  const std::optional<Algorithm> algorithm = algorithm_for(operands_[0].input_bytes(), collective_.size(), room);
+  if (!algorithm) return std::nullopt;
+
+  const FusedAllReduce call{
+      epilogue, *slot.mailboxes(), *algorithm, {collective_.serial, communicator.number(), 0, false}};
+  issue(connections, communicator, lane, nullptr, [&] { fused_all_reduce(call, lane.stream); });
+  return algorithm == Algorithm::OneShot ? Route::OneShot : Route::TwoShot;
+}
+
+Route Launcher::run_in_nccl(Connections& connections, Communicator& communicator, const Lane& lane) {
+  const auto send = [&](const Collective& on_wire, const std::vector<Operand>& operands, Lane on, cudaEvent_t done) {
+    issue(connections, communicator, on, done,
+          [&] { communicator.issue(on_wire, operands.data(), operands.size(), on.stream); });
+  };
+  const auto directly = [&] {
+    send(collective_, operands_, lane, nullptr);
+    return Route::Nccl;
+  };
+  // NCCL never gives its low-latency kernels to the calls of a group, so a bucket would be copied for nothing.
+  const bool is_symmetric_bucket = collective_.strategy == Strategy::Symmetric && operands_.size() > 1;
+  if (collective_.slot < 0 || collective_.strategy == Strategy::Fused || is_symmetric_bucket) return directly();
 
   Slot& slot = connections.slot(current_reservation(), collective_.slot);
+  if (slot.mailboxes()) fail("staging buffer ", collective_.slot, " was reserved for the strategy 'fused'");
   // Whether a slot is a window was agreed when connecting, and sizes are the same on all ranks.
   const bool windowed = collective_.strategy != Strategy::Direct && slot.is_window_of(communicator);
   const Collective& on_wire = windowed ? through_window_ : collective_;
   const size_t needed = lay_out(on_wire, slot);
   const bool fits = needed <= static_cast<size_t>(collective_.staging_bytes) && needed <= slot.bytes();
-  if (collective_.phase == Phase::Whole && !(windowed && fits)) {
-    return issue(connections, communicator, collective_, operands_, lane, nullptr);
-  }
+  if (collective_.phase == Phase::Whole && !(windowed && fits)) return directly();
   if (!fits) fail("the input is beyond the shapes that were compiled for: it needs ", needed, " bytes of staging");
   if ((slot.started_in == current_call()) != (collective_.phase == Phase::Wait)) {
     fail("starts and waits on staging buffer ", collective_.slot, " do not alternate");
@@ -79,34 +143,21 @@ void Launcher::run(Connections& connections, Communicator& communicator, const L
   switch (collective_.phase) {
     case Phase::Whole:
       copy_in(lane.stream);
-      issue(connections, communicator, on_wire, staged_, lane, nullptr);
-      return copy_out(on_wire, lane.stream);
+      send(on_wire, staged_, lane, nullptr);
+      copy_out(on_wire, lane.stream);
+      break;
     case Phase::Start:
       copy_in(lane.stream);
-      issue(connections, communicator, on_wire, staged_, connections.timeline.fork(lane), slot.done());
+      send(on_wire, staged_, connections.timeline.fork(lane), slot.done());
       slot.started_in = current_call();
-      return;
+      break;
     case Phase::Wait:
       slot.started_in = 0;
       connections.timeline.await(lane, slot.done());
-      return copy_out(on_wire, lane.stream);
+      copy_out(on_wire, lane.stream);
+      break;
   }
-}
-
-void Launcher::issue(Connections& connections, Communicator& communicator, const Collective& collective,
-                     const std::vector<Operand>& operands, const Lane& lane, cudaEvent_t done) {
-  const Activity activity{name_of(collective_.kind), &communicator.ranks(), collective_.serial};
-  try {
-    connections.timeline.follow_last(lane);
-    {
-      const Watchdog::Blocking timed(connections.watchdog, activity);
-      communicator.issue(collective, operands.data(), operands.size(), lane.stream);
-    }
-    connections.timeline.append(lane, activity, done);
-  } catch (const Error&) {
-    communicator.mark_broken();
-    throw;
-  }
+  return windowed ? Route::Window : Route::Nccl;
 }
 
 // Points staged_ into the slot, as far as it reaches, and returns the bytes that all of it takes.

@@ -3,7 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <optional>
+
 #include "core/collective.h"
+#include "kernels/epilogue.h"
 
 namespace trtc {
 
@@ -18,18 +21,27 @@ class TRTC_EXPORT Launcher {
   Launcher(Collective collective, size_t operand_count);
 
   const Collective& collective() const { return collective_; }
-  // To be filled before each launch. A start ignores the outputs, and a wait the inputs' contents.
-  std::vector<Operand>& operands() { return operands_; }
   size_t operand_count() const { return operands_.size(); }
+  size_t extra_count() const { return extras_.size(); }
+  size_t result_count() const { return collective_.result_count(operands_.size()); }
+
+  // These three are to be filled before each launch. A start ignores the outputs, and a wait the inputs' contents.
+  std::vector<Operand>& operands() { return operands_; }
+  std::vector<Extra>& extras() { return extras_; }
+  // Where the results go that follow those of the operands.
+  std::vector<void*>& kept() { return kept_; }
 
   // Only looks up and launches: it neither allocates nor synchronizes, so it can be captured.
   void launch(cudaStream_t stream);
 
  private:
   Communicator& checked_communicator(const Connections& connections) const;
-  void run(Connections& connections, Communicator& communicator, const Lane& lane);
-  void issue(Connections& connections, Communicator& communicator, const Collective& collective,
-             const std::vector<Operand>& operands, const Lane& lane, cudaEvent_t done);
+  Route run(Connections& connections, Communicator& communicator, const Lane& lane);
+  std::optional<Route> run_fused(Connections& connections, Communicator& communicator, const Lane& lane,
+                                 const BoundEpilogue& epilogue);
+  Route run_in_nccl(Connections& connections, Communicator& communicator, const Lane& lane);
+  template <typename Launch>
+  void issue(Connections& connections, Communicator& communicator, const Lane& lane, cudaEvent_t done, Launch launch);
   size_t lay_out(const Collective& on_wire, const Slot& slot);
   void copy_in(cudaStream_t stream) const;
   void copy_out(const Collective& on_wire, cudaStream_t stream) const;
@@ -38,6 +50,8 @@ class TRTC_EXPORT Launcher {
   // What goes over the wire when the slot is a window: a copy-engine reduce-scatter is an all-to-all.
   Collective through_window_;
   std::vector<Operand> operands_, staged_;
+  std::vector<Extra> extras_;
+  std::vector<void*> kept_;
 };
 
 }  // namespace trtc

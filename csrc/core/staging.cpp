@@ -29,8 +29,15 @@ Slot::~Slot() {
 
 bool Slot::register_window() {
   if (!window_owner_) fail("this slot was not allocated as a window");
-  if (!window_) window_ = window_owner_->register_window(memory_, bytes_);
-  return window_ != nullptr;
+  if (!window_) is_window_ = window_owner_->register_window(memory_, bytes_, window_);
+  return is_window_;
+}
+
+bool Slot::open_mailboxes(Alarm* alarm) {
+  if (!peer_memory_ && is_window_ && PeerMemory::can_serve(*window_owner_)) {
+    peer_memory_.emplace(*window_owner_, window_, bytes_, alarm);
+  }
+  return peer_memory_.has_value();
 }
 
 }  // namespace trtc

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "core/communicator.h"
 #include "core/cuda_handles.h"
+#include "core/peer_memory.h"
 
 namespace trtc {
 
@@ -21,10 +23,13 @@ class Slot {
 
   // Collective. False where NCCL has no symmetric memory for the group.
   bool register_window();
+  // Gives the window over to the fused all-reduce. False where that kernel cannot serve the group.
+  bool open_mailboxes(Alarm* alarm);
 
   char* memory() const { return static_cast<char*>(memory_); }
   size_t bytes() const { return bytes_; }
-  bool is_window_of(const Communicator& communicator) const { return window_ && window_owner_ == &communicator; }
+  bool is_window_of(const Communicator& communicator) const { return is_window_ && window_owner_ == &communicator; }
+  const Mailboxes* mailboxes() const { return peer_memory_ ? &peer_memory_->mailboxes() : nullptr; }
   cudaEvent_t done() const { return done_.get(); }
 
   // The call that has started a collective here and not yet waited for it; 0 for none.
@@ -36,6 +41,8 @@ class Slot {
   Communicator* window_owner_;
   void* memory_ = nullptr;
   ncclWindow_t window_ = nullptr;
+  bool is_window_ = false;
+  std::optional<PeerMemory> peer_memory_;
 };
 
 // The buffers of one model, by slot number. They last until disconnect and are never shared or

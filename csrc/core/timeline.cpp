@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "core/call.h"
+
 namespace trtc {
 namespace {
 
@@ -45,14 +47,23 @@ Lane Timeline::fork(const Lane& lane) {
 
 void Timeline::follow_last(const Lane& lane) {
   const Last& last = last_for(lane);
-  if (last.done && last.lane.capture == lane.capture && last.lane.stream != lane.stream) {
-    TRTC_CHECK(cudaStreamWaitEvent, lane.stream, last.done, 0);
-  }
+  if (last.lane.capture != lane.capture || last.lane.stream == lane.stream) return;
+  if (!last.done) close_batch();
+  if (last.done) TRTC_CHECK(cudaStreamWaitEvent, lane.stream, last.done, 0);
 }
 
 void Timeline::append(const Lane& lane, const Activity& activity, cudaEvent_t done) {
+  // In a graph an event is no node, so it costs nothing at replay unless another stream waits for it.
+  if (lane.capture && !done) done = after_captured_.get();
   if (done) TRTC_CHECK(cudaEventRecord, done, lane.stream);
-  last_for(lane) = {lane, lane.capture ? done : watchdog_.track(activity, lane.stream)};
+  last_for(lane) = {lane, done};
+  if (lane.capture) return;
+  watchdog_.add_to_batch(activity, lane.stream);
+  if (current_call() == 0) close_batch();
+}
+
+void Timeline::close_batch() {
+  if (cudaEvent_t done = watchdog_.close_batch()) last_eager_.done = done;
 }
 
 void Timeline::await(const Lane& lane, cudaEvent_t done) { TRTC_CHECK(cudaStreamWaitEvent, lane.stream, done, 0); }

@@ -1,5 +1,5 @@
-// Keeps all collectives of a device in one order, whatever their group or stream. Two
-// communicators whose kernels can overtake each other may deadlock.
+// Keeps all collectives of a device in one order, whatever their group or stream. Two communicators whose kernels can
+// overtake each other may deadlock, and two fused all-reduces that overlap would use the same buffer.
 #pragma once
 
 #include "core/cuda_handles.h"
@@ -26,12 +26,17 @@ class Timeline {
   void append(const Lane& lane, const Activity& activity, cudaEvent_t done);
   void await(const Lane& lane, cudaEvent_t done);
 
+  // Records one event behind the collectives since the last such event, for the watchdog and for other streams.
+  // That happens when a call ends, or at once for a collective outside any call.
+  void close_batch();
+
   // CUDA graphs that hold collectives and have not been destroyed.
   static int live_graphs();
 
  private:
   struct Last {
     Lane lane;
+    // Follows it. Null before the first collective, and while it is in an open batch with no event of its own.
     cudaEvent_t done = nullptr;
   };
   // A capture cannot wait for work outside it, nor the reverse.
@@ -40,6 +45,7 @@ class Timeline {
   Watchdog& watchdog_;
   Stream side_ = make_urgent_stream();
   Event crossing_ = make_event();
+  Event after_captured_ = make_event();
   Last last_eager_, last_captured_;
   unsigned long long counted_capture_ = 0;
 };

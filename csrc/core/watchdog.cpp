@@ -1,16 +1,26 @@
 #include "core/watchdog.h"
 
+#include <algorithm>
 #include <cstdlib>
+#include <cstring>
+#include <utility>
 
 namespace trtc {
 namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{20};
+// A kernel that has a deadline of its own gets to speak first, since it knows which collective and which peer.
+constexpr std::chrono::milliseconds kTimeForAlarm{250};
+
+std::string timed_out(std::chrono::milliseconds timeout) {
+  return concat("timed out after ", timeout.count() / 1000.0, " s");
+}
 
 }  // namespace
 
 Watchdog::Watchdog(int device) {
   for (Launch& launch : launches_) launch.done = make_event();
+  set_timeout(timeout_);
   thread_ = std::thread(&Watchdog::run, this, device);
 }
 
@@ -26,6 +36,9 @@ void Watchdog::stop() noexcept {
 void Watchdog::set_timeout(std::chrono::milliseconds timeout) {
   std::lock_guard lock(mutex_);
   timeout_ = timeout;
+  // Kernels count in signed nanoseconds, which reach 292 years.
+  const auto limit = std::min<std::chrono::milliseconds>(timeout, std::chrono::hours(24 * 365 * 100));
+  __atomic_store_n(&alarm_[0].timeout_nanoseconds, std::chrono::nanoseconds(limit).count(), __ATOMIC_RELAXED);
 }
 
 void Watchdog::poll_errors_of(const Communicator& communicator) {
@@ -49,13 +62,24 @@ Watchdog::Blocking::~Blocking() {
   watchdog_.blocking_.reset();
 }
 
-cudaEvent_t Watchdog::track(const Activity& activity, cudaStream_t stream) {
+void Watchdog::add_to_batch(const Activity& activity, cudaStream_t stream) {
   std::lock_guard lock(mutex_);
-  // Launches finish in order, so when the ring is full the newest entry can stand for this one too.
+  open_ = {open_.count > 0 ? open_.first : activity, activity, open_.count + 1, stream};
+  ++added_;
+}
+
+cudaEvent_t Watchdog::close_batch() {
+  std::unique_lock lock(mutex_);
+  if (open_.count == 0) return nullptr;
+  // Batches finish in order, so when the ring is full the newest entry can stand for this one too.
   const uint64_t index = next_ - oldest_ < launches_.size() ? next_ : next_ - 1;
   Launch& launch = launches_[index % launches_.size()];
-  TRTC_CHECK(cudaEventRecord, launch.done.get(), stream);
-  launch.activity = activity;
+  // Behind a stuck collective the driver's queue fills, and then this blocks.
+  lock.unlock();
+  const cudaError_t status = cudaEventRecord(launch.done.get(), open_.stream);
+  lock.lock();
+  launch.batch = std::exchange(open_, {});
+  check(status, "cudaEventRecord");
   next_ = index + 1;
   return launch.done.get();
 }
@@ -74,8 +98,10 @@ void Watchdog::run(int device) {
 
   std::unique_lock lock(mutex_);
   while (!wake_.wait_for(lock, kPollInterval, [this] { return stopping_; })) {
+    check_alarm();
     retire_finished(lock);
-    inspect(lock);
+    check_times(lock);
+    check_communicators(lock);
   }
 }
 
@@ -86,17 +112,50 @@ void Watchdog::retire_finished(std::unique_lock<std::mutex>& lock) {
     const cudaError_t status = cudaEventQuery(done);
     lock.lock();
     if (status == cudaErrorNotReady || status == cudaErrorCudartUnloading) return;
-    if (status != cudaSuccess) end_process(concat("the device failed: ", cudaGetErrorString(status)));
+    if (status != cudaSuccess) end_process(oldest_batch(), concat("the device failed: ", cudaGetErrorString(status)));
   }
 }
 
-void Watchdog::inspect(std::unique_lock<std::mutex>& lock) {
-  const bool host_late = blocking_ && host_patience_.waited_for(blocking_count_) > timeout_;
-  const bool device_late = oldest_ < next_ && device_patience_.waited_for(oldest_) > timeout_;
-  if (host_late || device_late) {
-    end_process(concat("timed out after ", timeout_.count() / 1000.0, " s; a peer has stalled or died"));
+void Watchdog::check_alarm() {
+  const uint64_t report = __atomic_load_n(&alarm_[0].report, __ATOMIC_RELAXED);
+  Stall stall;
+  std::memcpy(&stall, &report, sizeof stall);
+  if (!stall.has_happened) return;
+  std::lock_guard polling(communicators_mutex_);
+  for (const Communicator* group : communicators_) {
+    if (group->number() != stall.group) continue;
+    const Activity stuck{name_of(Kind::AllReduce), &group->ranks(), stall.serial};
+    end_process({stuck, stuck, 1}, concat(timed_out(timeout_), " waiting for rank ", group->ranks()[stall.missing],
+                                          "; a peer has stalled or died"));
   }
+}
 
+void Watchdog::check_times(std::unique_lock<std::mutex>& lock) {
+  const auto cause = [this] { return timed_out(timeout_) + "; a peer has stalled or died"; };
+  const bool closed_is_late = oldest_ < next_ && device_patience_.waited_for(oldest_) > timeout_ + kTimeForAlarm;
+  if (closed_is_late || is_open_batch_stuck(lock)) end_process(oldest_batch(), cause());
+  if (blocking_ && host_patience_.waited_for(blocking_count_) > timeout_ + kTimeForAlarm) {
+    end_process(oldest_ < next_ ? oldest_batch() : Batch{*blocking_, *blocking_, 1}, cause());
+  }
+}
+
+// A call may wait for the device before it ends, and then its batch never gets an event.
+bool Watchdog::is_open_batch_stuck(std::unique_lock<std::mutex>& lock) {
+  const uint64_t added = added_;
+  if (open_.count == 0 || seen_finished_ == added) return false;
+  if (open_patience_.waited_for(added) <= timeout_ + kTimeForAlarm) return false;
+  cudaStream_t stream = open_.stream;
+  lock.unlock();
+  // A query would invalidate a capture that has begun since, and a host that can begin one is not stuck.
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  const bool is_busy = cudaStreamIsCapturing(stream, &capture) == cudaSuccess &&
+                       capture == cudaStreamCaptureStatusNone && cudaStreamQuery(stream) == cudaErrorNotReady;
+  lock.lock();
+  if (!is_busy) seen_finished_ = added;
+  return is_busy && added_ == added && open_.count > 0;
+}
+
+void Watchdog::check_communicators(std::unique_lock<std::mutex>& lock) {
   lock.unlock();
   std::string cause;
   {
@@ -109,14 +168,19 @@ void Watchdog::inspect(std::unique_lock<std::mutex>& lock) {
     }
   }
   lock.lock();
-  if (!cause.empty()) end_process(cause);
+  if (!cause.empty()) end_process(oldest_batch(), cause);
 }
 
-void Watchdog::end_process(const std::string& cause) const {
-  const std::string waiting = oldest_ < next_ ? describe(launches_[oldest_ % launches_.size()].activity)
-                              : blocking_     ? describe(*blocking_)
-                                              : "a collective in a CUDA graph";
-  log_error(concat(waiting, " cannot finish: ", cause, ". Ending the process.").c_str());
+Watchdog::Batch Watchdog::oldest_batch() const {
+  if (oldest_ < next_) return launches_[oldest_ % launches_.size()].batch;
+  if (open_.count > 0) return open_;
+  const Activity waiting = blocking_.value_or(Activity{"a collective in a CUDA graph"});
+  return {waiting, waiting, 1};
+}
+
+void Watchdog::end_process(const Batch& batch, const std::string& cause) {
+  const std::string later = batch.count > 1 ? ", or a later collective of its call up to " + describe(batch.last) : "";
+  log_error(concat(describe(batch.first), " cannot finish", later, ": ", cause, ". Ending the process.").c_str());
   // Exit handlers would wait for the very work that is stuck.
   std::_Exit(kWatchdogExitStatus);
 }

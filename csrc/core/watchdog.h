@@ -12,6 +12,7 @@
 
 #include "core/communicator.h"
 #include "core/cuda_handles.h"
+#include "kernels/alarm.h"
 
 namespace trtc {
 
@@ -29,6 +30,9 @@ class Watchdog {
   void poll_errors_of(const Communicator& communicator);
   void stop_polling_errors();
 
+  // Where kernels read the time-out and report a stall. They name a group by its Communicator::number().
+  Alarm* alarm() const { return alarm_.get(); }
+
   // Times the host while it lives: NCCL connects lazily, so any call can block on a peer.
   class Blocking {
    public:
@@ -39,13 +43,20 @@ class Watchdog {
     Watchdog& watchdog_;
   };
 
-  // Times the work that was just put on `stream`, which must not be capturing.
-  // Returns an event that follows that work, valid until the next call.
-  cudaEvent_t track(const Activity& activity, cudaStream_t stream);
+  // Times the work that was just put on `stream`, which is not capturing and follows the batch's earlier work.
+  void add_to_batch(const Activity& activity, cudaStream_t stream);
+  // Returns an event that follows the batch, valid until the next one is closed; null if the batch is empty.
+  cudaEvent_t close_batch();
 
  private:
+  // Collectives that finish in order, and share one event.
+  struct Batch {
+    Activity first, last;
+    size_t count = 0;
+    cudaStream_t stream = nullptr;
+  };
   struct Launch {
-    Activity activity;
+    Batch batch;
     Event done;
   };
   // Tells how long one thing has been the thing waited for, with no clock read by the launching thread.
@@ -57,8 +68,13 @@ class Watchdog {
 
   void run(int device);
   void retire_finished(std::unique_lock<std::mutex>& lock);
-  void inspect(std::unique_lock<std::mutex>& lock);
-  [[noreturn]] void end_process(const std::string& cause) const;
+  void check_alarm();
+  void check_times(std::unique_lock<std::mutex>& lock);
+  bool is_open_batch_stuck(std::unique_lock<std::mutex>& lock);
+  void check_communicators(std::unique_lock<std::mutex>& lock);
+  // Of the work that has been unfinished the longest.
+  Batch oldest_batch() const;
+  [[noreturn]] static void end_process(const Batch& batch, const std::string& cause);
 
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -68,7 +84,11 @@ class Watchdog {
   uint64_t blocking_count_ = 0;
   std::array<Launch, 1024> launches_;
   uint64_t oldest_ = 0, next_ = 0;
-  Patience host_patience_, device_patience_;
+  Batch open_;
+  // Counts the launches ever added to a batch, and those of them that are known to have finished without an event.
+  uint64_t added_ = 0, seen_finished_ = 0;
+  Patience host_patience_, device_patience_, open_patience_;
+  const MappedMemory<Alarm> alarm_ = make_mapped_memory<Alarm>(1);
 
   // A lock of its own, so that timing a launch never waits for a poll.
   std::mutex communicators_mutex_;

@@ -35,8 +35,14 @@ int32_t trtCollectivesConnect(const int32_t* ranks, int32_t size, int32_t positi
 int32_t trtCollectivesDisconnect(void);
 
 /* Gives one execution context the staging buffers that overlap and the window strategies need; buffer i has
- * slotBytes[i] bytes. They are plain device memory, so every strategy runs as plain NCCL. */
+ * slotBytes[i] bytes. They are plain device memory, with which every strategy runs as plain NCCL. */
 int32_t trtCollectivesReserve(const size_t* slotBytes, int32_t slotCount, int64_t* reservation);
+
+/* Collective over a connected group. Replaces one buffer of a reservation, before its first use, by a window of `bytes`
+ * bytes for the strategy "fused", "symmetric" or "copy_engine". Sets *isWindow to 1 on every member, or else to 0 on
+ * every member, whose collectives on that buffer then run as plain NCCL with the same results. */
+int32_t trtCollectivesConnectWindow(int64_t reservation, int32_t slot, size_t bytes, const char* strategy,
+                                    const int32_t* ranks, int32_t size, int32_t* isWindow);
 
 /* Put these around enqueueV3 to use a reservation (0 for none) and to learn why a collective failed. */
 int32_t trtCollectivesBeginCall(int64_t reservation);

@@ -15,9 +15,10 @@ using nvinfer1::PluginFieldType;
 
 constexpr int32_t kMaxTensors = 1 << 16;
 
-// The one list of fields, for reading and for writing. "format" comes before it.
+// The one list of fields, for reading and for writing. "format" comes before it. A field that an older format lacks
+// keeps the default of its member.
 template <typename Description, typename Visit>
-void for_each_field(Description& collective, int32_t& tensors, Visit visit) {
+void for_each_field(int32_t format, Description& collective, int32_t& tensors, Visit visit) {
   visit("kind", collective.kind);
   visit("tensors", tensors);
   visit("ranks", collective.ranks);
@@ -31,6 +32,7 @@ void for_each_field(Description& collective, int32_t& tensors, Visit visit) {
   visit("slot", collective.slot);
   visit("staging_bytes", collective.staging_bytes);
   visit("serial", collective.serial);
+  if (format >= 2) visit("epilogue", collective.epilogue);
 }
 
 template <typename Element>
@@ -48,6 +50,10 @@ template <typename Element>
 PluginField field_of(const char* name, const std::vector<Element>& values) {
   static constexpr Element kEmpty = -1;
   return values.empty() ? field_of(name, &kEmpty, 1) : field_of(name, values.data(), values.size());
+}
+
+PluginField field_of(const char* name, const Epilogue& epilogue) {
+  return field_of(name, epilogue.text().data(), epilogue.text().size());
 }
 
 template <typename Value>
@@ -77,12 +83,17 @@ void read(const PluginField& field, std::vector<Element>& values) {
   if (values == std::vector<Element>{-1}) values.clear();
 }
 
+std::string text_of(const PluginField& field) {
+  const std::vector<char> text = elements_of<char>(field);
+  return {text.begin(), text.end() - (text.back() == '\0')};
+}
+
+void read(const PluginField& field, Epilogue& epilogue) { epilogue = Epilogue(text_of(field)); }
+
 template <typename Value>
 void read(const PluginField& field, Value& value) {
   if constexpr (std::is_enum_v<Value>) {
-    std::vector<char> text = elements_of<char>(field);
-    if (text.back() == '\0') text.pop_back();
-    value = parse<Value>({text.data(), text.size()});
+    value = parse<Value>(text_of(field));
   } else {
     if (field.length != 1) fail("has ", field.length, " values instead of 1");
     value = elements_of<Value>(field).front();
@@ -123,7 +134,7 @@ Launcher read_fields(const PluginFieldCollection* collection) {
 
   Collective collective;
   int32_t tensors = 0;
-  for_each_field(collective, tensors, take);
+  for_each_field(format, collective, tensors, take);
   if (!unread.empty()) fail("field '", unread.begin()->first, "' is unknown");
   if (tensors < 1 || tensors > kMaxTensors) fail("tensors ", tensors, " is out of range");
   return Launcher(std::move(collective), static_cast<size_t>(tensors));
@@ -132,7 +143,7 @@ Launcher read_fields(const PluginFieldCollection* collection) {
 const PluginFieldCollection* WrittenFields::write(const Launcher& launcher) {
   tensors_ = static_cast<int32_t>(launcher.operand_count());
   fields_ = {field_of("format", kFieldFormat)};
-  for_each_field(launcher.collective(), tensors_,
+  for_each_field(kFieldFormat, launcher.collective(), tensors_,
                  [this](const char* name, const auto& value) { fields_.push_back(field_of(name, value)); });
   collection_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
   return &collection_;

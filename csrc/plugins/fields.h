@@ -10,7 +10,7 @@
 namespace trtc {
 
 // Raise this when a field is added or changes meaning, and keep reading every older format.
-constexpr int32_t kFieldFormat = 1;
+constexpr int32_t kFieldFormat = 2;
 
 // Checks every field's presence, type, length and range. Throws Error.
 Launcher read_fields(const nvinfer1::PluginFieldCollection* fields);

@@ -1,6 +1,5 @@
 #include "plugins/plugin.h"
 
-#include <algorithm>
 #include <optional>
 
 #include "core/call.h"
@@ -34,6 +33,7 @@ DType require_dtype(DataType type) {
 Operand operand_of(const PluginTensorDesc& desc, const void* input, void* output) {
   Operand operand{input, output, require_dtype(desc.type), desc.dims.nbDims > 0 ? desc.dims.d[0] : 1, 1};
   for (int32_t i = 1; i < desc.dims.nbDims; ++i) operand.row_elements *= desc.dims.d[i];
+  if (desc.dims.nbDims > 0) operand.width = desc.dims.d[desc.dims.nbDims - 1];
   return operand;
 }
 
@@ -70,9 +70,9 @@ IPluginV3* CollectivePlugin::clone() noexcept {
 }
 
 void CollectivePlugin::require_arity(int32_t input_count, int32_t output_count) const {
-  if (input_count <= tensors() || output_count != getNbOutputs()) {
-    fail("expected more than ", tensors(), " inputs and ", getNbOutputs(), " outputs, not ", input_count, " and ",
-         output_count);
+  if (input_count <= tensors() + extras() || output_count != getNbOutputs()) {
+    fail("expected more than ", tensors() + extras(), " inputs and ", getNbOutputs(), " outputs, not ", input_count,
+         " and ", output_count);
   }
 }
 
@@ -81,7 +81,7 @@ int32_t CollectivePlugin::getOutputDataTypes(DataType* outputs, int32_t output_c
   return guarded(1, [&] {
     require_arity(input_count, output_count);
     for (int32_t i = 0; i < input_count; ++i) require_dtype(inputs[i]);
-    std::copy_n(inputs, results(), outputs);
+    for (int32_t i = 0; i < results(); ++i) outputs[i] = inputs[source_of(i)];
     outputs[results()] = DataType::kFLOAT;
     return 0;
   });
@@ -91,7 +91,8 @@ int32_t CollectivePlugin::getOutputShapes(const DimsExprs* inputs, int32_t input
                                           DimsExprs* outputs, int32_t output_count, IExprBuilder& builder) noexcept {
   return guarded(1, [&] {
     require_arity(input_count, output_count);
-    for (int32_t i = 0; i < results(); ++i) outputs[i] = result_shape(launcher_.collective(), inputs[i], builder);
+    for (int32_t i = 0; i < results(); ++i)
+      outputs[i] = result_shape(launcher_.collective(), inputs[source_of(i)], builder);
     outputs[results()] = {1, {builder.constant(1)}};
     return 0;
   });
@@ -103,7 +104,7 @@ bool CollectivePlugin::supportsFormatCombination(int32_t position, const Dynamic
   if (desc.format != TensorFormat::kLINEAR) return false;
   if (position < input_count) return dtype_of(desc.type).has_value();
   const int32_t output = position - input_count;
-  return desc.type == (output < results() ? tensors[output].desc.type : DataType::kFLOAT);
+  return desc.type == (output < results() ? tensors[source_of(output)].desc.type : DataType::kFLOAT);
 }
 
 int32_t CollectivePlugin::enqueue(const Desc* input_descs, const Desc* output_descs, const void* const* inputs,
@@ -119,6 +120,11 @@ int32_t CollectivePlugin::enqueue(const Desc* input_descs, const Desc* output_de
   for (int32_t i = 0; i < tensors(); ++i) {
     launcher_.operands()[i] = operand_of(input_descs[i], inputs[i], i < results() ? outputs[i] : nullptr);
   }
+  for (int32_t i = 0; i < extras(); ++i) {
+    const Operand extra = operand_of(input_descs[tensors() + i], inputs[tensors() + i], nullptr);
+    launcher_.extras()[i] = {extra.input, extra.dtype, extra.elements()};
+  }
+  for (int32_t i = tensors(); i < results(); ++i) launcher_.kept()[i - tensors()] = outputs[i];
   launcher_.launch(stream);
   return 0;
 } catch (const std::exception& error) {

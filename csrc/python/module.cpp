@@ -18,20 +18,35 @@ namespace {
 
 // Input address, output address, dtype, rows, elements in a row.
 using OperandTuple = std::tuple<uintptr_t, uintptr_t, std::string, int64_t, int64_t>;
+// Address, dtype, elements.
+using ExtraTuple = std::tuple<uintptr_t, std::string, size_t>;
 
 void launch(const std::vector<OperandTuple>& operands, uintptr_t stream, const std::string& kind, Ranks ranks,
             int32_t position, const std::string& reduction, int32_t root, std::vector<int64_t> send_splits,
             std::vector<int64_t> recv_splits, const std::string& phase, const std::string& strategy, int32_t slot,
-            int64_t staging_bytes) {
-  Launcher launcher(
-      {parse<Kind>(kind), std::move(ranks), position, parse<Reduction>(reduction), root, std::move(send_splits),
-       std::move(recv_splits), parse<Phase>(phase), parse<Strategy>(strategy), slot, staging_bytes},
-      operands.size());
+            int64_t staging_bytes, const std::string& epilogue, int64_t width, const std::vector<ExtraTuple>& extras,
+            const std::vector<uintptr_t>& kept) {
+  Launcher launcher({parse<Kind>(kind), std::move(ranks), position, parse<Reduction>(reduction), root,
+                     std::move(send_splits), std::move(recv_splits), parse<Phase>(phase), parse<Strategy>(strategy),
+                     slot, staging_bytes, -1, Epilogue(epilogue)},
+                    operands.size());
+  if (extras.size() != launcher.extras().size() || kept.size() != launcher.kept().size()) {
+    fail("the epilogue '", epilogue, "' does not take ", extras.size(), " extras and keep ", kept.size(), " values");
+  }
   for (size_t i = 0; i < operands.size(); ++i) {
     const auto& [input, output, dtype, rows, row_elements] = operands[i];
-    launcher.operands()[i] = {reinterpret_cast<const void*>(input), reinterpret_cast<void*>(output),
-                              parse<DType>(dtype), rows, row_elements};
+    launcher.operands()[i] = {reinterpret_cast<const void*>(input),
+                              reinterpret_cast<void*>(output),
+                              parse<DType>(dtype),
+                              rows,
+                              row_elements,
+                              width};
   }
+  for (size_t i = 0; i < extras.size(); ++i) {
+    const auto& [address, dtype, elements] = extras[i];
+    launcher.extras()[i] = {reinterpret_cast<const void*>(address), parse<DType>(dtype), elements};
+  }
+  for (size_t i = 0; i < kept.size(); ++i) launcher.kept()[i] = reinterpret_cast<void*>(kept[i]);
   launcher.launch(reinterpret_cast<cudaStream_t>(stream));
 }
 
@@ -77,11 +92,14 @@ PYBIND11_MODULE(_native, module) {
       },
       "reservation"_a, "slot"_a, "size"_a, "window_of"_a, no_gil);
   module.def("register_window", register_window, "reservation"_a, "slot"_a, no_gil);
+  module.def("open_mailboxes", open_mailboxes, "reservation"_a, "slot"_a, no_gil);
+  module.def("launches_on", [](const std::string& route) { return launches_on(parse<Route>(route)); }, "route"_a);
 
   module.def("begin_call", begin_call, "reservation"_a);
   module.def("end_call", end_call);
   module.def("end_process_on_unchecked_failure", end_process_on_unchecked_failure, "enabled"_a);
   module.def("launch", launch, "operands"_a, "stream"_a, py::kw_only(), "kind"_a, "ranks"_a, "position"_a,
              "reduction"_a, "root"_a, "send_splits"_a, "recv_splits"_a, "phase"_a, "strategy"_a, "slot"_a,
-             "staging_bytes"_a, no_gil);
+             "staging_bytes"_a, "epilogue"_a = "none", "width"_a = 1, "extras"_a = py::tuple(), "kept"_a = py::tuple(),
+             no_gil);
 }

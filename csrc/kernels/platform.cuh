@@ -1,0 +1,82 @@
+// All that the kernels ask of the hardware, besides CUDA's indices, __shared__ and __syncthreads.
+// The tests put a header of this name in front of this one, and run the same kernels on CPU threads.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/error.h"
+#include "kernels/packet.h"
+
+#define TRTC_DEVICE __device__ __forceinline__
+#define TRTC_UNROLL _Pragma("unroll")
+
+namespace trtc {
+
+// Accesses to memory that another GPU or the host uses at the same time. They are relaxed, at system scope.
+// This is PTX because cuda::atomic_ref has no 16-byte form, and two 8-byte ones are not merged.
+TRTC_DEVICE Packet load_relaxed(const Packet* from) {
+  Packet packet;
+  asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];"
+               : "=l"(packet.words[0]), "=l"(packet.words[1])
+               : "l"(from)
+               : "memory");
+  return packet;
+}
+
+TRTC_DEVICE void store_relaxed(Packet* to, Packet packet) {
+  asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(packet.words[0]), "l"(packet.words[1])
+               : "memory");
+}
+
+TRTC_DEVICE uint64_t load_relaxed(const uint64_t* from) {
+  uint64_t word;
+  asm volatile("ld.relaxed.sys.global.b64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  return word;
+}
+
+TRTC_DEVICE void store_relaxed(uint64_t* to, uint64_t word) {
+  asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+// Nothing waits for the old value.
+TRTC_DEVICE void exchange_relaxed(uint64_t* at, uint64_t word) {
+  asm volatile("{ .reg .b64 old; atom.relaxed.sys.global.exch.b64 old, [%0], %1; }" ::"l"(at), "l"(word) : "memory");
+}
+
+// Among the blocks of this device.
+TRTC_DEVICE uint32_t fetch_add(uint32_t* at, uint32_t amount) { return atomicAdd(at, amount); }
+
+TRTC_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// All 32 threads of a warp must call it, and all get the same bits.
+TRTC_DEVICE float warp_sum(float value) {
+  TRTC_UNROLL
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+TRTC_DEVICE int64_t nanoseconds() {
+  int64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Between two polls. A GPU needs no such hint to let other threads run.
+TRTC_DEVICE void yield_to_others() {}
+
+TRTC_DEVICE void trap() { __trap(); }
+
+template <typename Argument>
+void launch(void (*kernel)(Argument), dim3 blocks, unsigned threads, cudaStream_t stream, const Argument& argument) {
+  void* arguments[] = {const_cast<Argument*>(&argument)};
+  TRTC_CHECK(cudaLaunchKernel, kernel, blocks, threads, arguments, 0, stream);
+}
+
+// CUDA loads a kernel at its first launch, which may wait for the kernels that are running.
+template <typename Argument>
+void preload(void (*kernel)(Argument)) {
+  cudaFuncAttributes attributes;
+  TRTC_CHECK(cudaFuncGetAttributes, &attributes, kernel);
+}
+
+}  // namespace trtc
