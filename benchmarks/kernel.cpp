@@ -2,7 +2,8 @@
 #include <chrono>
 #include <cstdio>
 
-#include "core/sum_pieces.h"
+#include "core/error.h"
+#include "kernels/sum_pieces.h"
 
 using namespace trtc;
 

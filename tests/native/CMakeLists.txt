@@ -1,4 +1,5 @@
 # The C++ tests, the double that they and the Python tests run on, and the C++ benchmarks.
+# The default target needs no GPU. The target gpu_programs has what does.
 cmake_minimum_required(VERSION 3.24)
 project(trt_collectives_tests LANGUAGES CXX)
 
@@ -6,35 +7,58 @@ set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON CACHE BOOL "")
 set(TRT_COLLECTIVES_PYTHON OFF CACHE BOOL "")
 include(${root}/csrc/dependencies.cmake)
-add_subdirectory(${root}/csrc product)
+add_subdirectory(${root}/csrc product EXCLUDE_FROM_ALL)
 include_directories(.)
 
-add_library(core_on_double INTERFACE)
-target_link_libraries(core_on_double INTERFACE trt_collectives_sources)
-target_sources(core_on_double INTERFACE
-  double/control.cpp double/memory.cpp double/mesh.cpp double/nccl.cpp double/streams.cpp)
+set(cases harness.cpp fused_case.cpp shared_device.cpp core_test.cpp fused_test.cpp kernel_test.cpp protocol_test.cpp)
 
 # On a GPU: the shipped library, with real CUDA and NCCL.
-add_executable(gpu_tests harness.cpp core_test.cpp)
+add_executable(gpu_tests EXCLUDE_FROM_ALL ${cases})
+target_cuda_sources(gpu_tests ${CMAKE_CURRENT_SOURCE_DIR}/one_launch_test.cu)
 target_link_libraries(gpu_tests PRIVATE trt_collectives trt_collectives_gpu)
+target_compile_options(gpu_tests PRIVATE -O1)
+add_executable(kernel_benchmark EXCLUDE_FROM_ALL ${root}/benchmarks/kernel.cpp)
+target_link_libraries(kernel_benchmark PRIVATE trt_collectives trt_collectives_gpu)
+add_custom_target(gpu_programs DEPENDS gpu_tests kernel_benchmark)
+
+# On the double, the kernels' own source is compiled as C++, against the double's kernels/platform.cuh.
+get_target_property(kernels trt_collectives KERNEL_SOURCES)
+set(kernel_flags -fno-strict-aliasing -ffp-contract=off)
+set_source_files_properties(${kernels} one_launch_test.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_flags}")
+add_library(double_headers INTERFACE)
+target_include_directories(double_headers INTERFACE double/include)
+target_link_libraries(double_headers INTERFACE trt_collectives_headers)
+add_library(core_on_double INTERFACE)
+target_link_libraries(core_on_double INTERFACE trt_collectives_sources)
+target_sources(core_on_double INTERFACE ${kernels}
+  double/control.cpp double/kernels.cpp double/memory.cpp double/mesh.cpp double/nccl.cpp double/streams.cpp)
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-add_executable(sanitized_tests harness.cpp core_test.cpp fault_test.cpp)
-target_link_libraries(sanitized_tests PRIVATE core_on_double)
-target_compile_options(sanitized_tests PRIVATE ${sanitizers} -O0 -g1)
-target_link_options(sanitized_tests PRIVATE ${sanitizers})
+add_library(sanitized_core STATIC)
+target_link_libraries(sanitized_core PUBLIC double_headers PRIVATE core_on_double)
+target_compile_options(sanitized_core PUBLIC ${sanitizers} -O0 -g1)
+target_link_options(sanitized_core PUBLIC ${sanitizers})
+add_library(sanitized_cases OBJECT ${cases} fault_test.cpp)
+target_link_libraries(sanitized_cases PUBLIC sanitized_core)
+add_executable(sanitized_tests one_launch_test.cu)
+target_link_libraries(sanitized_tests PRIVATE sanitized_cases)
+
+# How tests/local/test_planted_faults.py builds the same tests around a faulty copy of the kernel.
+set(includes "$<TARGET_PROPERTY:sanitized_tests,INCLUDE_DIRECTORIES>")
+file(GENERATE OUTPUT planted_fault_compile.txt CONTENT "-std=c++17 $<JOIN:${kernel_flags}, > '-I$<JOIN:${includes},' '-I>'")
+file(GENERATE OUTPUT planted_fault_link.txt CONTENT
+  "'$<JOIN:$<TARGET_OBJECTS:sanitized_cases>,' '>' '$<TARGET_FILE:sanitized_core>' $<JOIN:${sanitizers}, > -pthread")
 
 # Loaded first, it stands in for the shipped library of the same name. -Bsymbolic keeps its calls from torch's CUDA.
 add_library(library_on_double SHARED)
-target_link_libraries(library_on_double PUBLIC trt_collectives_headers PRIVATE core_on_double)
+target_link_libraries(library_on_double PUBLIC double_headers PRIVATE core_on_double)
 target_link_options(library_on_double PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
+target_compile_options(library_on_double PRIVATE -O2)
 set_target_properties(library_on_double PROPERTIES OUTPUT_NAME trt_collectives LIBRARY_OUTPUT_DIRECTORY double)
 
-add_executable(kernel_benchmark ${root}/benchmarks/kernel.cpp)
-target_link_libraries(kernel_benchmark PRIVATE trt_collectives trt_collectives_gpu)
 add_executable(kernel_benchmark_on_double ${root}/benchmarks/kernel.cpp)
 target_link_libraries(kernel_benchmark_on_double PRIVATE library_on_double)
 target_compile_definitions(kernel_benchmark_on_double PRIVATE ON_DOUBLE)
@@ -45,8 +69,10 @@ if(TENSORRT_INCLUDE_DIR)
 
   target_sources(sanitized_tests PRIVATE driver.cpp plugin_test.cpp)
 
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(pybind11 CONFIG REQUIRED HINTS ${PACKAGE_DIRS} PATH_SUFFIXES pybind11/share/cmake/pybind11)
-  pybind11_add_module(plugin_driver NO_EXTRAS driver.cpp driver_module.cpp)
-  target_link_libraries(plugin_driver PRIVATE library_on_double)
+  find_package(Python COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG HINTS ${PACKAGE_DIRS} PATH_SUFFIXES pybind11/share/cmake/pybind11)
+  if(Python_FOUND AND pybind11_FOUND)
+    pybind11_add_module(plugin_driver NO_EXTRAS driver.cpp driver_module.cpp)
+    target_link_libraries(plugin_driver PRIVATE library_on_double)
+  endif()
 endif()

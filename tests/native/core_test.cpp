@@ -3,7 +3,6 @@
 #include <cmath>
 #include <deque>
 
-#include "core/sum_pieces.h"
 #include "harness.h"
 
 using namespace harness;
@@ -110,7 +109,7 @@ struct StagedCall {
   explicit StagedCall(const Ranks& ranks) {
     const ReservationId reservation = new_reservation();
     allocate_slot(reservation, 0, kBytes, &ranks);
-    register_window(reservation, 0);
+    if (!register_window(reservation, 0)) note_fallback("the group has no windows");
     allocate_slot(reservation, 1, kBytes, nullptr);
     begin_call(reservation);
   }
@@ -269,34 +268,4 @@ TEST(core_refuses_bad_calls_and_goes_on) {
   gather.position = (gather.position + 1) % world_size();
   expect_error("compiled for position", [&] { launch(gather, input, output, 5); });
   check(scatter, DType::Float32, world_size(), 3);
-}
-
-TEST(kernel_matches_a_plain_loop) {
-  for (DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
-    for (size_t elements : {1, 7, 8, 1000, 8 * 1024 + 8, 8 * 1024 + 3}) {
-      for (int pieces : {1, 2, 3, 8}) {
-        // Skipping one element makes the addresses unfit for vectors.
-        for (size_t skipped : {0, 1}) {
-          const std::vector<double> all = values(dtype, pieces, skipped + pieces * elements);
-          const Tensor input(dtype, all), output(dtype, elements);
-          sum_pieces({input.data() + skipped * size_of(dtype), output.data(), dtype, elements, pieces, 2.0f}, nullptr);
-          std::vector<double> want(elements);
-          for (size_t i = skipped; i < all.size(); ++i) want[(i - skipped) % elements] += all[i] / 2;
-          EXPECT(output.read() == want, name_of(dtype), " ", elements, " x ", pieces);
-        }
-      }
-    }
-  }
-}
-
-TEST(kernel_sums_in_fp32_in_rank_order) {
-  const auto sum = [](DType dtype, const std::vector<double>& terms) {
-    const Tensor input(dtype, terms), output(dtype, 1);
-    sum_pieces({input.data(), output.data(), dtype, 1, static_cast<int>(terms.size()), 1.0f}, nullptr);
-    return output.read()[0];
-  };
-  EXPECT(sum(DType::Float16, {60000, 60000, -60000}) == 60000, "no overflow on the way");
-  EXPECT(sum(DType::BFloat16, {256, 1, 1}) == 258, "no rounding on the way");
-  EXPECT(sum(DType::Float32, {1e8, 1, -1e8, 1}) == 1, "the order of the ranks");
-  expect_error("cannot sum int32", [&] { sum(DType::Int32, {1, 2}); });
 }

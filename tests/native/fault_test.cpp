@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "double/control.h"
-#include "harness.h"
+#include "fused_call.h"
 
 using namespace harness;
 
@@ -21,6 +21,17 @@ ReservationId reserve(int slots) {
   return reservation;
 }
 
+// Kernels always run with random pauses in this program.
+const bool has_jitter = (double_set("kernel_jitter", 1), true);
+
+// Calls of the function while `body` runs.
+template <typename Body>
+long calls_of(const char* function, Body body) {
+  const long before = double_get(function);
+  body();
+  return double_get(function) - before;
+}
+
 }  // namespace
 
 TEST(double_in_progress_is_awaited) {
@@ -31,6 +42,7 @@ TEST(double_in_progress_is_awaited) {
   EXPECT(output.read()[0] == world_size(), "");
   launch(collective_on(world(), Kind::AllToAll), input, output, world_size());
   EXPECT(output.read()[0] == 1, "");
+  EXPECT(FusedCall(world()).check({}) == Route::OneShot, "the window's handle to be awaited");
   double_set("in_progress_polls", 0);
 }
 
@@ -49,6 +61,80 @@ TEST(double_whole_call_follows_a_started_one_of_another_group) {
   end_call();
   double_set("side_delay_us", 0);
   EXPECT(first.read()[0] == world_size() && second.read()[0] == 2 * world_size(), "");
+}
+
+TEST(double_fused_falls_back_on_all_ranks_together) {
+  const bool is_last = rank() == world_size() - 1;
+  const std::function<void()> obstacles[] = {
+      [&] { double_set("no_windows", is_last); },
+      [&] { double_set("no_windows", 1), double_set("nccl_version", 22809); },
+      [&] { double_set("ranks_per_host", 1); },
+      [&] { double_fail("ncclMemAlloc", is_last ? 0 : -1); },
+      [&] { double_fail("cudaLaunchKernel", is_last ? 0 : -1); },
+  };
+  connect_group(world());
+  for (const auto& put_in_the_way : obstacles) {
+    put_in_the_way();
+    const FusedCall call(world());
+    for (const char* name : {"no_windows", "nccl_version", "ranks_per_host"}) double_set(name, 0);
+    EXPECT(call.is_window == 0 && call.check({DType::Float16, 3, 24, kLlama}) == Route::Nccl, "");
+  }
+  EXPECT(FusedCall(world(), FusedCall::kBytes + is_last).is_window == 0, "no window where sizes differ");
+  EXPECT(FusedCall(world()).is_window == 1, "");
+}
+
+TEST(double_fused_is_one_launch_and_no_copy) {
+  connect_group(world());
+  const FusedTensors tensors({DType::BFloat16, 2, 64, kLlama}, rank(), world_size());
+  const FusedCall call(world());
+  const auto run = [&] { tensors.launch(call.sum, nullptr); };
+  EXPECT(calls_of("cudaLaunchKernel", run) == 1 && calls_of("cudaMemcpyAsync", run) == 0, "");
+  EXPECT(calls_of("ncclAllReduce", run) == 0 && calls_of("cudaEventRecord", run) == 0, "");
+  tensors.expect_right();
+}
+
+TEST(double_a_call_records_one_event) {
+  connect_group(world());
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
+  const auto five_sums = [&] {
+    for (int turn = 0; turn < 5; ++turn) launch(sum_on(world()), input, output, 1);
+  };
+  EXPECT(calls_of("cudaEventRecord", [&] { begin_call(kNoReservation), five_sums(), end_call(); }) == 1, "");
+  EXPECT(calls_of("cudaEventRecord", five_sums) == 5, "one for each collective outside a call");
+}
+
+TEST(double_a_call_that_dawdles_after_its_collectives_is_no_stall) {
+  connect_group(world());
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
+  begin_call(kNoReservation);
+  launch(sum_on(world()), input, output, 1);
+  synchronize();
+  set_timeout(std::chrono::milliseconds(50));
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  set_timeout(std::chrono::seconds(60));
+  EXPECT(!end_call() && output.read()[0] == world_size(), "");
+}
+
+TEST(double_a_symmetric_bucket_is_not_copied) {
+  const Ranks all = world();
+  connect_group(all);
+  const ReservationId reservation = new_reservation();
+  int32_t is_window = 0;
+  EXPECT(trtCollectivesConnectWindow(reservation, 0, 4096, "symmetric", all.data(), all.size(), &is_window) == 0 &&
+             is_window,
+         "");
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 2);
+  Collective sum = half_of(sum_on(all), Phase::Whole);
+  sum.strategy = Strategy::Symmetric;
+  begin_call(reservation);
+  for (size_t tensors : {1, 2}) {
+    Launcher launcher(sum, tensors);
+    for (size_t i = 0; i < tensors; ++i)
+      launcher.operands()[i] = {input.data(), output.data() + 4 * i, DType::Float32, 1, 1};
+    EXPECT(calls_of("cudaMemcpyAsync", [&] { launcher.launch(nullptr); }) == (tensors == 1 ? 2 : 0), tensors);
+  }
+  end_call();
+  EXPECT(output.read() == std::vector<double>(2, world_size()), "");
 }
 
 TEST(double_counts_have_64_bits) {
@@ -120,6 +206,7 @@ TEST(double_connections_do_not_leak) {
     const ReservationId reservation = reserve(1);
     allocate_slot(reservation, 1, 4096, &all);
     EXPECT(register_window(reservation, 1), "");
+    EXPECT(open_mailboxes(reservation, 1), "");
     const long connected = double_get("live_objects");
     launch(sum_on(all), input, output, 1);
     EXPECT(double_get("live_objects") == connected && output.read()[0] == world_size(), "");
@@ -136,6 +223,21 @@ TEST(endurance_launches_do_not_leak) {
   for (int call = 0; call < 10'000; ++call) launch(sum_on(world()), input, output, 1);
   EXPECT(double_get("live_objects") == connected && output.read()[0] == world_size(), "");
 }
+
+// The watchdog must end these. The host waits for the device inside the call, before or after it has an event.
+static void stall(bool ends_the_call) {
+  connect_group(world());
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, world_size());
+  set_timeout(std::chrono::milliseconds(300));
+  if (rank() == 1) std::this_thread::sleep_for(std::chrono::seconds(30));
+  begin_call(kNoReservation);
+  launch(sum_on(world()), input, output, 1);
+  launch(collective_on(world(), Kind::AllGather), input, output, 1);
+  if (ends_the_call) end_call();
+  synchronize();
+}
+TEST(stall_inside_a_call) { stall(false); }
+TEST(stall_after_a_call) { stall(true); }
 
 // These must end the process: they show that the double is strict.
 TEST(violation_of_count) {

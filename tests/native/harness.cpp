@@ -1,5 +1,7 @@
 #include "harness.h"
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include <algorithm>
@@ -55,8 +57,8 @@ std::map<std::string, void (*)()>& tests() {
   return all;
 }
 
-int rank() { return from_environment("OMPI_COMM_WORLD_RANK", 0); }
-int world_size() { return from_environment("OMPI_COMM_WORLD_SIZE", 1); }
+int rank() { return from_environment("OMPI_COMM_WORLD_RANK", from_environment("RANK", 0)); }
+int world_size() { return from_environment("OMPI_COMM_WORLD_SIZE", from_environment("WORLD_SIZE", 1)); }
 
 Ranks world() {
   Ranks ranks(world_size());
@@ -102,15 +104,18 @@ void expect_error(const std::string& fragment, const std::function<void()>& body
 
 void synchronize() { TRTC_CHECK(cudaStreamSynchronize, nullptr); }
 
-Tensor::Tensor(DType dtype, size_t elements) : dtype(dtype), elements(elements) {
-  const size_t bytes = elements * size_of(dtype) + 2 * kGuardBytes;
+void note_fallback(const std::string& reason) { std::cout << "FALLBACK: " + reason + "\n" << std::flush; }
+
+Tensor::Tensor(DType dtype, size_t elements, bool is_skewed)
+    : dtype(dtype), elements(elements), lead_(kGuardBytes + is_skewed * size_of(dtype)) {
+  const size_t bytes = lead_ + elements * size_of(dtype) + kGuardBytes;
   TRTC_CHECK(cudaMalloc, &memory_, bytes);
   TRTC_CHECK(cudaMemsetAsync, memory_, kPattern, bytes, nullptr);
 }
 
 Tensor::Tensor(DType dtype, const std::vector<double>& values) : Tensor(dtype, values.size()) { write(values); }
 
-char* Tensor::data() const { return static_cast<char*>(memory_) + kGuardBytes; }
+char* Tensor::data() const { return static_cast<char*>(memory_) + lead_; }
 
 void Tensor::write(const std::vector<double>& values) {
   with_element(dtype, [&](auto element) {
@@ -120,15 +125,22 @@ void Tensor::write(const std::vector<double>& values) {
   });
 }
 
-std::vector<double> Tensor::read() const {
-  std::string bytes(elements * size_of(dtype) + 2 * kGuardBytes, '\0');
+void Tensor::write_bytes(const std::string& bytes) { copy(data(), bytes.data(), bytes.size()); }
+
+std::string Tensor::read_bytes() const {
+  const size_t size = elements * size_of(dtype);
+  std::string bytes(lead_ + size + kGuardBytes, '\0');
   copy(bytes.data(), memory_, bytes.size());
-  const std::string guard(kGuardBytes, kPattern);
-  EXPECT(bytes.substr(0, kGuardBytes) == guard && bytes.substr(bytes.size() - kGuardBytes) == guard, "guards");
+  EXPECT(bytes.substr(0, lead_) + bytes.substr(lead_ + size) == std::string(lead_ + kGuardBytes, kPattern), "guards");
+  return bytes.substr(lead_, size);
+}
+
+std::vector<double> Tensor::read() const {
+  const std::string bytes = read_bytes();
   std::vector<double> values;
   with_element(dtype, [&](auto element) {
     for (size_t i = 0; i < elements; ++i) {
-      std::memcpy(static_cast<void*>(&element), &bytes[kGuardBytes + i * sizeof element], sizeof element);
+      std::memcpy(static_cast<void*>(&element), &bytes[i * sizeof element], sizeof element);
       values.push_back(static_cast<double>(element));
     }
   });
@@ -144,10 +156,16 @@ void launch(const Collective& collective, const Tensor& input, const Tensor& out
 
 }  // namespace harness
 
-// Arguments: an empty folder that all ranks see, and the prefix of the tests to run.
+// Arguments: an empty folder that all ranks see, and the prefix of the tests to run. With none, it lists the tests.
 int main(int count, char** arguments) {
   using namespace harness;
+  if (count == 1) {
+    for (const auto& [name, test] : tests()) std::cout << name << "\n";
+    return 0;
+  }
   if (count != 3) return 2;
+  // Streams that share a hardware queue wait for each other, and ranks that are streams would then deadlock.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   shared_folder = arguments[1];
   int devices = 1, passed = 0;
   TRTC_CHECK(cudaGetDeviceCount, &devices);

@@ -1,4 +1,4 @@
-// What the C++ tests share. Each runs on every rank of an mpirun job, on a GPU or on the double.
+// What the C++ tests share. Each runs on every rank of a job, on a GPU or on the double.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -35,12 +35,14 @@ Collective collective_on(const Ranks& ranks, Kind kind, Reduction reduction = Re
 
 void expect_error(const std::string& fragment, const std::function<void()>& body);
 void synchronize();
+// The test goes on, but not on the path that it is there for, so its passing proves less.
+void note_fallback(const std::string& reason);
 
 // Device memory between guard bytes, written and read as numbers.
 class Tensor {
  public:
-  // Filled with a pattern that is no test's result.
-  Tensor(DType dtype, size_t elements);
+  // Filled with a pattern that is no test's result. A skewed one starts an element after an aligned address.
+  Tensor(DType dtype, size_t elements, bool is_skewed = false);
   Tensor(DType dtype, const std::vector<double>& values);
   Tensor(DType dtype, std::initializer_list<double> values) : Tensor(dtype, std::vector<double>(values)) {}
   ~Tensor() { cudaFree(memory_); }
@@ -50,11 +52,14 @@ class Tensor {
   void write(const std::vector<double>& values);
   // Synchronizes, and checks the guards.
   std::vector<double> read() const;
+  void write_bytes(const std::string& bytes);
+  std::string read_bytes() const;
 
   const DType dtype;
   const size_t elements;
 
  private:
+  size_t lead_;
   void* memory_ = nullptr;
 };
 

@@ -18,7 +18,7 @@ inline driver::Field text(const char* name, std::string_view value) {
 
 inline std::vector<driver::Field> fields_of(const trtc::Collective& collective) {
   using trtc::name_of;
-  return {numbers<int32_t>("format", {1}),
+  return {numbers<int32_t>("format", {2}),
           text("kind", name_of(collective.kind)),
           numbers<int32_t>("tensors", {1}),
           numbers("ranks", collective.ranks),
@@ -31,5 +31,6 @@ inline std::vector<driver::Field> fields_of(const trtc::Collective& collective) 
           text("strategy", name_of(collective.strategy)),
           numbers<int32_t>("slot", {collective.slot}),
           numbers<int64_t>("staging_bytes", {collective.staging_bytes}),
-          numbers<int32_t>("serial", {collective.serial})};
+          numbers<int32_t>("serial", {collective.serial}),
+          text("epilogue", collective.epilogue.text())};
 }

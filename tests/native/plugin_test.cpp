@@ -2,7 +2,7 @@
 #include <random>
 
 #include "driver.h"
-#include "harness.h"
+#include "fused_call.h"
 #include "include/trt_collectives.h"
 #include "plugin_fields.h"
 
@@ -71,6 +71,24 @@ TEST(plugin_runs_overlapped_through_the_c_interface) {
   EXPECT(output.read()[0] == world_size() && trtCollectivesDisconnect() == 0, "");
 }
 
+TEST(plugin_runs_fused_through_the_c_interface) {
+  connect_group(world());
+  FusedCall call(world());
+  call.sum.epilogue = Epilogue("residual, keep, rms_norm 0 weight");
+  const double part = 1.0 * (rank() == 0);
+  const Tensor input(DType::Float32, {3 * part, -part}), residual(DType::Float32, {1.0, -3.0}),
+      weight(DType::Float32, {2.0, 5.0});
+  const Tensor normed(DType::Float32, 2), kept(DType::Float32, 2), token(DType::Float32, 1);
+  const std::vector<Buffer> inputs{buffer_of(input), buffer_of(residual), buffer_of(weight), buffer_of(token)};
+  const std::vector<Buffer> outputs{buffer_of(normed), buffer_of(kept), buffer_of(token)};
+
+  const driver::Layer layer(*driver::create(fields_of(call.sum), TensorRTPhase::kBUILD), inputs);
+  EXPECT(layer.output_types().size() == 3, "");
+  driver::Context context(layer.build(inputs, outputs, true));
+  EXPECT(context.enqueue(inputs, outputs, 0) == 0 && launches_on(Route::OneShot) == 1, "");
+  EXPECT(kept.read() == std::vector<double>({4, -4}) && normed.read() == std::vector<double>({2, -5}), "");
+}
+
 TEST(fields_out_of_range_are_refused) {
   const std::vector<Field> valid = fields_of(collective_on({0}, Kind::AllReduce, Reduction::Sum));
   for (size_t index = 0; index < valid.size(); ++index) {
@@ -85,7 +103,15 @@ TEST(fields_out_of_range_are_refused) {
     expect_refusal(with(valid, {name, type, 0, ""}), "'" + name + "': has");
   }
   const std::pair<Field, const char*> cases[] = {
-      {numbers<int32_t>("format", {2}), "has format 2"},
+      {numbers<int32_t>("format", {3}), "has format 3"},
+      {numbers<int32_t>("format", {1}), "'epilogue' is unknown"},
+      {text("epilogue", "gelu"), "'gelu' is not one of bias"},
+      {text("epilogue", "bias,"), "'' is not one of bias"},
+      {text("epilogue", "bias weight"), "'weight' does not belong after bias"},
+      {text("epilogue", "rms_norm weight"), "needs an epsilon"},
+      {text("epilogue", "rms_norm -1"), "needs an epsilon"},
+      {text("epilogue", "rms_norm 0 weight round"), "'round' does not belong"},
+      {text("epilogue", "bias, bias, bias, bias, bias, bias, bias, bias, bias"), "at most 8 steps"},
       {text("kind", "scan"), "'scan' is not one of all_reduce"},
       {numbers<int32_t>("tensors", {0}), "tensors 0 is out of range"},
       {numbers<int32_t>("ranks", {0, 0}), "ranks must be distinct"},
@@ -99,6 +125,9 @@ TEST(fields_out_of_range_are_refused) {
       {numbers<int64_t>("staging_bytes", {-1}), "out of range"},
   };
   for (const auto& [field, fragment] : cases) expect_refusal(with(valid, field), fragment);
+  const auto greatest = with(valid, text("reduction", "max"));
+  expect_refusal(with(greatest, text("epilogue", "bias")), "only a whole all-reduce that sums");
+  expect_refusal(with(greatest, text("strategy", "fused")), "does not suit");
   auto extra = valid;
   extra.push_back(text("colour", "red"));
   expect_refusal(extra, "'colour' is unknown");
@@ -109,12 +138,14 @@ TEST(fields_fuzzed_are_refused_or_usable) {
   std::mt19937 random(7);
   Collective exchange = collective_on({2, 0, 1}, Kind::AllToAll);
   exchange.send_splits = exchange.recv_splits = {1, 0, 4};
-  const std::vector<Field> seeds[] = {fields_of(exchange),
+  Collective sum = collective_on({0, 1}, Kind::AllReduce, Reduction::Sum);
+  sum.epilogue = Epilogue(kLlama);
+  const std::vector<Field> seeds[] = {fields_of(exchange), fields_of(sum),
                                       fields_of(collective_on({0, 1}, Kind::ReduceScatter, Reduction::Avg))};
-  const std::vector<Buffer> inputs{{0, kFloat, {-1, 3}}, {0, kFloat, {1}}};
+  const std::vector<Buffer> inputs(4, {0, kFloat, {-1, 3}});
   int accepted = 0, refused = 0;
   for (int round = 0; round < 20'000; ++round) {
-    std::vector<Field> fields = seeds[round % 2];
+    std::vector<Field> fields = seeds[round % 3];
     for (int changes = 1 + random() % 3; changes > 0; --changes) {
       auto& [name, type, length, bytes] = fields[random() % fields.size()];
       // The length never claims more than there is: no parser could detect that.

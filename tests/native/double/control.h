@@ -11,7 +11,10 @@ extern "C" {
 //   side_delay_us, main_delay_us   a pause before each task on streams with and without a priority
 //   link_bytes_per_second          collectives take as long as a link of this speed would; 0 for no limit
 //   in_progress_polls              NCCL calls return ncclInProgress until polled this often
-//   no_windows                     registration gives a null window
+//   no_windows                     registration gives a null window, or, as NCCL 2.28 does, a handle on the host
+//   ranks_per_host                 kernels can address the windows of only so many ranks; 0 for all
+//   multiprocessors                how many blocks of a kernel run at once; 0 for 3
+//   kernel_jitter                  a kernel's threads pause at random, also in the middle of a 16-byte store
 //   nccl_version                   what ncclGetVersion answers
 //   inert                          every call is only counted, to time the caller alone
 void double_set(const char* name, long value);

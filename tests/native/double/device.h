@@ -35,9 +35,17 @@ cudaError_t submit(cudaStream_t stream, std::function<Task()> prepare, std::shar
 bool allowed_during_capture();
 
 void* allocate(size_t bytes);
+// Memory that other processes can map, by a handle that is good while this process keeps the memory.
+void* allocate_shareable(size_t bytes);
+std::string export_memory(const void* memory);
+void* import_memory(const std::string& handle, size_t bytes);
+// For all three kinds.
 void release(void* memory);
+bool is_on_device(const void* address);
 // A range that starts in one of the double's allocations must end there too.
 void check_range(const void* start, size_t bytes);
+
+int multiprocessor_count();
 
 enum class Entry { Proceed, Skip, Fail };
 Entry enter(Counter& function);

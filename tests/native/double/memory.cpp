@@ -1,8 +1,11 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstring>
 #include <map>
 #include <mutex>
 
-#include "core/sum_pieces.h"
 #include "double/device.h"
 
 namespace gpu_double {
@@ -10,9 +13,12 @@ namespace {
 
 struct Allocation {
   size_t bytes = 0;
+  // Of memory that is mapped and not on the heap.
+  int file = -1;
   Live live;
 };
 constexpr std::align_val_t kAlignment{4096};
+constexpr int kGarbage = 0xEE;
 std::mutex mutex;
 auto& allocations = *new std::map<const char*, Allocation>;
 thread_local int current_device = 0;
@@ -21,31 +27,68 @@ cudaError_t run_on(cudaStream_t stream, Task task) {
   return submit(stream, [task] { return task; });
 }
 
+void* note(void* memory, size_t bytes, int file) {
+  std::lock_guard lock(mutex);
+  Allocation& allocation = allocations[static_cast<char*>(memory)];
+  allocation.bytes = bytes;
+  allocation.file = file;
+  return memory;
+}
+
+void* map_file(int file, size_t bytes) {
+  void* memory = file < 0 ? MAP_FAILED : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (memory == MAP_FAILED) violation("cannot map shared memory");
+  return note(memory, bytes, file);
+}
+
+// The end of the allocation that holds the address; 0 if there is none.
+uintptr_t end_of_allocation(const void* address) {
+  std::lock_guard lock(mutex);
+  auto next = allocations.upper_bound(static_cast<const char*>(address));
+  if (next == allocations.begin()) return 0;
+  --next;
+  const uintptr_t end = reinterpret_cast<uintptr_t>(next->first) + next->second.bytes;
+  return reinterpret_cast<uintptr_t>(address) < end ? end : 0;
+}
+
 }  // namespace
 
 void* allocate(size_t bytes) {
-  char* memory = static_cast<char*>(::operator new(bytes, kAlignment));
-  std::memset(memory, 0xEE, bytes);
+  return note(std::memset(::operator new(bytes, kAlignment), kGarbage, bytes), bytes, -1);
+}
+
+void* allocate_shareable(size_t bytes) {
+  const int file = memfd_create("gpu-double", MFD_CLOEXEC);
+  if (ftruncate(file, static_cast<off_t>(bytes))) violation("no shared memory");
+  return std::memset(map_file(file, bytes), kGarbage, bytes);
+}
+
+std::string export_memory(const void* memory) {
   std::lock_guard lock(mutex);
-  allocations[memory].bytes = bytes;
-  return memory;
+  const auto found = allocations.find(static_cast<const char*>(memory));
+  if (found == allocations.end() || found->second.file < 0) violation("this memory is not from ncclMemAlloc");
+  return "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(found->second.file);
+}
+
+void* import_memory(const std::string& handle, size_t bytes) {
+  return map_file(open(handle.c_str(), O_RDWR | O_CLOEXEC), bytes);
 }
 
 void release(void* memory) {
   std::lock_guard lock(mutex);
-  if (!allocations.erase(static_cast<char*>(memory))) violation("freed memory that was not allocated");
-  ::operator delete(memory, kAlignment);
+  const auto entry = allocations.extract(static_cast<char*>(memory));
+  if (entry.empty()) violation("freed memory that was not allocated");
+  if (entry.mapped().file < 0) return ::operator delete(memory, kAlignment);
+  munmap(memory, entry.mapped().bytes);
+  close(entry.mapped().file);
 }
+
+bool is_on_device(const void* address) { return end_of_allocation(address) != 0; }
 
 void check_range(const void* start, size_t bytes) {
   if (bytes > 0 && !start) violation("a null buffer");
-  const auto address = reinterpret_cast<uintptr_t>(start);
-  std::lock_guard lock(mutex);
-  auto next = allocations.upper_bound(static_cast<const char*>(start));
-  if (next == allocations.begin()) return;
-  --next;
-  const uintptr_t end = reinterpret_cast<uintptr_t>(next->first) + next->second.bytes;
-  if (address < end && address + bytes > end) violation("a count reaches past the end of its buffer");
+  const uintptr_t end = end_of_allocation(start);
+  if (end && reinterpret_cast<uintptr_t>(start) + bytes > end) violation("a count reaches past the end of its buffer");
 }
 
 }  // namespace gpu_double
@@ -71,6 +114,31 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  CUDA_ENTER();
+  if (attribute != cudaDevAttrMultiProcessorCount) violation("an attribute that the double does not have");
+  *value = multiprocessor_count();
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  CUDA_ENTER();
+  attributes->type = is_on_device(pointer) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  CUDA_ENTER();
+  if (!allowed_during_capture()) return cudaErrorStreamCaptureUnsupported;
+  *memory = allocate(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* memory) {
+  release(memory);
   return cudaSuccess;
 }
 
@@ -102,25 +170,4 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
   return run_on(stream, [=] { function(data); });
-}
-
-namespace {
-
-// Runs the kernel's own per-thread code, for each thread of a grid that is capped to keep its stride in use.
-cudaError_t cudaLaunchKernel(void (*on_thread)(const trtc::PieceSum&, size_t, size_t), const trtc::PieceSum& sum,
-                             unsigned blocks, cudaStream_t stream) {
-  CUDA_ENTER();
-  check_range(sum.pieces, sum.elements * sum.piece_count * trtc::size_of(sum.dtype));
-  const size_t threads = size_t{std::min(blocks, 3u)} * trtc::kSumBlockThreads;
-  return run_on(stream, [=] {
-    for (size_t thread = 0; thread < threads; ++thread) on_thread(sum, thread, threads);
-  });
-}
-
-}  // namespace
-
-void trtc::sum_pieces(const PieceSum& sum, cudaStream_t stream) {
-  plan_sum(sum, [&](auto vector, unsigned blocks) {
-    TRTC_CHECK(cudaLaunchKernel, sum_pieces_on_thread<decltype(vector)>, sum, blocks, stream);
-  });
 }

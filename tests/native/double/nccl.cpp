@@ -1,3 +1,5 @@
+#include <nccl_device.h>
+#include <nccl_device/core.h>
 #include <unistd.h>
 
 #include <condition_variable>
@@ -14,9 +16,22 @@ using namespace gpu_double;
 using trtc::concat;
 
 struct ncclWindow_vidmem {
+  struct Window* host;
+};
+
+struct Window {
+  Window(const char* start, size_t bytes, int number) : start(start), bytes(bytes), number(number) {}
+  ~Window() {
+    for (const auto& [rank, mapping] : mappings) release(mapping);
+    release(on_device);
+  }
+
   const char* start;
   size_t bytes;
   int number;
+  // The memory of each rank that this one can address. As in NCCL, its own is mapped a second time.
+  std::map<int, void*> mappings;
+  const ncclWindow_t on_device = new (allocate(sizeof(ncclWindow_vidmem))) ncclWindow_vidmem{this};
 };
 
 namespace {
@@ -72,16 +87,16 @@ struct ncclComm {
   Live live;
   std::shared_ptr<Peers> peers;
   bool uses_copy_engines = false;
-  std::map<ncclWindow_t, std::unique_ptr<ncclWindow_vidmem>> windows;
+  std::map<ncclWindow_t, std::unique_ptr<Window>> windows;
   int windows_made = 0;
   // Each graph that captured this communicator holds a copy.
   std::shared_ptr<void> graph_token = std::make_shared<int>();
 
-  // A call that returned ncclInProgress, and is not yet on its stream.
+  // A call that has returned, and has not yet taken effect.
   std::mutex mutex;
   std::thread::id caller;
   long polls_left = 0;
-  Batch deferred;
+  std::function<void()> deferred;
 };
 
 namespace {
@@ -170,7 +185,7 @@ ncclResult_t flush() {
   batch.comm->polls_left = setting("in_progress_polls");
   if (batch.comm->polls_left == 0) return put_on_stream(batch);
   batch.comm->caller = std::this_thread::get_id();
-  batch.comm->deferred = batch;
+  batch.comm->deferred = [batch] { put_on_stream(batch); };
   return ncclInProgress;
 }
 
@@ -307,7 +322,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   std::lock_guard lock(comm->mutex);
   // Only the caller's own polls count, so that the watchdog's cannot hide a caller that does not poll.
   if (comm->polls_left > 0 && comm->caller == std::this_thread::get_id() && --comm->polls_left == 0) {
-    if (comm->deferred.comm) put_on_stream(std::exchange(comm->deferred, {}));
+    if (comm->deferred) std::exchange(comm->deferred, nullptr)();
   }
   *state = comm->polls_left > 0 ? ncclInProgress : comm->peers->error.load();
   return ncclSuccess;
@@ -325,7 +340,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclMemAlloc(void** memory, size_t bytes) {
   NCCL_ENTER();
-  *memory = allocate(bytes);
+  *memory = allocate_shareable(bytes);
   return ncclSuccess;
 }
 
@@ -333,23 +348,60 @@ ncclResult_t ncclMemFree(void* memory) {
   return cudaFree(memory) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
 
+ncclTeam_t ncclTeamLsa(ncclComm_t comm) {
+  const int size = setting("ranks_per_host") ? static_cast<int>(setting("ranks_per_host")) : comm->peers->size;
+  return {size, comm->peers->rank % size, 1};
+}
+
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* memory, size_t bytes, ncclWindow_t* window, int flags) {
   NCCL_ENTER();
   if (reinterpret_cast<uintptr_t>(memory) % NCCL_WIN_REQUIRED_ALIGNMENT) violation("a window is not aligned");
   check_range(memory, bytes);
   cudaDeviceSynchronize();
-  Mesh::Messages outgoing, incoming;
-  for (int peer = 0; peer < comm->peers->size; ++peer) outgoing[peer] = concat("window of ", bytes, " flags ", flags);
-  if (!comm->peers->mesh.exchange(outgoing, incoming, comm->peers->aborted)) return ncclRemoteError;
-  if (incoming != outgoing) violation("mismatched window registrations");
+  Mesh::Messages handles, descriptions;
+  const auto all_gather = [&](const std::string& own, Mesh::Messages& incoming) {
+    Mesh::Messages outgoing;
+    for (int peer = 0; peer < comm->peers->size; ++peer) outgoing[peer] = own;
+    return comm->peers->mesh.exchange(outgoing, incoming, comm->peers->aborted);
+  };
+  if (!all_gather(export_memory(memory), handles)) return ncclRemoteError;
+  auto made = std::make_unique<Window>(static_cast<char*>(memory), bytes, comm->windows_made++);
+  for (const auto& [peer, handle] : handles) {
+    const int host_size = ncclTeamLsa(comm).nRanks;
+    if (peer / host_size == comm->peers->rank / host_size) made->mappings[peer] = import_memory(handle, bytes);
+  }
+  // Also keeps each rank's memory alive until its peers have mapped it.
+  const std::string description = concat("window of ", bytes, " flags ", flags);
+  if (!all_gather(description, descriptions)) return ncclRemoteError;
+  for (const auto& [peer, other] : descriptions) {
+    if (other != description) violation("mismatched window registrations");
+  }
 
-  const int number = comm->windows_made++;
-  *window = setting("no_windows") ? nullptr : new ncclWindow_vidmem{static_cast<char*>(memory), bytes, number};
-  if (*window) comm->windows[*window].reset(*window);
+  int version = 0;
+  ncclGetVersion(&version);
+  *window = nullptr;
+  if (setting("no_windows") && version >= NCCL_VERSION(2, 29, 0)) return ncclSuccess;
+  const auto handle = setting("no_windows") ? reinterpret_cast<ncclWindow_t>(made.get()) : made->on_device;
+  if (setting("no_windows")) made->bytes = 0;
+  comm->windows[handle] = std::move(made);
+
+  // A non-blocking communicator returns success, and writes the handle when its pending work ends.
+  std::lock_guard lock(comm->mutex);
+  comm->polls_left = setting("in_progress_polls");
+  comm->caller = std::this_thread::get_id();
+  if (comm->polls_left == 0) *window = handle;
+  if (comm->polls_left > 0) comm->deferred = [=] { *window = handle; };
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
   if (!comm->windows.erase(window)) violation("an unknown window");
   return ncclSuccess;
+}
+
+void* ncclGetPeerPointer(ncclWindow_t window, size_t offset, int peer) {
+  if (!is_on_device(window)) violation("a kernel read a window that is not in device memory");
+  const auto mapping = window->host->mappings.find(peer);
+  if (mapping == window->host->mappings.end()) violation("a kernel asked for the window of a rank on another host");
+  return static_cast<char*>(mapping->second) + offset;
 }

@@ -1,6 +1,7 @@
 // NCCL's arithmetic.
 #pragma once
 
+#include <cuda_fp8.h>
 #include <nccl.h>
 
 #include <cstring>

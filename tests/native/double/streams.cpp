@@ -54,11 +54,14 @@ struct CUstream_st {
     push([fence] { fence.wait(); });
   }
 
+  bool is_idle() const { return unfinished_ == 0; }
+
   cudaGraph_t capture = nullptr;
 
  private:
   void push(Task task) {
     std::lock_guard lock(mutex_);
+    ++unfinished_;
     tasks_.push_back(std::move(task));
     wake_.notify_one();
   }
@@ -71,10 +74,12 @@ struct CUstream_st {
       lock.unlock();
       if (!task) return;
       task();
+      --unfinished_;
     }
   }
 
   Counter& delay_;
+  std::atomic<int> unfinished_{0};
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Task> tasks_;
@@ -278,8 +283,8 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   std::lock_guard lock(state);
-  cudaGraph_t graph = resolve(stream)->capture;
-  return graph ? invalidate(graph, cudaErrorStreamCaptureUnsupported) : cudaErrorNotReady;
+  if (cudaGraph_t graph = resolve(stream)->capture) return invalidate(graph, cudaErrorStreamCaptureUnsupported);
+  return resolve(stream)->is_idle() ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* result) {

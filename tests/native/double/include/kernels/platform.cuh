@@ -1,0 +1,94 @@
+// Stands in front of csrc/kernels/platform.cuh, so that a C++ compiler builds the product's kernels for CPU threads.
+// double/kernels.cpp runs them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <chrono>
+
+#include "core/error.h"
+#include "kernels/packet.h"
+
+#undef __shared__
+#undef __launch_bounds__
+#undef __grid_constant__
+// A block has a thread of the operating system to itself.
+#define __shared__ static thread_local
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define TRTC_DEVICE inline
+#define TRTC_UNROLL
+
+extern thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
+void __syncthreads();
+
+namespace gpu_double {
+
+// With the setting kernel_jitter, sometimes lets the other threads, blocks and ranks get ahead.
+void maybe_fall_behind();
+// With that setting, either word of a packet may be accessed first.
+int first_word();
+
+// Calls call(kernel, a copy of the argument) on each thread of the grid.
+cudaError_t cudaLaunchKernel(void (*call)(void (*)(), const void*), void (*kernel)(), dim3 blocks, unsigned threads,
+                             const void* argument, size_t argument_bytes, cudaStream_t stream);
+
+}  // namespace gpu_double
+
+namespace trtc {
+
+inline uint64_t load_relaxed(const uint64_t* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
+inline void store_relaxed(uint64_t* to, uint64_t word) { __atomic_store_n(to, word, __ATOMIC_RELAXED); }
+
+inline void exchange_relaxed(uint64_t* at, uint64_t word) {
+  gpu_double::maybe_fall_behind();
+  __atomic_exchange_n(at, word, __ATOMIC_RELAXED);
+}
+
+// PTX makes a vector access two accesses, in no particular order.
+inline Packet load_relaxed(const Packet* from) {
+  Packet packet;
+  const int first = gpu_double::first_word();
+  packet.words[first] = load_relaxed(&from->words[first]);
+  packet.words[1 - first] = load_relaxed(&from->words[1 - first]);
+  return packet;
+}
+
+inline void store_relaxed(Packet* to, Packet packet) {
+  const int first = gpu_double::first_word();
+  store_relaxed(&to->words[first], packet.words[first]);
+  gpu_double::maybe_fall_behind();
+  store_relaxed(&to->words[1 - first], packet.words[1 - first]);
+}
+
+inline uint32_t fetch_add(uint32_t* at, uint32_t amount) {
+  gpu_double::maybe_fall_behind();
+  return __atomic_fetch_add(at, amount, __ATOMIC_RELAXED);
+}
+
+// It reads, so that the sanitizers check the address.
+inline void prefetch(const void* address) { static_cast<void>(*static_cast<const volatile char*>(address)); }
+
+float warp_sum(float value);
+
+inline int64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void yield_to_others();
+[[noreturn]] void trap();
+
+template <typename Argument>
+void launch(void (*kernel)(Argument), dim3 blocks, unsigned threads, cudaStream_t stream, const Argument& argument) {
+  const auto call = [](void (*erased)(), const void* copy) {
+    reinterpret_cast<void (*)(Argument)>(erased)(*static_cast<const Argument*>(copy));
+  };
+  check(gpu_double::cudaLaunchKernel(call, reinterpret_cast<void (*)()>(kernel), blocks, threads, &argument,
+                                     sizeof argument, stream),
+        "cudaLaunchKernel");
+}
+
+template <typename Argument>
+void preload(void (*)(Argument)) {}
+
+}  // namespace trtc
