@@ -18,10 +18,14 @@ MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe 
 BIN = .venv/bin
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-local test-mpi test-gpu open-questions lint bench wheel test-wheel build build-tests clean
+.PHONY: demo demo-on-doubles test test-local test-mpi test-gpu open-questions lint bench wheel test-wheel build build-tests clean
 
 demo: build
 	$(MPIRUN) $(BIN)/python -m trt_collectives demo $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT))
+
+# The same model's network, run with no GPU through the real plugin and the kernels' source.
+demo-on-doubles: build-tests
+	$(MPIRUN) $(BIN)/python -m tests.scenarios.checkpoint $(CHECKPOINT)
 
 test: test-local test-mpi
 

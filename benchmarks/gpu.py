@@ -21,6 +21,7 @@ from trt_collectives.engine import availability, upstream
 DTYPE = torch.float16 if HAS_GPU else torch.float32
 # Collectives in one call, so that the call's own cost is spread over them.
 CHAIN = 8 if HAS_GPU else 2
+OPTIONS = STRATEGIES | {"fused": {"fused_all_reduce": True}}
 
 
 class Step(torch.nn.Module):
@@ -49,7 +50,7 @@ def contenders(model, inputs, strategies):
 
     choices = {"native": {"backend": "native"}}
     if availability.obstacle_to("plugin") is None:
-        choices |= {name: STRATEGIES[name] | {"symmetric_max_bytes": 1 << 30} for name in strategies}
+        choices |= {name: OPTIONS[name] | {"symmetric_max_bytes": 1 << 30} for name in strategies}
     for name, options in choices.items():
         trt_collectives.enable(**options)
         compiled = torch_tensorrt.compile(model, ir="dynamo", inputs=inputs)
@@ -83,7 +84,7 @@ def chained(step):
 
 def latencies(device):
     steps = {
-        "all_reduce": (lambda x: all_reduce(x) / size(), ["direct", "symmetric"]),
+        "all_reduce": (lambda x: all_reduce(x) / size(), ["direct", "symmetric", "fused"]),
         "scatter+gather": (lambda x: all_gather(reduce_scatter(x) / size()), ["direct", "symmetric", "copy_engine"]),
     }
     for kibibytes in [4**power for power in range(10)] if HAS_GPU else [1]:
@@ -109,7 +110,7 @@ def llama(device, layers):
         input_ids = torch.randint(1024, (1, prompt))
         past = torch.randn(layers, 2, 1, 8 // size(), prompt, head_size, dtype=DTYPE)
     shard(model.llama, device)
-    strategies = list(STRATEGIES) if HAS_GPU else ["symmetric"]
+    strategies = list(OPTIONS) if HAS_GPU else ["fused"]
     report(f"Llama prefill, {prompt} tokens", model, [input_ids], strategies)
     report(f"Llama decode after {prompt}", model, [input_ids[:, :1].clone(), past], strategies)
 

@@ -18,6 +18,8 @@ OPTIONAL_PASSES = (
     "merge_reductions",
     "sink_views",
     "bucket",
+    "fused_kernel",
+    "epilogue",
     "overlap",
     "copy_engine",
     "symmetric",
@@ -43,6 +45,8 @@ class Options:
     copy_engine_needs_overlap: bool = True
     symmetric: bool = False
     symmetric_max_bytes: int = _MIB
+    fused_all_reduce: bool = False
+    fused_all_reduce_max_bytes: int = 4 * _MIB
 
     def __new__(cls, **options: Any) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]

@@ -20,9 +20,10 @@ from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TOKEN, require_
 from trt_collectives.passes import cost, graphs, pipeline
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.shapes import value_of
-from trt_collectives.passes.sites import PLACEMENT_REASON, STRATEGY_REASON, Site, is_site
+from trt_collectives.passes.sites import EPILOGUE_REASON, PLACEMENT_REASON, STRATEGY_REASON, Site, is_site
 
 PLACE_NAMES = {"plugin": "in plugins", "native": "in native layers", "pytorch": "in PyTorch"}
+NO_EPILOGUE_PASS = "the epilogue pass, which needs fused_all_reduce=True, did not run on it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,10 @@ class ScheduledCollective:
     link_seconds: float
     issued_after: float
     awaited_after: float
+    # What is fused behind the sum, such as "residual+rms_norm", or empty; and why that, or why nothing.
+    # Manifests of format 1 lack these.
+    epilogue: str = ""
+    epilogue_reason: str = NO_EPILOGUE_PASS
 
     @property
     def group(self) -> Group:
@@ -80,6 +85,7 @@ class Schedule:
         places = Counter(PLACE_NAMES[collective.placement] for collective in self.collectives)
         fast = Counter(collective.strategy for collective in self.collectives if collective.strategy != "direct")
         fast.update("overlapped" for collective in self.collectives if collective.overlapped)
+        fast.update("with an epilogue" for collective in self.collectives if collective.epilogue)
         counts = [f"{count} {what}" for what, count in (*places.items(), *fast.items())]
         return f"{len(self.collectives)} collective(s) on {len(self.groups())} group(s): {', '.join(counts) or 'none'}"
 
@@ -206,4 +212,6 @@ def _describe(site: Site, computed: float) -> ScheduledCollective:
         link_seconds=cost.link_seconds(site),
         issued_after=computed,
         awaited_after=computed,
+        epilogue=call.epilogue.name,
+        epilogue_reason=meta.get(EPILOGUE_REASON, "the program has it" if call.epilogue else NO_EPILOGUE_PASS),
     )

@@ -107,7 +107,7 @@ TRTC_DEVICE void run_all_reduce(const FusedAllReduce& call) {
   all_reduce.send_terms();
   if constexpr (kForm == Form::HeldRows) prefetch_extras<T>(call.epilogue);
   all_reduce.send_sums_if_two_shot();
-  run_epilogue<T, kForm>(
+  run_epilogue<T, kForm, /*kSumPolls=*/true>(
       call.epilogue, [&](size_t first, int) { return all_reduce.sum_at(static_cast<uint32_t>(first / kLanes<T>)); });
 }
 

@@ -13,7 +13,7 @@ constexpr size_t kMaxBlocks = 1 << 20;
 template <typename T, Form kForm>
 __global__ void __launch_bounds__(kMaxBlockThreads, kBlocksPerMultiprocessor)
     epilogue_kernel(const __grid_constant__ BoundEpilogue epilogue) {
-  run_epilogue<T, kForm>(epilogue, [&](size_t first, int count) {
+  run_epilogue<T, kForm, /*kSumPolls=*/false>(epilogue, [&](size_t first, int count) {
     return load<T, kForm == Form::HeldRows>(epilogue.input, first, count);
   });
 }

@@ -100,7 +100,7 @@ TRTC_DEVICE void run_steps(const BoundEpilogue& epilogue, Row& row) {
 
 // The whole grid's work. sum_at(first, count) gives the packet of the sum that starts at element `first`, a multiple
 // of kLanes<T>. It is called exactly once for each packet, whatever the form.
-template <typename T, Form kForm, typename SumAt>
+template <typename T, Form kForm, bool kSumPolls, typename SumAt>
 TRTC_DEVICE void run_epilogue(const BoundEpilogue& epilogue, SumAt sum_at) {
   const size_t elements = epilogue.elements, width = epilogue.width;
   if constexpr (kForm == Form::Flat) {
@@ -112,7 +112,9 @@ TRTC_DEVICE void run_epilogue(const BoundEpilogue& epilogue, SumAt sum_at) {
     }
   } else if constexpr (kForm == Form::HeldRows) {
     for (size_t start = blockIdx.x * width; start < elements; start += gridDim.x * width) {
-      HeldRow<T> row(start, width, [&](Place place) { return sum_at(place.first, place.count); });
+      HeldRow<T> row(start, width);
+      const auto fetch = [&](Place place) { return sum_at(place.first, place.count); };
+      kSumPolls ? row.fill_in_turn(fetch) : row.fill_at_once(fetch);
       run_steps<T>(epilogue, row);
       write_row<T>(epilogue.output, row);
     }

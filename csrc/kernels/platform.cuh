@@ -9,8 +9,14 @@
 
 #define TRTC_DEVICE __device__ __forceinline__
 #define TRTC_UNROLL _Pragma("unroll")
+#define TRTC_NO_UNROLL _Pragma("unroll 1")
 
 namespace trtc {
+
+// An ordinary store. For SM 80 and 90, nvcc 13.0 splits some assignments of a packet in two.
+TRTC_DEVICE void store_whole(Packet* to, Packet packet) {
+  asm volatile("st.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(packet.words[0]), "l"(packet.words[1]) : "memory");
+}
 
 // Accesses to memory that another GPU or the host uses at the same time. They are relaxed, at system scope.
 // This is PTX because cuda::atomic_ref has no 16-byte form, and two 8-byte ones are not merged.

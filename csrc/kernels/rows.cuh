@@ -38,9 +38,25 @@ class HeldRow {
  public:
   static constexpr bool kAligned = true, kIsWholeRow = true;
 
+  TRTC_DEVICE HeldRow(size_t start, size_t width) : start_(start), width_(static_cast<unsigned>(width)) {}
+
+  // For a fetch that is one load, so that all are in flight together.
   template <typename Fetch>
-  TRTC_DEVICE HeldRow(size_t start, size_t width, Fetch fetch) : start_(start), width_(static_cast<unsigned>(width)) {
+  TRTC_DEVICE void fill_at_once(Fetch fetch) {
     for_each([&](unsigned held, Place place) { held_[held] = fetch(place); });
+  }
+  // For a fetch that polls. Its code is long, and a copy for each packet would only miss the instruction cache.
+  template <typename Fetch>
+  TRTC_DEVICE void fill_in_turn(Fetch fetch) {
+    TRTC_NO_UNROLL
+    for (unsigned turn = 0; turn < kHeldPackets && place_of(turn).column < width_; ++turn) {
+      const Packet packet = fetch(place_of(turn));
+      // An index that is not a constant would move the array out of the registers.
+      TRTC_UNROLL
+      for (unsigned held = 0; held < kHeldPackets; ++held) {
+        if (held == turn) held_[held] = packet;
+      }
+    }
   }
 
   template <typename Visit>
@@ -56,12 +72,15 @@ class HeldRow {
   }
 
  private:
+  TRTC_DEVICE Place place_of(unsigned held) const {
+    const unsigned column = (held * blockDim.x + threadIdx.x) * kLanes<T>;
+    return {start_ + column, column, kLanes<T>};
+  }
   template <typename Visit>
   TRTC_DEVICE void for_each(Visit visit) const {
     TRTC_UNROLL
     for (unsigned held = 0; held < kHeldPackets; ++held) {
-      const unsigned column = (held * blockDim.x + threadIdx.x) * kLanes<T>;
-      if (column < width_) visit(held, Place{start_ + column, column, kLanes<T>});
+      if (place_of(held).column < width_) visit(held, place_of(held));
     }
   }
 

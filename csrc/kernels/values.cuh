@@ -94,7 +94,7 @@ template <typename T, bool kAligned>
 TRTC_DEVICE void store(void* tensor, size_t first, int count, Packet packet) {
   T* to = static_cast<T*>(tensor) + first;
   if (kAligned || (count == kLanes<T> && is_packet_aligned(to))) {
-    *reinterpret_cast<Packet*>(to) = packet;
+    store_whole(reinterpret_cast<Packet*>(to), packet);
   } else {
     T elements[kLanes<T>];
     std::memcpy(static_cast<void*>(elements), &packet, sizeof packet);

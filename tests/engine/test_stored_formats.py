@@ -1,6 +1,5 @@
 """What the first release stored still gives the results of eager PyTorch. See tests/fixtures/README.md."""
 
-import functools
 import json
 from unittest import mock
 
@@ -81,7 +80,6 @@ def test_a_pickled_connected_module_runs_unconnected(x):
     assert_like_eager(module, models.sum_and_gather(), x)
 
 
-@pytest.mark.xfail(not HAS_GPU, strict=True, raises=RuntimeError, reason="unpickling keeps the check but not its hooks")
 def test_a_pickled_connected_module_gets_new_buffers(x):
     module = stored_module("connected_module", rank())
     before = None if HAS_GPU else gpu_double.get("window_collectives")
@@ -89,14 +87,6 @@ def test_a_pickled_connected_module_gets_new_buffers(x):
     assert HAS_GPU or gpu_double.get("window_collectives") > before
 
 
-def test_the_pickled_code_of_rooted_collectives_runs(x):
-    """Without the tracing by which torch rebuilds a graph from the code."""
-    with mock.patch("torch.fx.graph_module._deserialize_graph_module", lambda code, _: functools.partial(code, None)):
-        forward = stored_module("rooted_module", rank())
-    assert_like_eager(forward, models.rooted, x)
-
-
-@pytest.mark.xfail(strict=True, raises=torch.fx.proxy.TraceError, reason="unpickling traces into run_in_c10d")
 def test_a_pickled_module_with_rooted_collectives_runs(x):
     assert_like_eager(stored_module("rooted_module", rank()), models.rooted, x)
 

@@ -21,7 +21,14 @@ def output_of(command, **options):
 
 def test_the_demo():
     output = output_of(mpirun_command(2, sys.executable, "-m", "trt_collectives", "demo"))
-    assert len(re.findall(r"rank \d: 1 engine\(s\), [\d.]+ MB, 4 collectives inside; .*: ok", output)) == 2
+    assert (
+        len(
+            re.findall(
+                r"rank \d: 1 engine\(s\), [\d.]+ MB, 4 collectives inside, 4 with residual\+rms_norm; .*: ok", output
+            )
+        )
+        == 2
+    )
     assert HAS_GPU or "from the lowered graph over gloo" in output
 
 
@@ -75,4 +82,5 @@ def test_the_gpu_benchmarks_run_on_the_doubles():
 
 def test_enqueue_does_not_allocate():
     require_plugins()
-    assert output_of([NATIVE_BUILD / "enqueue_benchmark"]).count(" 0 allocations") == 5
+    output = output_of([NATIVE_BUILD / "enqueue_benchmark"])
+    assert output.count(" 0 allocations") == 8 and re.search(r"fused, with .* 1 launches, 0 copies", output)

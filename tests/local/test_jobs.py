@@ -13,7 +13,7 @@ import trt_collectives
 from tests.support import fixtures
 from tests.support.compiler import require_plugins
 from tests.support.launch import ROOT, TEST_ENVIRONMENT, mpirun_command, run
-from trt_collectives.ops.ordering import TOKEN
+from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
 from trt_collectives.schedule import Schedule
 
 FAULTS = [sys.executable, "-m", "tests.scenarios.process_faults"]
@@ -63,16 +63,18 @@ def test_saved_programs_run_in_a_larger_job(tmp_path):
 
 
 def test_a_newer_format_is_refused(world):
+    newer = PROGRAM_FORMAT + 1
     module = torch.export.load(fixtures.FOLDER / "program_v1_rank0.pt2").module()
-    module.graph.find_nodes(op="call_function", target=TOKEN)[0].update_arg(1, 2)
+    module.graph.find_nodes(op="call_function", target=TOKEN)[0].update_arg(1, newer)
     module.recompile()
     for use in (trt_collectives.connect, trt_collectives.lower, lambda module: module(torch.ones(64))):
         with pytest.raises(
-            trt_collectives.CollectiveError, match="has format 2, but this trt_collectives reads up to 1"
+            trt_collectives.CollectiveError,
+            match=f"has format {newer}, but this trt_collectives reads up to {PROGRAM_FORMAT}",
         ):
             use(module)
-    with pytest.raises(trt_collectives.CollectiveError, match="has format 2"):
-        Schedule.from_plain({"format": 2})
+    with pytest.raises(trt_collectives.CollectiveError, match=f"has format {newer}"):
+        Schedule.from_plain({"format": newer})
 
 
 def test_a_manifest_of_format_1_opens():

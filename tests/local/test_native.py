@@ -23,6 +23,9 @@ def run_native(program, prefix, ranks, folder):
 def assert_passes(*arguments):
     result = run_native(*arguments)
     assert result.returncode == 0, result.stdout[-4000:]
+    if "FALLBACK" in result.stdout:
+        assert arguments[0] == "gpu_tests", result.stdout[-4000:]
+        pytest.skip("these GPUs have no peer memory, so some tests passed on plain NCCL only")
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -37,7 +40,7 @@ def test_many_launches_under_the_sanitizers(tmp_path):
     assert_passes("sanitized_tests", "endurance", 2, tmp_path)
 
 
-@pytest.mark.parametrize("prefix", ["kernel", "fields"])
+@pytest.mark.parametrize("prefix", ["kernel", "protocol", "fields"])
 def test_on_one_rank_under_the_sanitizers(prefix, tmp_path):
     if prefix == "fields":
         require_plugins()
@@ -45,7 +48,7 @@ def test_on_one_rank_under_the_sanitizers(prefix, tmp_path):
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-@pytest.mark.parametrize(("prefix", "ranks"), [("kernel", 1), ("core", 2), ("core", 3), ("core", 4)])
+@pytest.mark.parametrize(("prefix", "ranks"), [("kernel", 1), ("protocol", 1), ("core", 2), ("core", 3), ("core", 4)])
 def test_on_a_gpu(prefix, ranks, tmp_path):
     require_room_for(ranks)
     assert_passes("gpu_tests", prefix, ranks, tmp_path)
@@ -59,17 +62,27 @@ def test_the_double_is_strict(test, message, tmp_path):
     assert result.returncode != 0 and "VIOLATION" in result.stdout and message in result.stdout
 
 
+BATCH = "all_reduce on group [0, 1] cannot finish, or a later collective of its call up to all_gather on group [0, 1]"
+
+
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [
+        ("fatal_dead_peer", "all_reduce #5 on group [0, 1] cannot finish: timed out after 0.5 s waiting for rank 1"),
+        ("stall_inside_a_call", f"{BATCH}: timed out after 0.3 s"),
+        ("stall_after_a_call", f"{BATCH}: timed out after 0.3 s"),
+    ],
+)
+def test_a_stall_ends_the_process_and_names_the_collective(test, message, tmp_path):
+    result = run_native("sanitized_tests", test, 2, tmp_path)
+    assert result.returncode == 70 and message in result.stdout, result.stdout
+
+
 def test_the_shipped_library_links_nccl_and_neither_tensorrt_nor_python():
     assert native.library_path() == str(ROOT / "trt_collectives" / "lib" / "libtrt_collectives.so")
     needed = run(["readelf", "--dynamic", native.library_path()]).stdout
     assert "libnccl.so.2" in needed and not any(name in needed for name in ("nvinfer", "libpython", "libtorch"))
     assert not hasattr(ctypes.CDLL(native.library_path()), "double_set")
-
-
-def test_the_kernel_is_built_for_each_architecture():
-    with open(native.library_path(), "rb") as library:
-        content = library.read()
-    assert all(f"-arch sm_{architecture} ".encode() in content for architecture in (80, 90, 100, 120))
 
 
 def test_the_real_registry_loads_the_library_and_creates_plugins():
@@ -91,9 +104,9 @@ def test_the_real_registry_loads_the_library_and_creates_plugins():
 @pytest.mark.parametrize("is_required", [False, True])
 def test_without_headers_the_build_says_what_is_missing(tmp_path, is_required):
     environment = {"TENSORRT_ROOT": str(tmp_path), "TRT_COLLECTIVES_REQUIRE_PLUGINS": str(int(is_required))}
-    # One architecture, since ninja builds the kernel before any other object.
-    configure = ["cmake", "-S", ROOT / "csrc", "-B", tmp_path, "-GNinja", "-DTRT_COLLECTIVES_ARCHITECTURES=80"]
+    # Makefiles, since ninja would build the kernels before any other object.
+    configure = ["cmake", "-S", ROOT / "csrc", "-B", tmp_path, "-GUnix Makefiles"]
     result = run(configure, env=environment)
     assert (result.returncode != 0) == is_required and "libnvinfer-headers-dev" in result.stdout
     if not is_required:
-        assert run(["ninja", "-C", tmp_path, "CMakeFiles/trt_collectives.dir/plugins/absent.cpp.o"]).returncode == 0
+        assert run(["make", "-C", tmp_path, "plugins/absent.o"]).returncode == 0

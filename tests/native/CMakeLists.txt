@@ -47,10 +47,11 @@ add_executable(sanitized_tests one_launch_test.cu)
 target_link_libraries(sanitized_tests PRIVATE sanitized_cases)
 
 # How tests/local/test_planted_faults.py builds the same tests around a faulty copy of the kernel.
+list(JOIN sanitizers " " link_flags)
 set(includes "$<TARGET_PROPERTY:sanitized_tests,INCLUDE_DIRECTORIES>")
 file(GENERATE OUTPUT planted_fault_compile.txt CONTENT "-std=c++17 $<JOIN:${kernel_flags}, > '-I$<JOIN:${includes},' '-I>'")
 file(GENERATE OUTPUT planted_fault_link.txt CONTENT
-  "'$<JOIN:$<TARGET_OBJECTS:sanitized_cases>,' '>' '$<TARGET_FILE:sanitized_core>' $<JOIN:${sanitizers}, > -pthread")
+  "'$<JOIN:$<TARGET_OBJECTS:sanitized_cases>,' '>' '$<TARGET_FILE:sanitized_core>' ${link_flags} -pthread")
 
 # Loaded first, it stands in for the shipped library of the same name. -Bsymbolic keeps its calls from torch's CUDA.
 add_library(library_on_double SHARED)

@@ -61,7 +61,7 @@ class PluginLayer:
         self.dtypes = [DTYPES[trt.DataType(code)] for code in self.driver.output_types()]
         self.shapes = self.driver.output_shapes()
         self.kept = []
-        sources = [*inputs[: len(self.shapes) - 1], next(x for x in inputs[len(self.shapes) - 1 :] if _is_token(x))]
+        sources = [_most_like(inputs, *output) for output in zip(self.dtypes, self.shapes, strict=True)]
         self.outputs = [self._stand_in(network, *pair) for pair in zip(sources, self.shapes, strict=True)]
         self.num_outputs = len(self.outputs)
         self.fields = self.context = None
@@ -131,8 +131,9 @@ class PluginLayer:
         return layer.get_output(0)
 
 
-def _is_token(tensor):
-    return tensor.dtype == trt.float32 and tuple(tensor.shape) == (1,)
+def _most_like(inputs, dtype, shape):
+    """The input from which to make an output's stand-in. Its sizes do not matter, since the plugin gives those."""
+    return min((x for x in inputs if DTYPES[x.dtype] == dtype), key=lambda x: abs(len(x.shape) - len(shape)))
 
 
 def native_collective(operation, reduction, root, ranks, layer, x):

@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,10 +20,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 import trt_collectives
 from trt_collectives.errors import UsageError
 from trt_collectives.launch import is_launched
+from trt_collectives.runtime.core import native
+from trt_collectives.schedule import ScheduledCollective
 
 TOKENS = 16
 # As a share of the largest logit.
 TOLERANCE = 1e-3
+OPTIONS: dict[str, Any] = {"fused_all_reduce": True}
 
 
 class Logits(torch.nn.Module):
@@ -127,32 +132,42 @@ def _run_rank(checkpoint: str | None, device: torch.device) -> int:
 
     if device.type == "cuda":
         progress("compiling")
-        trt_collectives.enable()
+        trt_collectives.enable(**OPTIONS)
         compiled = runnable = _compile(model, input_ids)
         checked = "from the engine"
     else:
         progress("no GPU: building the engines offline; they are not run")
-        with trt_collectives.offline():
+        with trt_collectives.offline(**OPTIONS):
             compiled = _compile(model, input_ids)
         progress("running the lowered graph over gloo instead")
-        runnable = trt_collectives.lower(trt_collectives.export(model, (input_ids,)))
+        runnable = trt_collectives.lower(trt_collectives.export(model, (input_ids,)), **OPTIONS)
         checked = "from the lowered graph over gloo"
 
     difference = float((runnable(input_ids) - expected).abs().max())
     plans = [module.serialized_engine for module in compiled.children() if hasattr(module, "serialized_engine")]
     collectives = trt_collectives.explain(compiled).collectives
     inside = [collective for collective in collectives if collective.placement != "pytorch"]
+    epilogues = Counter(collective.epilogue for collective in inside if collective.epilogue)
+    held = [f"{len(inside)} collectives inside", *(f"{count} with {name}" for name, count in epilogues.items())]
     is_right = (
         len(plans) == 1 and len(inside) == len(collectives) and difference <= TOLERANCE * float(expected.abs().max())
     )
     line = (
-        f"rank {rank}: {len(plans)} engine(s), {sum(map(len, plans)) / 1e6:.2f} MB, {len(inside)} collectives inside; "
+        f"rank {rank}: {len(plans)} engine(s), {sum(map(len, plans)) / 1e6:.2f} MB, {', '.join(held)}; "
         f"largest logit difference {difference:.1e} ({checked}): {'ok' if is_right else 'FAILED'}"
     )
+    progress(_what_sums(collectives))
     lines: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(lines, (line, is_right))
     progress("done\n" + "\n".join(line for line, _ in lines))
     return 0 if all(is_right for _, is_right in lines) else 1
+
+
+def _what_sums(collectives: Sequence[ScheduledCollective]) -> str:
+    """What a strategy promises is not what ran: the kernel falls back to NCCL without peer memory, or by size."""
+    if fallbacks := [collective for collective in collectives if collective.strategy != "fused"]:
+        return f"{len(fallbacks)} of the engine's sums have {fallbacks[0].strategy_reason}"
+    return f"the fused kernel ran {sum(map(native.launches_on, ('one_shot', 'two_shot')))} of {len(collectives)} sums"
 
 
 def _compile(model: torch.nn.Module, input_ids: torch.Tensor) -> Any:

@@ -37,7 +37,7 @@ _RECORD = "trt_collectives_record"
 # Raise it when the same options come to give another graph, and keep the old rules for older records.
 RECORD_FORMAT = 2
 # They decide which exchanges a rank takes part in.
-_SHARED_OPTIONS = ("connect", "skip_passes", "merge_reductions", "copy_engine", "symmetric")
+_SHARED_OPTIONS = ("connect", "skip_passes", "merge_reductions", "copy_engine", "symmetric", "fused_all_reduce")
 
 
 class Compilation:
@@ -57,6 +57,7 @@ class Compilation:
                 overlap=options.overlap or options.copy_engine,
                 copy_engine=False,
                 symmetric=False,
+                skip_passes=[*options.skip_passes, "fused_kernel"],
             )
         has_peers = dist.is_initialized() and dist.get_backend() != "fake"
         self._verifies = options.verify and has_peers
@@ -154,7 +155,8 @@ class Compilation:
 
         self._agreed = {}
         target = dataclasses.replace(target, agree=functools.partial(self._exchange, meeting))
-        if self._connects and self._emitter == "plugin" and (self._options.copy_engine or self._options.symmetric):
+        wants_windows = self._options.copy_engine or self._options.symmetric or self._options.fused_all_reduce
+        if self._connects and self._emitter == "plugin" and wants_windows:
             connection.open_groups(meeting, _assigned(as_issued), self._options.timeout)
             supported = buffers.probe_windows(meeting)
             target = dataclasses.replace(target, has_windows=lambda ranks: supported[actual_ranks(ranks)])

@@ -60,16 +60,16 @@ def _convert_collective(layers: Layers, node: fx.Node, *args: Any) -> list[Tenso
             f"the partitioner put the start and the wait of {site.call.kind} at {source_line(node)} into different "
             "engines; use the fast partitioner, or turn overlap off"
         )
-    _, inputs, after = library.unpack(node.target, args)
-    inputs, after = list(map(layers.tensor, inputs)), list(map(layers.tensor, after))
+    given = (*library.unpack(node.target, args)[1:], library.extras_in(node.target, args))
+    inputs, after, extras = (list(map(layers.tensor, tensors)) for tensors in given)
     # Even splits follow the input's size at run time, so they may be symbolic.
     call = dataclasses.replace(site.call, send_splits=(), recv_splits=()) if site.has_even_splits() else site.call
-    dtypes = [tensor.dtype for tensor in inputs]
+    dtypes = [inputs[source].dtype for source in call.result_sources(len(inputs))]
 
-    wire = dataclasses.replace(call, reduction=_reduction_on_wire(call, dtypes[0]))
+    wire = dataclasses.replace(call, reduction=_reduction_on_wire(call, inputs[0].dtype))
     widened = [layers.cast(x, trt.int32) if x.dtype in (trt.bool, trt.uint8) else x for x in inputs]
-    *results, token = _EMITTERS[site.placement](layers, node, wire, widened, after)
-    return [*(_narrow(layers, call, result, dtype) for result, dtype in zip(results, dtypes, strict=False)), token]
+    *results, token = _EMITTERS[site.placement](layers, node, wire, widened, after, extras)
+    return [*(_narrow(layers, call, result, dtype) for result, dtype in zip(results, dtypes, strict=True)), token]
 
 
 def _is_awaited_in_this_engine(start: Site) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,6 +32,16 @@ class Layers:
     def tensor(self, value: Any) -> Tensor:
         """A network tensor, from one or from a weight."""
         return upstream.TO_TRT_TENSOR.get()(self.ctx, value, next(self._names))
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The layers that Torch-TensorRT makes of an aten op."""
+        convert = upstream.CONVERTER_TABLE.get()[op][0].converter_implementation
+        return convert(self.ctx, op, args, kwargs, next(self._names))
+
+    def shape(self, tensor: Tensor) -> list[Any]:
+        """Numbers for the static sizes, and tensors for the others."""
+        size_of = torch.ops.aten.sym_size.int
+        return [size if size >= 0 else self.call(size_of, tensor, dim) for dim, size in enumerate(tensor.shape)]
 
     def constant(self, value: float, dtype: torch.dtype, rank: int) -> Tensor:
         with unset_fake_temporarily():

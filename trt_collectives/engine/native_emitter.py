@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -38,7 +39,14 @@ _READ_ALL_OF_THEIR_INPUTS = frozenset(
 )
 
 
-def emit(layers: Layers, node: fx.Node, call: Collective, inputs: list[Tensor], after: list[Tensor]) -> list[Tensor]:
+def emit(
+    layers: Layers,
+    node: fx.Node,
+    call: Collective,
+    inputs: list[Tensor],
+    after: list[Tensor],
+    extras: Sequence[Tensor] = (),
+) -> list[Tensor]:
     """Returns the results and then the token. The layer has one input, so order must be made of other layers."""
     # The runtime then binds torch's communicator to the engine.
     layers.ctx.requires_native_multidevice = True
@@ -51,6 +59,8 @@ def emit(layers: Layers, node: fx.Node, call: Collective, inputs: list[Tensor], 
         passed_on = layers.token_after(results[-1])
         # An empty result has no element that could carry the order.
         token = layers.tie(passed_on, token) if _may_be_empty(site.inputs[index]) else passed_on
+    if call.epilogue:
+        results = call.epilogue.apply(layers, results[0], node.meta["val"][0].dtype, extras)
     return [*results, token]
 
 
@@ -97,7 +107,11 @@ def _follows_by_data(node: fx.Node, token: fx.Node) -> bool:
     if token.target is TOKEN and len(token.all_input_nodes) == 1:
         goals = token.all_input_nodes
     elif is_result(token):
-        goals = [user for user in graphs.operand(token).users if result_index(user) == result_index(token) - 1]
+        # The token follows the last tensor's collective, and so does each result that comes of that tensor.
+        site = Site.of(graphs.operand(token))
+        sources = site.call.result_sources(len(site.inputs))
+        lasts = [index for index, source in enumerate(sources) if source == len(site.inputs) - 1]
+        goals = sorted(user for user in site.node.users if result_index(user) in lasts)
     else:
         return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from trt_collectives.passes.sites import SERIAL
 from trt_collectives.runtime.core import native
 
 # As kFieldFormat in csrc/plugins/fields.h.
-FIELD_FORMAT = 1
+FIELD_FORMAT = 2
 _CREATOR = ("Collective", "1", "trt_collectives")
 _WIDE_FIELDS = ("send_splits", "recv_splits", "staging_bytes")
 
@@ -43,12 +43,19 @@ def create_plugin(values: Mapping[str, Any]) -> Any:
     return plugin
 
 
-def emit(layers: Layers, node: fx.Node, call: Collective, inputs: list[Tensor], after: list[Tensor]) -> list[Tensor]:
+def emit(
+    layers: Layers,
+    node: fx.Node,
+    call: Collective,
+    inputs: list[Tensor],
+    after: list[Tensor],
+    extras: Sequence[Tensor] = (),
+) -> list[Tensor]:
     """Returns the results and then the token."""
     plugin = create_plugin(
         {"format": FIELD_FORMAT, "tensors": len(inputs), "serial": node.meta[SERIAL], **call.fields()}
     )
-    layer = layers.named(layers.network.add_plugin_v3([*inputs, *after], [], plugin))
+    layer = layers.named(layers.network.add_plugin_v3([*inputs, *extras, *after], [], plugin))
     return [layer.get_output(index) for index in range(layer.num_outputs)]
 
 

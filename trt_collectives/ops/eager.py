@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -19,7 +19,9 @@ class Core(Protocol):
 
     def takes(self, call: Collective, inputs: Sequence[torch.Tensor]) -> bool: ...
 
-    def run(self, call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]: ...
+    def run(
+        self, call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]: ...
 
 
 # By compiled ranks. Filled by connect().
@@ -34,16 +36,30 @@ class _Started(threading.local):
 _started = _Started()
 
 
-def run(call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+class _InPyTorch:
+    """The arithmetic of an epilogue, on tensors."""
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+    def shape(self, tensor: torch.Tensor) -> Sequence[int]:
+        return tensor.shape
+
+
+def run(call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
     _check(call, inputs)
     core = cores.get(call.group.ranks)
     if core is not None and core.takes(call, inputs):
-        return core.run(call, inputs)
+        return core.run(call, inputs, extras)
     if call.phase == "wait":
         if call.slot not in _started.by_slot:
             raise CollectiveError(f"{call.kind} waits on slot {call.slot}, where nothing was started")
         return _started.by_slot.pop(call.slot)()
     finish = c10d.start(call, inputs)
+    if call.epilogue:
+        [total] = finish()
+        # An op's results are contiguous, whatever the strides of a residual.
+        return [x.contiguous() for x in call.epilogue.apply(_InPyTorch(), total, total.dtype, extras)]
     if call.phase == "whole":
         return finish()
     if inputs[0].is_cpu:

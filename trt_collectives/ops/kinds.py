@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trt_collectives.ops.epilogue import NO_EPILOGUE, Epilogue
 from trt_collectives.ops.groups import Group
 
 # An int, a SymInt, or the graph node that computes one.
@@ -60,11 +61,20 @@ class Collective:
     recv_splits: Sequence[Size] = ()
     # "whole", or "start" and "wait" when it overlaps with compute.
     phase: str = "whole"
-    # "direct", "symmetric" or "copy_engine".
+    # "direct", "symmetric", "copy_engine" or "fused".
     strategy: str = "direct"
     # The staging buffer, or -1, and the most that this call puts there.
     slot: int = -1
     staging_bytes: int = 0
+    # This rank's own business: its peers may have another, or none.
+    epilogue: Epilogue = NO_EPILOGUE
+
+    def result_sources(self, tensors: int) -> list[int]:
+        """The result rule: for each result, the travelling tensor from which it takes its dtype and ``result_shape``.
+
+        A start has no results. Any other call has one for each tensor, and then the values that its epilogue keeps.
+        """
+        return [] if self.phase == "start" else [*range(tensors), *[0] * self.epilogue.kept_count]
 
     def result_shape(self, shape: Sequence[Size]) -> list[Size]:
         if self.kind.result_rows is None:
@@ -76,7 +86,8 @@ class Collective:
     def fields(self) -> dict[str, Any]:
         """The description as the C++ core and the plugin take it."""
         own = {name: value for name, value in vars(self).items() if name != "group"}
-        return own | {"kind": self.kind.name, "ranks": self.group.ranks, "position": self.group.position}
+        group = {"ranks": self.group.ranks, "position": self.group.position}
+        return own | group | {"kind": self.kind.name, "epilogue": str(self.epilogue)}
 
 
 def reduction_for(dtype: torch.dtype, reduction: str) -> str:

@@ -2,7 +2,9 @@
 
 Each takes a list of tensors, so a coalesced collective is the same op with a longer list. ``after``
 is empty, or holds a token and then any tensors that must be computed first; with a token, the op
-returns a new one after its results. Saved programs hold these schemas: only append to them, with defaults.
+returns a new one after its results. ``extras`` are the tensors that only the ``epilogue`` reads.
+
+Saved programs hold these schemas: only append to them, with defaults.
 """
 
 from __future__ import annotations
@@ -14,8 +16,9 @@ from typing import Any
 import torch
 
 from trt_collectives.ops import eager
+from trt_collectives.ops.epilogue import Epilogue
 from trt_collectives.ops.groups import Group
-from trt_collectives.ops.kinds import KINDS, Collective, Kind
+from trt_collectives.ops.kinds import ALL_REDUCE, KINDS, Collective, Kind
 from trt_collectives.torch_internals import OpOverload
 
 LIBRARY = torch.library.Library("trt_collectives", "DEF")
@@ -52,49 +55,61 @@ def is_collective(target: object) -> bool:
     return target in _meanings
 
 
-def pack(call: Collective, inputs: Sequence[Any], after: Sequence[Any] = ()) -> tuple[OpOverload, tuple[Any, ...]]:
+def pack(
+    call: Collective, inputs: Sequence[Any], after: Sequence[Any] = (), extras: Sequence[Any] = ()
+) -> tuple[OpOverload, tuple[Any, ...]]:
     """The op and the arguments that perform ``call``."""
     values = [getattr(call, name) for name in (*call.kind.attributes, *_STAGING)]
     attributes = [list(value) if isinstance(value, tuple) else value for value in values]
     arguments = (list(inputs), list(call.group.ranks), call.group.position, *attributes, list(after))
-    return _ops[call.kind, call.phase], arguments
+    return _ops[call.kind, call.phase], (*arguments, list(extras), str(call.epilogue)) if call.epilogue else arguments
 
 
 def unpack(op: object, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any]]:
-    """The inverse of ``pack``."""
-    return _unpack(*_meanings[op], arguments)
+    """The call, its inputs and ``after``. With ``extras_in``, the inverse of ``pack``."""
+    return _unpack(*_meanings[op], arguments)[:3]
+
+
+def extras_in(op: object, arguments: Sequence[Any]) -> list[Any]:
+    return _unpack(*_meanings[op], arguments)[3]
 
 
 def new_token(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(1, dtype=torch.float32, device=like.device)
 
 
-def _unpack(kind: Kind, phase: str, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any]]:
-    inputs, ranks, position, *values, after = arguments
-    attributes = dict(zip((*kind.attributes, *_STAGING), values, strict=True))
-    return Collective(kind, Group(tuple(ranks), position), phase=phase, **attributes), list(inputs), list(after)
+def _unpack(kind: Kind, phase: str, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any], list[Any]]:
+    # The dispatcher and older programs leave out arguments at the end that have their defaults.
+    names = ("inputs", "ranks", "position", *kind.attributes, *_STAGING, "after", "extras", "epilogue")
+    given = dict(zip(names, arguments, strict=False))
+    inputs, after, extras = (list(given.pop(name, None) or ()) for name in ("inputs", "after", "extras"))
+    group = Group(tuple(given.pop("ranks")), given.pop("position"))
+    epilogue = Epilogue.parse(given.pop("epilogue", "none"))
+    return Collective(kind, group, phase=phase, epilogue=epilogue, **given), inputs, after, extras
 
 
-def _fake_results(call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    if call.phase == "start":
-        return []
+def _fake_results(call: Collective, inputs: Sequence[torch.Tensor], _: object) -> list[torch.Tensor]:
+    sources = [inputs[index] for index in call.result_sources(len(inputs))]
     # Not new_empty: on a constant, a trace would run it and take its garbage for a constant too.
-    return [torch.empty(call.result_shape(x.shape), dtype=x.dtype, device=x.device) for x in inputs]
+    return [torch.empty(call.result_shape(x.shape), dtype=x.dtype, device=x.device) for x in sources]
 
 
-def _kernel(
-    results: Callable[[Collective, Sequence[torch.Tensor]], list[torch.Tensor]], kind: Kind, phase: str, *arguments: Any
-) -> list[torch.Tensor]:
-    call, inputs, after = _unpack(kind, phase, arguments)
+def _kernel(results: Callable[..., list[torch.Tensor]], kind: Kind, phase: str, *arguments: Any) -> list[torch.Tensor]:
+    call, inputs, after, extras = _unpack(kind, phase, arguments)
     if not inputs:
         raise ValueError(f"{kind} needs at least one tensor")
-    outputs = results(call, inputs)
+    if call.epilogue and (kind, call.reduction, phase, len(inputs)) != (ALL_REDUCE, "sum", "whole", 1):
+        raise ValueError("only a whole all-reduce that sums one tensor takes an epilogue")
+    if len(extras) != call.epilogue.extra_count:
+        raise ValueError(f"the epilogue '{call.epilogue}' takes {call.epilogue.extra_count} extras, not {len(extras)}")
+    outputs = results(call, inputs, extras)
     return [*outputs, new_token(inputs[0])] if after else outputs
 
 
 def _define_collective(kind: Kind, phase: str) -> None:
     attributes = ", ".join(f"{type_} {name}" for name, type_ in (kind.attributes | _STAGING).items())
-    schema = f"(Tensor[] inputs, int[] ranks, int position, {attributes}, Tensor[] after) -> Tensor[]"
+    since_format_2 = 'Tensor[]? extras=None, str epilogue="none"'
+    schema = f"(Tensor[] inputs, int[] ranks, int position, {attributes}, Tensor[] after, {since_format_2}) -> Tensor[]"
     op = _ops[kind, phase] = define(
         kind.name + _OVERLOADS[phase] + schema,
         functools.partial(_kernel, eager.run, kind, phase),

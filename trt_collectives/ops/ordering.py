@@ -10,7 +10,7 @@ from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.library import define, new_token
 
 # Of saved programs: the ops' schemas and the manifest. Keep reading every older format.
-PROGRAM_FORMAT = 1
+PROGRAM_FORMAT = 2
 
 
 def require_known_format(version: int) -> None:

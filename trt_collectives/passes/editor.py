@@ -42,13 +42,20 @@ class Editor:
         set_value(node, value)
         return node
 
-    def site(self, call: Collective, inputs: Sequence[fx.Node]) -> Site:
-        op, args = library.pack(call, inputs)
+    def site(self, call: Collective, inputs: Sequence[fx.Node], extras: Sequence[fx.Node] = ()) -> Site:
+        op, args = library.pack(call, inputs, extras=extras)
         return Site.of(self.call(op, *args))
 
     def collective(self, call: Collective, inputs: Sequence[fx.Node]) -> list[fx.Node]:
         node = self.site(call, inputs).node
         return [self.call(operator.getitem, node, index) for index in range(len(inputs))]
+
+    def repeat(self, node: fx.Node, on: fx.Node) -> fx.Node:
+        """The node's op and arguments, with another first argument."""
+        assert callable(node.target)
+        _, *rest = graphs.named_arguments(node).values()
+        repeated: fx.Node = self.call(node.target, on, *rest)
+        return repeated
 
     def shape(self, tensor: fx.Node) -> list[Size]:
         """Numbers for the static sizes, and nodes for the others."""

@@ -141,5 +141,9 @@ def _forward(item: fx.Node, argument: Any) -> None:
 @fx.node.has_side_effect
 def run_in_c10d(name: str, ranks: tuple[int, ...], position: int, arguments: list[Any]) -> None:
     """Stands in a graph for an op that was not rewritten. Unlike the op, it waits and holds no boxed object."""
-    device_type = tree_leaves(arguments)[0].device.type
-    _ROOTED[name](process_group_for(Group(tuple(ranks), position), device_type), *arguments)
+    first = tree_leaves(arguments)[0]
+    if isinstance(first, fx.Proxy):
+        # Unpickling a module traces its code.
+        first.tracer.create_proxy("call_function", run_in_c10d, (name, ranks, position, arguments), {})
+    else:
+        _ROOTED[name](process_group_for(Group(tuple(ranks), position), first.device.type), *arguments)

@@ -26,10 +26,12 @@ from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TIE, TOKEN, req
 from trt_collectives.passes import cost, editor, graphs
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.editor import Editor
+from trt_collectives.passes.epilogue import expand
 from trt_collectives.passes.overlap import OVERLAPS
 from trt_collectives.passes.place import ENGINE_DTYPES
 from trt_collectives.passes.shapes import tensor_of
 from trt_collectives.passes.sites import (
+    EPILOGUE_REASON,
     IN_PYTORCH,
     PLACEMENT,
     SERIAL,
@@ -105,8 +107,12 @@ def unorder(module: fx.GraphModule, context: Context) -> None:
     for site in sites(graph):
         site.update(phase="whole", strategy="direct", slot=-1, staging_bytes=0)
         editor.refresh(site.node)
+        # Where shapes are not recorded, no pass touches the site, so it can keep its epilogue.
+        if site.call.epilogue and site.tensors() is not None:
+            expand(site)
     for node in graph.nodes:
         node.meta.pop(OVERLAPS, None)
+        node.meta.pop(EPILOGUE_REASON, None)
     context.changed("earlier schedules undone")
 
 

@@ -62,6 +62,9 @@ def overlap(module: fx.GraphModule, context: Context) -> None:
 
 
 def _size_if_splittable(site: Site, context: Context) -> int | None:
+    if site.call.strategy == "fused" or site.call.epilogue:
+        context.skip(site.node, "it is fused")
+        return None
     reason = obstacle_to_staging(site, context)
     size = None if reason else staged_bytes(site)
     if size is not None and size <= context.options.prefetch_bytes:

@@ -12,8 +12,10 @@ from trt_collectives.passes.bound_slices import bound_slices
 from trt_collectives.passes.bucket import bucket
 from trt_collectives.passes.context import Context, logger
 from trt_collectives.passes.copy_engine import copy_engine
+from trt_collectives.passes.epilogue import epilogue
 from trt_collectives.passes.functionalize import functionalize, is_in_place_collective
 from trt_collectives.passes.fuse import fuse, is_functional_collective
+from trt_collectives.passes.fused_kernel import fused_kernel
 from trt_collectives.passes.keepdim import keepdim
 from trt_collectives.passes.masked_writes import masked_writes
 from trt_collectives.passes.merge_reductions import merge_reductions
@@ -42,7 +44,7 @@ TIDY: Sequence[Pass] = (
     bucket,
 )
 # These come after them, when it is known which nodes will be in an engine.
-SCHEDULE: Sequence[Pass] = (place, overlap, copy_engine, symmetric, staging, order)
+SCHEDULE: Sequence[Pass] = (place, fused_kernel, epilogue, overlap, copy_engine, symmetric, staging, order)
 
 
 def is_stock_collective(node: fx.Node) -> bool:
@@ -77,6 +79,8 @@ def _is_wanted(rewrite: Pass, context: Context) -> bool:
     switches: dict[Pass, bool] = {
         merge_reductions: merges,
         bucket: options.bucket_bytes > 0,
+        fused_kernel: options.fused_all_reduce,
+        epilogue: options.fused_all_reduce,
         overlap: options.overlap or options.copy_engine,
         copy_engine: options.copy_engine,
         symmetric: options.symmetric,

@@ -64,9 +64,7 @@ def _sink(site: Site, index: int, chain: list[fx.Node]) -> None:
 
     following, reshaped = result.next, result
     for view in chain:
-        assert callable(view.target)
-        _, *rest = graphs.named_arguments(view).values()
-        reshaped = Editor(following, view).call(view.target, reshaped, *rest)
+        reshaped = Editor(following, view).repeat(view, on=reshaped)
     for user in users:
         user.replace_input_with(result, reshaped)
     graphs.erase_if_unused([reshaped, chain[-1]])

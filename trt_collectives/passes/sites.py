@@ -19,6 +19,7 @@ from trt_collectives.passes.shapes import element_bounds, same_size, tensor_of
 PLACEMENT = "trt_collectives.placement"
 PLACEMENT_REASON = "trt_collectives.placement_reason"
 STRATEGY_REASON = "trt_collectives.strategy_reason"
+EPILOGUE_REASON = "trt_collectives.epilogue_reason"
 # The index of the collective in the program, as messages and reports number it.
 SERIAL = "trt_collectives.serial"
 IN_PYTORCH = "pytorch"
@@ -30,20 +31,31 @@ class Site:
 
     node: fx.Node
     call: Collective
+    # The tensors that travel.
     inputs: list[fx.Node]
     after: list[fx.Node]
+    # The tensors that only the epilogue reads.
+    extras: list[fx.Node] = dataclasses.field(default_factory=list)
 
     @staticmethod
     def of(node: fx.Node) -> Site:
         arguments = list(graphs.named_arguments(node).values()) if node.kwargs else node.args
-        return Site(node, *library.unpack(node.target, arguments))
+        return Site(node, *library.unpack(node.target, arguments), library.extras_in(node.target, arguments))
 
-    def update(self, *, inputs: list[fx.Node] | None = None, after: list[fx.Node] | None = None, **fields: Any) -> None:
+    def update(
+        self,
+        *,
+        inputs: list[fx.Node] | None = None,
+        after: list[fx.Node] | None = None,
+        extras: list[fx.Node] | None = None,
+        **fields: Any,
+    ) -> None:
         current = Site.of(self.node)
         self.call = dataclasses.replace(current.call, **fields)
         self.inputs = current.inputs if inputs is None else inputs
         self.after = current.after if after is None else after
-        self.node.target, self.node.args = library.pack(self.call, self.inputs, self.after)
+        self.extras = current.extras if extras is None else extras
+        self.node.target, self.node.args = library.pack(self.call, self.inputs, self.after, self.extras)
         self.node.kwargs = {}
 
     @property
@@ -52,7 +64,7 @@ class Site:
 
     @property
     def result_count(self) -> int:
-        return 0 if self.call.phase == "start" else len(self.inputs)
+        return len(self.call.result_sources(len(self.inputs)))
 
     def tensors(self) -> list[torch.Tensor] | None:
         """The inputs as traced, if they all were."""

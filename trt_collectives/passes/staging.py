@@ -18,6 +18,8 @@ from trt_collectives.passes.sites import IN_PYTORCH, Site, sites, waits_by_start
 MAX_IN_FLIGHT = 4
 # As kStagingAlignment in csrc/core/staging.h.
 _ALIGNMENT = 256
+# As Packet in csrc/kernels/packet.h.
+_PACKET_BYTES = 16
 # What NCCL's symmetric kernels and our own can sum.
 SUMMABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -69,6 +71,9 @@ def staging(module: fx.GraphModule, context: Context) -> None:
         if call.strategy == "symmetric":
             key: object = (ranks, "symmetric")
             size = _symmetric_bytes(site, size, context.options.symmetric_max_bytes)
+        elif call.strategy == "fused":
+            key = (ranks, "fused")
+            size = _mailbox_bytes(call.group.size, context.options.fused_all_reduce_max_bytes)
         elif call.strategy == "copy_engine":
             key = (ranks, copy_engine_uses[ranks] % MAX_IN_FLIGHT)
             copy_engine_uses[ranks] += 1
@@ -89,6 +94,12 @@ def _symmetric_bytes(site: Site, size: int | None, limit: int) -> int:
         return size
     result = limit // site.call.group.size if site.call.kind.splits_input else limit
     return _aligned(limit) + _aligned(result) + 2 * _ALIGNMENT * (len(site.inputs) - 1)
+
+
+def _mailbox_bytes(ranks: int, limit: int) -> int:
+    """Two buffers, each with room for a message's terms and for its sums. Every rank gets a share of whole packets."""
+    unit = ranks * _PACKET_BYTES
+    return 4 * -(-limit // unit) * unit
 
 
 def _aligned(size: int) -> int:

@@ -16,7 +16,9 @@ from trt_collectives.passes.strategies import switch_strategy
 
 def symmetric(module: fx.GraphModule, context: Context) -> None:
     reductions = [
-        site for site in issued(module.graph) if site.call.kind.reduces and site.call.strategy != "copy_engine"
+        site
+        for site in issued(module.graph)
+        if site.call.kind.reduces and site.call.strategy in ("direct", "symmetric")
     ]
     obstacles = {site: _obstacle(site, context) for site in reductions}
     for site, obstacle in obstacles.items():

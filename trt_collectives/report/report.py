@@ -18,6 +18,7 @@ from trt_collectives.options import with_defaults
 from trt_collectives.passes.context import Context, Outcome, Target
 from trt_collectives.report.picture import draw
 from trt_collectives.schedule import (
+    NO_EPILOGUE_PASS,
     Schedule,
     ScheduledCollective,
     compiled_schedule,
@@ -57,6 +58,8 @@ class Report:
             return f"{text} ({reasons.setdefault(reason, len(reasons) + 1)})"
 
         rows = [["#", "source", "kind", "group", "dtype", "shape", "bytes", "runs in", "strategy"]]
+        shows_epilogues = any(c.epilogue_reason != NO_EPILOGUE_PASS for c in self.collectives)
+        rows[0] += ["epilogue"] if shows_epilogues else []
         for serial, c in enumerate(self.collectives):
             detail = (
                 c.reduction if c.reduction != "none" else f"from {c.ranks[c.root]}" if c.kind == "broadcast" else ""
@@ -72,6 +75,7 @@ class Report:
                     "unbounded" if c.bytes is None else f"{c.bytes:,}",
                     noted(_PLACES[c.placement], c.placement_reason),
                     noted(c.strategy + (", overlapped" if c.overlapped else ""), c.strategy_reason),
+                    *([noted(c.epilogue or "none", c.epilogue_reason)] if shows_epilogues else []),
                 ]
             )
         sections = [

@@ -42,6 +42,7 @@ def reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
     windows: dict[Ranks, dict[int, int]] = {}
     plain: dict[int, int] = {}
     layouts: dict[Ranks, list[Any]] = {}
+    mailboxes: dict[Ranks, set[int]] = {}
     turns: Counter[Ranks] = Counter()
     for collective in schedule.collectives:
         ranks, slot, size = actual_ranks(collective.ranks), collective.slot, collective.staging_bytes
@@ -53,12 +54,15 @@ def reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
             sizes = windows.setdefault(ranks, {})
             sizes[slot] = max(sizes.get(slot, 0), size)
             layouts.setdefault(ranks, []).append([turns[ranks], collective.strategy, list(sizes).index(slot), size])
+        if collective.strategy == "fused":
+            mailboxes.setdefault(ranks, set()).add(slot)
 
     reservation = native.new_reservation() if plain else NO_RESERVATION
     registered: set[int] = set()
     if meeting is not None:
         failures = _register(meeting, reservation, windows, layouts)
         registered = {slot for ranks, sizes in windows.items() if ranks not in failures for slot in sizes}
+        registered -= _open_mailboxes(meeting, reservation, {r: s for r, s in mailboxes.items() if r not in failures})
     for slot in plain.keys() - registered:
         native.allocate_slot(reservation, slot, plain[slot], None)
     return reservation
@@ -92,10 +96,28 @@ def _register(
         if ranks not in failures and not all(all(reply) for reply in replies.values()):
             failures[ranks] = "NCCL has no symmetric memory for it"
 
+    _announce(failures)
+    return failures
+
+
+def _open_mailboxes(meeting: Rendezvous, reservation: int, windows: Mapping[Ranks, set[int]]) -> set[int]:
+    """Returns the slots that the fused kernel cannot use.
+
+    The exchange also keeps each rank from sending until all its peers have emptied their mailboxes.
+    """
+    opened = {
+        ranks: all(native.open_mailboxes(reservation, slot) for slot in slots) for ranks, slots in windows.items()
+    }
+    replies = meeting.exchange("mailboxes", opened)
+    failed = [ranks for ranks in windows if not all(replies[ranks].values())]
+    _announce(dict.fromkeys(failed, "its GPUs cannot all address each other's memory, as the fused kernel needs"))
+    return {slot for ranks in failed for slot in windows[ranks]}
+
+
+def _announce(failures: Mapping[Ranks, str]) -> None:
     for failure in failures.items() - _announced:
         _announced.add(failure)
         logger.warning("group %s falls back to plain NCCL: %s", list(failure[0]), failure[1])
-    return failures
 
 
 def _allocate(reservation: int, ranks: Ranks, sizes: Mapping[int, int]) -> str | None:

@@ -80,15 +80,31 @@ class EagerCore:
         )
         return is_known and all(map(device.holds, inputs))
 
-    def run(self, call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run(
+        self, call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
+        if any(extra.device != inputs[0].device for extra in extras):
+            raise CollectiveError(f"the tensors of an epilogue must be on the sum's device, {inputs[0].device}")
         # A wait needs only the shapes of its inputs, and a start has no results.
-        sources = inputs if call.phase == "wait" else [x.resolve_conj().resolve_neg().contiguous() for x in inputs]
-        results = [] if call.phase == "start" else [x.new_empty(call.result_shape(x.shape)) for x in inputs]
+        sources = inputs if call.phase == "wait" else list(map(_in_plain_memory, inputs))
+        extras = list(map(_in_plain_memory, extras))
+        results = [inputs[i].new_empty(call.result_shape(inputs[i].shape)) for i in call.result_sources(len(inputs))]
         addresses = [result.data_ptr() for result in results] or [0] * len(inputs)
         operands = []
-        for source, address in zip(sources, addresses, strict=True):
+        for source, address in zip(sources, addresses[: len(inputs)], strict=True):
             rows, *row_shape = source.shape or (1,)
             dtype, width = (_NCCL_DTYPES[source.dtype], 1) if call.kind.reduces else ("uint8", source.dtype.itemsize)
             operands.append((source.data_ptr(), address, dtype, rows, math.prod(row_shape) * width))
-        native.launch(operands, device.stream_for(inputs[0]), **call.fields())
+        native.launch(
+            operands,
+            device.stream_for(inputs[0]),
+            width=inputs[0].shape[-1] if inputs[0].dim() else 1,
+            extras=[(x.data_ptr(), str(x.dtype).removeprefix("torch."), x.numel()) for x in extras],
+            kept=addresses[len(inputs) :],
+            **call.fields(),
+        )
         return results
+
+
+def _in_plain_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()

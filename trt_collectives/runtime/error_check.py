@@ -46,7 +46,8 @@ class ErrorCheck:
 def check_of(module: torch.nn.Module) -> ErrorCheck:
     """The module's check, installed on first use."""
     check: ErrorCheck | None = getattr(module, _ATTRIBUTE, None)
-    if check is None:
+    # An unpickled module has its check, but not the hooks.
+    if check is None or check.end not in module._forward_hooks.values():
         check = ErrorCheck()
         setattr(module, _ATTRIBUTE, check)
         module.register_forward_pre_hook(check.begin, prepend=True)

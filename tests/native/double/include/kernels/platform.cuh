@@ -18,6 +18,7 @@
 #define __grid_constant__
 #define TRTC_DEVICE inline
 #define TRTC_UNROLL
+#define TRTC_NO_UNROLL
 
 extern thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
@@ -36,6 +37,8 @@ cudaError_t cudaLaunchKernel(void (*call)(void (*)(), const void*), void (*kerne
 }  // namespace gpu_double
 
 namespace trtc {
+
+inline void store_whole(Packet* to, Packet packet) { *to = packet; }
 
 inline uint64_t load_relaxed(const uint64_t* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 inline void store_relaxed(uint64_t* to, uint64_t word) { __atomic_store_n(to, word, __ATOMIC_RELAXED); }
