@@ -10,6 +10,9 @@
 
 using namespace harness;
 
+// Null on a GPU.
+extern "C" __attribute__((weak)) void double_set(const char* name, long value);
+
 namespace {
 
 constexpr Algorithm kAlgorithms[] = {Algorithm::OneShot, Algorithm::TwoShot};
@@ -133,17 +136,22 @@ TEST(protocol_changing_sizes_and_random_delays) {
   calls.check([&](int) { return random() % 4 ? 0 : random() % 3000; });
 }
 
-// Rank 0 has one block for many rows, so it is still reading a call when its peers send the next, of another size.
+// Rank 0 has one block, and on the double it reads late. So it has not yet read a call when its peers send the next,
+// which is larger or smaller.
 TEST(protocol_peers_a_whole_call_ahead) {
   for (Algorithm algorithm : kAlgorithms) {
     Calls calls(3);
     calls.device.mailboxes(0).resident_blocks = 1;
-    for (size_t rows : {24, 24, 3, 24, 11, 24, 24}) {
-      calls.add({DType::Float32, rows, 32, "none", calls.count()}, algorithm, [](int rank, FusedCase& shape) {
-        if (rank == 0) shape.epilogue = kLlama;
-      });
+    for (size_t rows : {24, 3, 24, 24, 11, 5, 24, 7})
+      calls.add({DType::Float32, rows, 32, kLlama, calls.count()}, algorithm);
+    for (int call = 0; call < calls.count(); ++call) {
+      for (int rank = 0; rank < 3; ++rank) {
+        if (double_set) double_set("late_reader_us", rank == 0 ? 40'000 : 0);
+        calls.launch(call, rank);
+      }
     }
-    calls.check([](int rank) { return rank == 0 ? 2000 : 0; });
+    calls.device.finish();
+    calls.expect_right();
   }
 }
 

@@ -15,6 +15,7 @@ extern "C" {
 //   ranks_per_host                 kernels can address the windows of only so many ranks; 0 for all
 //   multiprocessors                how many blocks of a kernel run at once; 0 for 3
 //   kernel_jitter                  a kernel's threads pause at random, also in the middle of a 16-byte store
+//   late_reader_us                 a kernel that is launched now reads no packet until this long after it starts
 //   nccl_version                   what ncclGetVersion answers
 //   inert                          every call is only counted, to time the caller alone
 void double_set(const char* name, long value);

@@ -60,7 +60,11 @@ class Multiprocessor {
  public:
   static inline thread_local Multiprocessor* current = nullptr;
 
-  Multiprocessor(const Task& on_thread, unsigned threads) : on_thread_(on_thread), fibers_(threads), order_(threads) {
+  Multiprocessor(const Task& on_thread, unsigned threads, long late_reader_us)
+      : reads_from(late_reader_us ? trtc::nanoseconds() + 1000 * late_reader_us : 0),
+        on_thread_(on_thread),
+        fibers_(threads),
+        order_(threads) {
     std::iota(order_.begin(), order_.end(), 0);
     current = this;
   }
@@ -84,6 +88,8 @@ class Multiprocessor {
     swapcontext(&running().context, &scheduler_);
   }
   bool by_chance(unsigned one_in) { return jitter_ && random_() % one_in == 0; }
+
+  const int64_t reads_from;
 
  private:
   void prepare(Fiber& fiber, stack_t stack) {
@@ -149,13 +155,13 @@ class Multiprocessor {
   std::vector<unsigned> order_;
 };
 
-void run_grid(const Task& on_thread, dim3 blocks, unsigned threads) {
+void run_grid(const Task& on_thread, dim3 blocks, unsigned threads, long late_reader_us) {
   const size_t total = size_t{blocks.x} * blocks.y;
   std::atomic<size_t> started{0};
   const auto work = [&] {
     gridDim = {blocks.x, blocks.y, 1};
     blockDim = {threads, 1, 1};
-    Multiprocessor multiprocessor(on_thread, threads);
+    Multiprocessor multiprocessor(on_thread, threads, late_reader_us);
     for (size_t block; (block = started++) < total;) {
       blockIdx = {static_cast<unsigned>(block % blocks.x), static_cast<unsigned>(block / blocks.x), 0};
       multiprocessor.run_block();
@@ -177,13 +183,19 @@ void maybe_fall_behind() {
 
 int first_word() { return Multiprocessor::current->by_chance(2); }
 
+void wait_until_reading_begins() {
+  Multiprocessor& own = *Multiprocessor::current;
+  while (own.reads_from && trtc::nanoseconds() < own.reads_from) own.suspend(State::Polling);
+}
+
 cudaError_t cudaLaunchKernel(void (*call)(void (*)(), const void*), void (*kernel)(), dim3 blocks, unsigned threads,
                              const void* argument, size_t argument_bytes, cudaStream_t stream) {
   CUDA_ENTER();
   if (blocks.x == 0 || blocks.y == 0 || threads == 0 || threads > kMostThreads) return cudaErrorInvalidConfiguration;
   std::vector<std::max_align_t> copy(argument_bytes / sizeof(std::max_align_t) + 1);
   std::memcpy(copy.data(), argument, argument_bytes);
-  const Task task = [=] { run_grid([&] { call(kernel, copy.data()); }, blocks, threads); };
+  const long late_reader_us = setting("late_reader_us");
+  const Task task = [=] { run_grid([&] { call(kernel, copy.data()); }, blocks, threads, late_reader_us); };
   return submit(stream, [task] { return task; });
 }
 

@@ -29,6 +29,8 @@ namespace gpu_double {
 void maybe_fall_behind();
 // With that setting, either word of a packet may be accessed first.
 int first_word();
+// See the setting late_reader_us.
+void wait_until_reading_begins();
 
 // Calls call(kernel, a copy of the argument) on each thread of the grid.
 cudaError_t cudaLaunchKernel(void (*call)(void (*)(), const void*), void (*kernel)(), dim3 blocks, unsigned threads,
@@ -50,6 +52,7 @@ inline void exchange_relaxed(uint64_t* at, uint64_t word) {
 
 // PTX makes a vector access two accesses, in no particular order.
 inline Packet load_relaxed(const Packet* from) {
+  gpu_double::wait_until_reading_begins();
   Packet packet;
   const int first = gpu_double::first_word();
   packet.words[first] = load_relaxed(&from->words[first]);
