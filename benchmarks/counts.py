@@ -8,7 +8,7 @@ import trt_collectives
 from tests.support import models
 from tests.support.programs import data, fake_world
 from trt_collectives.engine import upstream
-from trt_collectives.passes.graphs import all_nodes, name_of
+from trt_collectives.graph.queries import all_nodes, name_of
 
 LAYERS = 4
 

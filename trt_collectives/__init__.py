@@ -9,9 +9,9 @@ from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismat
 from trt_collectives.launch import init_distributed
 from trt_collectives.lowering import lower
 from trt_collectives.options import Options
+from trt_collectives.peers.verification import verify
 from trt_collectives.report.report import Report, explain
 from trt_collectives.runtime.connection import connect, disconnect
-from trt_collectives.runtime.verification import verify
 
 __all__ = [
     "CaptureError",

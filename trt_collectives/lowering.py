@@ -12,10 +12,11 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives.capture.program import functional
+from trt_collectives.graph import queries
+from trt_collectives.graph.editor import Editor
 from trt_collectives.options import with_defaults
-from trt_collectives.passes import graphs, pipeline
+from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.editor import Editor
 
 
 def lower(program: ExportedProgram | fx.GraphModule, **options: Any) -> fx.GraphModule:
@@ -45,11 +46,11 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
             f"expected an ExportedProgram or a GraphModule, not {type(program).__name__}; "
             "capture a model with trt_collectives.export"
         )
-    module = graphs.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
+    module = queries.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
     pipeline.run([*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE], module, context)
-    for copy in graphs.write_backs(module.graph):
+    for copy in queries.write_backs(module.graph):
         # torch.distributed writes to a parameter behind autograd's back, and copy_ may not.
-        if (target := graphs.operand(copy)).op == "get_attr" and graphs.attribute(target).requires_grad:
+        if (target := queries.operand(copy)).op == "get_attr" and queries.attribute(target).requires_grad:
             copy.update_arg(0, Editor(copy).call(torch.ops.aten.detach.default, target))
     pipeline.recompile(module)
     return module

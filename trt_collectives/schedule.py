@@ -14,13 +14,14 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from trt_collectives.graph import cost, queries
+from trt_collectives.graph.shapes import value_of
+from trt_collectives.graph.sites import EPILOGUE_REASON, PLACEMENT_REASON, STRATEGY_REASON, Site, is_site
 from trt_collectives.ops.groups import Group, Ranks
 from trt_collectives.ops.kinds import Size
 from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TOKEN, require_known_format
-from trt_collectives.passes import cost, graphs, pipeline
+from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.shapes import value_of
-from trt_collectives.passes.sites import EPILOGUE_REASON, PLACEMENT_REASON, STRATEGY_REASON, Site, is_site
 
 PLACE_NAMES = {"plugin": "in plugins", "native": "in native layers", "pytorch": "in PyTorch"}
 NO_EPILOGUE_PASS = "the epilogue pass, which needs fused_all_reduce=True, did not run on it"
@@ -130,7 +131,7 @@ def graphs_in(program: object) -> list[fx.GraphModule]:
 
 def compiled_schedule(module: fx.GraphModule) -> Schedule | None:
     """What the engines of a compiled module hold; None for any other module."""
-    manifests = [graphs.named_arguments(n)["manifest"] for n in graphs.all_nodes(module) if n.target is FINISH]
+    manifests = [queries.named_arguments(n)["manifest"] for n in queries.all_nodes(module) if n.target is FINISH]
     parts = [Schedule.from_manifest(manifest) for manifest in manifests if manifest]
     if not parts:
         return None
@@ -143,9 +144,9 @@ def schedule_of(module: fx.GraphModule) -> Schedule:
     if (schedule := compiled_schedule(module)) is not None:
         return schedule
     for token in module.graph.find_nodes(op="call_function", target=TOKEN):
-        require_known_format(graphs.named_arguments(token)["format"])
-    if any(map(pipeline.is_stock_collective, graphs.all_nodes(module))):
-        module = graphs.copy_module(module)
+        require_known_format(queries.named_arguments(token)["format"])
+    if any(map(pipeline.is_stock_collective, queries.all_nodes(module))):
+        module = queries.copy_module(module)
         pipeline.run(pipeline.FUSE, module, Context())
     return read_schedule(module, None)
 
@@ -177,7 +178,7 @@ def _outermost_graphs(module: torch.nn.Module) -> Iterator[fx.GraphModule]:
 def _in_program_order(module: fx.GraphModule) -> Iterator[fx.Node]:
     for node in module.graph.nodes:
         yield node
-        called = [graphs.attribute(node)] if node.op == "call_module" else graphs.subgraphs(node)
+        called = [queries.attribute(node)] if node.op == "call_module" else queries.subgraphs(node)
         for body in called:
             if isinstance(body, fx.GraphModule):
                 yield from _in_program_order(body)
@@ -201,7 +202,7 @@ def _describe(site: Site, computed: float) -> ScheduledCollective:
         send_splits=list(map(_plain_size, call.send_splits)),
         recv_splits=list(map(_plain_size, call.recv_splits)),
         bytes=site.byte_bounds()[1],
-        source=graphs.source_line(site.node),
+        source=queries.source_line(site.node),
         placement=site.placement,
         placement_reason=meta.get(PLACEMENT_REASON, "the program is not compiled"),
         strategy=call.strategy,

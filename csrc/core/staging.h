@@ -10,7 +10,7 @@
 
 namespace trtc {
 
-// Each staged tensor starts at a multiple of this. trt_collectives/passes/staging.py sizes buffers by it.
+// Each staged tensor starts at a multiple of this. trt_collectives/passes/schedule/staging.py sizes buffers by it.
 constexpr size_t kStagingAlignment = 256;
 
 class Slot {

@@ -3,7 +3,7 @@ import torch
 
 from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
 from tests.support.programs import size
-from trt_collectives.passes import overlap
+from trt_collectives.passes.schedule import overlap
 
 
 @pytest.fixture(autouse=True)

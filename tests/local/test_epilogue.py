@@ -23,11 +23,11 @@ from tests.support.programs import (
     trace,
 )
 from trt_collectives.cli.demo import Logits
+from trt_collectives.graph.sites import EPILOGUE_REASON, sites
 from trt_collectives.ops import library
 from trt_collectives.ops.epilogue import Epilogue
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Target
-from trt_collectives.passes.sites import EPILOGUE_REASON, sites
 
 FUSED = {"fused_all_reduce": True, "bucket_bytes": 0}
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.programs import assert_like_eager, data, op_names, run_passes, trace
-from trt_collectives.passes.keepdim import keepdim
+from trt_collectives.passes.compat.keepdim import keepdim
 
 prims = torch.ops.prims
 

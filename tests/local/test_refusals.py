@@ -19,7 +19,7 @@ from tests.support.programs import (
     trace,
 )
 from trt_collectives import CaptureError, CollectiveError
-from trt_collectives.passes import graphs
+from trt_collectives.graph import queries
 
 HERE = r"at .*test_refusals.py:\d+: "
 
@@ -59,7 +59,7 @@ def raw_all_reduce():
         return x.sin()
 
     module = trace(forward, data(4))
-    [node] = [node for node in module.graph.nodes if graphs.name_of(node) == "c10d::allreduce_"]
+    [node] = [node for node in module.graph.nodes if queries.name_of(node) == "c10d::allreduce_"]
     return module, node
 
 

@@ -19,9 +19,9 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
+from trt_collectives.graph.sites import sites
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Target
-from trt_collectives.passes.sites import sites
 
 MIB = 1 << 20
 ALL_PASSES = [*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE]

@@ -9,8 +9,8 @@ import pytest
 import trt_collectives
 from tests.support.fixtures import FOLDER, stored_program
 from trt_collectives import Options
+from trt_collectives.graph.queries import all_nodes
 from trt_collectives.options import to_plain
-from trt_collectives.passes.graphs import all_nodes
 from trt_collectives.schedule import schedule_of
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")

@@ -21,18 +21,19 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
+from trt_collectives.graph import queries
+from trt_collectives.graph.sites import sites
 from trt_collectives.options import OPTIONAL_PASSES
-from trt_collectives.passes import graphs, pipeline
-from trt_collectives.passes.bucket import bucket
+from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.sites import sites
+from trt_collectives.passes.optimize.bucket import bucket
 
 ALL_PASSES = [*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE]
 
 
 def producer(module):
     [site] = sites(module.graph)
-    return graphs.name_of(site.inputs[0])
+    return queries.name_of(site.inputs[0])
 
 
 @pytest.mark.parametrize("mode", ["fake", "symbolic"])
@@ -152,7 +153,7 @@ def test_the_whole_pipeline_is_idempotent_keeps_annotations_and_adds_no_guard(wo
 
 def test_functionalize_carries_metadata_over(world):
     module = trace(lambda x: dist.all_reduce(x) or x.sin(), data(3))
-    [raw] = [node for node in module.graph.nodes if graphs.name_of(node) == "c10d::allreduce_"]
+    [raw] = [node for node in module.graph.nodes if queries.name_of(node) == "c10d::allreduce_"]
     raw.meta["custom"] = {"tag": 1}
     [site] = sites(trt_collectives.lower(module).graph)
     assert site.node.meta["custom"] == {"tag": 1} and site.node.meta["val"][0].shape == (3,)

@@ -18,11 +18,11 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
+from trt_collectives.graph.sites import sites
 from trt_collectives.passes import pipeline
-from trt_collectives.passes.bucket import bucket
 from trt_collectives.passes.context import Context, Target
-from trt_collectives.passes.sites import sites
-from trt_collectives.runtime import verification
+from trt_collectives.passes.optimize.bucket import bucket
+from trt_collectives.peers import verification
 from trt_collectives.schedule import schedule_of
 
 

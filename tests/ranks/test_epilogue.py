@@ -9,7 +9,7 @@ import trt_collectives
 from tests.support import epilogues
 from tests.support.epilogues import WIDTH, assert_rounds_like
 from tests.support.programs import assert_like_eager, data, lower_export, size
-from trt_collectives.passes.sites import sites
+from trt_collectives.graph.sites import sites
 
 FUSED = {"fused_all_reduce": True, "bucket_bytes": 0}
 SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))

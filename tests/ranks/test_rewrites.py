@@ -21,7 +21,7 @@ from tests.support.programs import (
     size,
     trace,
 )
-from trt_collectives.passes.sites import sites
+from trt_collectives.graph.sites import sites
 
 
 def check(function, x, **options):

@@ -18,7 +18,7 @@ from tests.support.programs import (
     trace,
 )
 from trt_collectives import ScheduleMismatch
-from trt_collectives.runtime.rendezvous import Rendezvous
+from trt_collectives.peers.rendezvous import Rendezvous
 
 
 def lowered(function):

@@ -10,8 +10,8 @@ import torch
 import trt_collectives
 from tests.support import gpu_double
 from tests.support.programs import assert_same, clones, rank
-from trt_collectives.passes.graphs import all_nodes
-from trt_collectives.passes.sites import is_site
+from trt_collectives.graph.queries import all_nodes
+from trt_collectives.graph.sites import is_site
 from trt_collectives.runtime.core import plugin_headers_version
 
 HAS_GPU = torch.cuda.is_available()

@@ -10,7 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 import trt_collectives
-from trt_collectives.passes import graphs, pipeline, sites
+from trt_collectives.graph import queries, sites
+from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
 
 functional = torch.ops._c10d_functional
@@ -129,7 +130,7 @@ def kinds(module):
 
 
 def op_names(module):
-    return [name for node in graphs.all_nodes(module) if (name := graphs.name_of(node))]
+    return [name for node in queries.all_nodes(module) if (name := queries.name_of(node))]
 
 
 def run_passes(module, *passes, target=None, **options):
@@ -150,7 +151,7 @@ def run_passes(module, *passes, target=None, **options):
 
 
 def assert_metadata_is_right(module):
-    from trt_collectives.passes.editor import _evaluate
+    from trt_collectives.graph.editor import _evaluate
 
     def layout(value):
         if isinstance(value, list | tuple):

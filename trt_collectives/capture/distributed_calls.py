@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from trt_collectives.errors import CaptureError
+from trt_collectives.graph.queries import is_users_file
+from trt_collectives.graph.shapes import is_contiguous, same_shape
 from trt_collectives.ops import functional, library
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.in_place import InPlace, reduction_name
 from trt_collectives.ops.kinds import Collective
-from trt_collectives.passes.functionalize import POINT_TO_POINT_ADVICE
-from trt_collectives.passes.graphs import is_users_file
-from trt_collectives.passes.shapes import is_contiguous, same_shape
+from trt_collectives.passes.canonical.functionalize import POINT_TO_POINT_ADVICE
 from trt_collectives.patching import patched
 from trt_collectives.torch_internals import OpOverload, around_calls, qualified_name, schema_of
 

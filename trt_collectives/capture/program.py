@@ -14,12 +14,13 @@ from torch.export import ExportedProgram
 from trt_collectives import torch_internals
 from trt_collectives.capture import distributed_calls, dtensor, model_state
 from trt_collectives.errors import CaptureError
+from trt_collectives.graph import editor, queries
+from trt_collectives.graph.sites import holds_collectives
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
-from trt_collectives.passes import editor, graphs, pipeline
+from trt_collectives.passes import pipeline
+from trt_collectives.passes.canonical.functionalize import functionalize, is_in_place_collective, run_in_c10d
+from trt_collectives.passes.canonical.fuse import fuse
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.functionalize import functionalize, is_in_place_collective, run_in_c10d
-from trt_collectives.passes.fuse import fuse
-from trt_collectives.passes.sites import holds_collectives
 
 
 def export(
@@ -56,7 +57,7 @@ def export_with(
     dtensor.refuse_fully_sharded(model)
     dtensor.refuse_at_boundary("inputs", (args, kwargs))
     program = None
-    if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, graphs.all_nodes(model))):
+    if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, queries.all_nodes(model))):
         model = _without_raw_ops(model)
     elif not dtensor.dtensor_attributes(model):
         # Dynamo would trace the hooks that watch for collectives.
@@ -68,7 +69,7 @@ def export_with(
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """The program with neither DTensors nor in-place ops; itself if it has none."""
-    if not _has_dtensors(program) and not any(map(graphs.may_write, graphs.all_nodes(program.graph_module))):
+    if not _has_dtensors(program) and not any(map(queries.may_write, queries.all_nodes(program.graph_module))):
         has_grad_regions = any("set_grad_enabled" in str(node.target) for node in program.graph.nodes)
         if not has_grad_regions:
             return program
@@ -135,16 +136,16 @@ def _chunk(tensor: torch.Tensor, count: int, dim: int = 0) -> Any:
 
 
 def _has_dtensors(program: ExportedProgram) -> bool:
-    return dtensor.holds_dtensor([node.meta.get("val") for node in graphs.all_nodes(program.graph_module)])
+    return dtensor.holds_dtensor([node.meta.get("val") for node in queries.all_nodes(program.graph_module)])
 
 
 def _without_raw_ops(module: fx.GraphModule) -> fx.GraphModule:
-    module = graphs.copy_module(module)
+    module = queries.copy_module(module)
     pipeline.run(pipeline.FUSE, module, Context())
-    for node in graphs.all_nodes(module):
+    for node in queries.all_nodes(module):
         if node.target is run_in_c10d:
             raise CaptureError(
-                f"c10d::{node.args[0]} at {graphs.source_line(node)} cannot be exported; "
+                f"c10d::{node.args[0]} at {queries.source_line(node)} cannot be exported; "
                 "use all_reduce, all_gather, broadcast or all_to_all instead"
             )
     pipeline.recompile(module)

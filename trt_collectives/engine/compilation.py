@@ -18,15 +18,16 @@ from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine import upstream
 from trt_collectives.engine.hidden_outputs import HiddenOutputs, keeping_collectives
 from trt_collectives.errors import CollectiveError
+from trt_collectives.graph.sites import IN_PYTORCH, PLACEMENT_REASON
 from trt_collectives.ops.groups import Ranks, actual_ranks
 from trt_collectives.options import Options, to_plain
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context, Proposals, Target
-from trt_collectives.passes.sites import IN_PYTORCH, PLACEMENT_REASON
-from trt_collectives.runtime import buffers, connection, device, verification
+from trt_collectives.peers import verification
+from trt_collectives.peers.rendezvous import Rendezvous
+from trt_collectives.runtime import buffers, connection, device
 from trt_collectives.runtime.core import nccl_version
 from trt_collectives.runtime.error_check import check_of
-from trt_collectives.runtime.rendezvous import Rendezvous
 from trt_collectives.schedule import Schedule, read_schedule
 
 logger = logging.getLogger("trt_collectives")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from trt_collectives.engine import availability, upstream
-from trt_collectives.passes.sites import issued
+from trt_collectives.graph.sites import issued
 from trt_collectives.patching import patched
 
 _PRETENDED_MEMORY = 80 << 30

@@ -15,11 +15,11 @@ from torch import fx
 
 from trt_collectives import torch_internals
 from trt_collectives.errors import CaptureError
+from trt_collectives.graph import editor, queries
+from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.shapes import tensor_of
+from trt_collectives.graph.sites import holds_collectives, is_site
 from trt_collectives.ops.ordering import CHECK_SIZES, FINISH
-from trt_collectives.passes import editor, graphs
-from trt_collectives.passes.editor import Editor
-from trt_collectives.passes.shapes import tensor_of
-from trt_collectives.passes.sites import holds_collectives, is_site
 
 
 @dataclass
@@ -36,7 +36,7 @@ class HiddenOutputs:
         self.convention = torch_internals.calling_convention(graph)
         graph.set_codegen(fx.graph.CodeGen())
         inputs = list(graph.find_nodes(op="placeholder"))
-        for copy in graphs.write_backs(graph):
+        for copy in queries.write_backs(graph):
             target, value = copy.args[:2]
             if target in inputs:
                 assert isinstance(value, fx.Node)
@@ -45,9 +45,9 @@ class HiddenOutputs:
                 self.returned_inputs |= {i: self.written_inputs[-1] for i, x in enumerate(outputs) if x is copy}
                 _set_outputs(graph, [*outputs, value])
                 editor.replace(copy, value)
-            elif isinstance(graphs.attribute(graphs.operand(copy)), torch.nn.Parameter):
+            elif isinstance(queries.attribute(queries.operand(copy)), torch.nn.Parameter):
                 raise CaptureError(
-                    f"the model writes to its parameter {graphs.operand(copy).target}, which is a constant in an "
+                    f"the model writes to its parameter {queries.operand(copy).target}, which is a constant in an "
                     "engine; do that once, before compiling"
                 )
 
@@ -84,7 +84,7 @@ def keeping_collectives(module: fx.GraphModule, rewrite: Callable[[fx.GraphModul
     module = rewrite(module)
     outputs = _outputs(module.graph)
     _set_outputs(module.graph, outputs[:count])
-    graphs.erase_if_unused(outputs[count:])
+    queries.erase_if_unused(outputs[count:])
     return module
 
 

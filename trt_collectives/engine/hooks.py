@@ -20,8 +20,8 @@ from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
 from trt_collectives.options import Options
 from trt_collectives.passes import pipeline
+from trt_collectives.passes.compat.keepdim import keepdim
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.keepdim import keepdim
 from trt_collectives.patching import patched
 from trt_collectives.runtime import connection
 

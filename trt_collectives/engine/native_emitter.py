@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from trt_collectives.engine.layers import Layers, Tensor, trt
+from trt_collectives.graph import queries
+from trt_collectives.graph.shapes import element_bounds, tensor_of
+from trt_collectives.graph.sites import Site, is_result, result_index
 from trt_collectives.ops.kinds import ALL_TO_ALL, BROADCAST, Collective
 from trt_collectives.ops.ordering import TOKEN
-from trt_collectives.passes import graphs
-from trt_collectives.passes.shapes import element_bounds, tensor_of
-from trt_collectives.passes.sites import Site, is_result, result_index
 
 _REDUCTIONS = {"none": "NONE", "sum": "SUM", "avg": "AVG", "min": "MIN", "max": "MAX", "product": "PROD"}
 # Ops whose inputs TensorRT cannot optimize away, beyond the pointwise ones and the reshapes.
@@ -108,7 +108,7 @@ def _follows_by_data(node: fx.Node, token: fx.Node) -> bool:
         goals = token.all_input_nodes
     elif is_result(token):
         # The token follows the last tensor's collective, and so does each result that comes of that tensor.
-        site = Site.of(graphs.operand(token))
+        site = Site.of(queries.operand(token))
         sources = site.call.result_sources(len(site.inputs))
         lasts = [index for index, source in enumerate(sources) if source == len(site.inputs) - 1]
         goals = sorted(user for user in site.node.users if result_index(user) in lasts)
@@ -132,13 +132,13 @@ def _follows_by_data(node: fx.Node, token: fx.Node) -> bool:
 
 def _reads_its_inputs(node: fx.Node) -> bool:
     if node.target is operator.getitem:
-        return result_index(node) == 0 and _reads_its_inputs(graphs.operand(node))
+        return result_index(node) == 0 and _reads_its_inputs(queries.operand(node))
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     # With integers, or a constant condition, x * 0 and where() can be folded.
     is_float = getattr(tensor_of(node), "is_floating_point", lambda: True)()
-    name = graphs.name_of(node)
+    name = queries.name_of(node)
     return (
-        node.target in graphs.RESHAPES
+        node.target in queries.RESHAPES
         or name in _READ_ALL_OF_THEIR_INPUTS
         or (is_pointwise and is_float and name != "aten::where")
     )

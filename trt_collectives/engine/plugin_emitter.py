@@ -10,8 +10,8 @@ import numpy as np
 from torch import fx
 
 from trt_collectives.engine.layers import Layers, Tensor, trt
+from trt_collectives.graph.sites import SERIAL
 from trt_collectives.ops.kinds import Collective
-from trt_collectives.passes.sites import SERIAL
 from trt_collectives.runtime.core import native
 
 # As kFieldFormat in csrc/plugins/fields.h.

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from torch import fx
 
+from trt_collectives.graph.sites import Site, turns
 from trt_collectives.ops.groups import Ranks
 from trt_collectives.options import Options
-from trt_collectives.passes.sites import Site, turns
 
 logger = logging.getLogger("trt_collectives.passes")
 

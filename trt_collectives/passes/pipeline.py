@@ -6,27 +6,27 @@ from collections.abc import Callable, Sequence
 
 from torch import fx
 
-from trt_collectives.passes import graphs
-from trt_collectives.passes.any_dimension import any_dimension
-from trt_collectives.passes.bound_slices import bound_slices
-from trt_collectives.passes.bucket import bucket
+from trt_collectives.graph import queries
+from trt_collectives.graph.sites import is_site
+from trt_collectives.passes.canonical.functionalize import functionalize, is_in_place_collective
+from trt_collectives.passes.canonical.fuse import fuse, is_functional_collective
+from trt_collectives.passes.compat.bound_slices import bound_slices
+from trt_collectives.passes.compat.keepdim import keepdim
+from trt_collectives.passes.compat.masked_writes import masked_writes
 from trt_collectives.passes.context import Context, logger
-from trt_collectives.passes.copy_engine import copy_engine
-from trt_collectives.passes.epilogue import epilogue
-from trt_collectives.passes.functionalize import functionalize, is_in_place_collective
-from trt_collectives.passes.fuse import fuse, is_functional_collective
-from trt_collectives.passes.fused_kernel import fused_kernel
-from trt_collectives.passes.keepdim import keepdim
-from trt_collectives.passes.masked_writes import masked_writes
-from trt_collectives.passes.merge_reductions import merge_reductions
-from trt_collectives.passes.order import order, unorder
-from trt_collectives.passes.overlap import overlap
-from trt_collectives.passes.place import place
-from trt_collectives.passes.remove_copies import remove_copies
-from trt_collectives.passes.sink_views import sink_views
-from trt_collectives.passes.sites import is_site
-from trt_collectives.passes.staging import staging
-from trt_collectives.passes.symmetric import symmetric
+from trt_collectives.passes.optimize.any_dimension import any_dimension
+from trt_collectives.passes.optimize.bucket import bucket
+from trt_collectives.passes.optimize.merge_reductions import merge_reductions
+from trt_collectives.passes.optimize.remove_copies import remove_copies
+from trt_collectives.passes.optimize.sink_views import sink_views
+from trt_collectives.passes.schedule.copy_engine import copy_engine
+from trt_collectives.passes.schedule.epilogue import epilogue
+from trt_collectives.passes.schedule.fused_kernel import fused_kernel
+from trt_collectives.passes.schedule.order import order, unorder
+from trt_collectives.passes.schedule.overlap import overlap
+from trt_collectives.passes.schedule.place import place
+from trt_collectives.passes.schedule.staging import staging
+from trt_collectives.passes.schedule.symmetric import symmetric
 
 Pass = Callable[[fx.GraphModule, Context], None]
 
@@ -52,7 +52,7 @@ def is_stock_collective(node: fx.Node) -> bool:
 
 
 def has_collectives(module: fx.GraphModule) -> bool:
-    return any(is_site(node) or is_stock_collective(node) for node in graphs.all_nodes(module))
+    return any(is_site(node) or is_stock_collective(node) for node in queries.all_nodes(module))
 
 
 def run(passes: Sequence[Pass], module: fx.GraphModule, context: Context) -> None:
@@ -68,7 +68,7 @@ def run(passes: Sequence[Pass], module: fx.GraphModule, context: Context) -> Non
 
 
 def recompile(module: fx.GraphModule) -> None:
-    for owner in graphs.graph_modules(module):
+    for owner in queries.graph_modules(module):
         owner.graph.lint()
         owner.recompile()
 

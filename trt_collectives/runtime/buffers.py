@@ -9,9 +9,9 @@ from typing import Any
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks, actual_ranks
-from trt_collectives.passes.copy_engine import can_hang
+from trt_collectives.passes.schedule.copy_engine import can_hang
+from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime.core import native, nccl_version
-from trt_collectives.runtime.rendezvous import Rendezvous
 from trt_collectives.schedule import Schedule
 
 logger = logging.getLogger("trt_collectives")

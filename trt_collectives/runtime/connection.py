@@ -21,10 +21,10 @@ from trt_collectives.ops.groups import (
     require_process_group,
 )
 from trt_collectives.options import timeout_or_default
+from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import buffers, device
 from trt_collectives.runtime.core import EagerCore, native
 from trt_collectives.runtime.error_check import check_of
-from trt_collectives.runtime.rendezvous import Rendezvous
 from trt_collectives.schedule import Schedule, graphs_in, schedule_of
 
 # The groups that have a communicator, by their ranks in this job.

@@ -1,0 +1,1 @@
+"""Reads and edits FX graphs. It holds no rewrite."""

@@ -1,0 +1,1 @@
+"""After these passes every collective is an opaque op, as the model issues it."""

@@ -1,0 +1,1 @@
+"""Puts ops into forms that Torch-TensorRT converts."""

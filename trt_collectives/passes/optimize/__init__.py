@@ -1,0 +1,1 @@
+"""Removes work around the collectives, and collectives themselves."""

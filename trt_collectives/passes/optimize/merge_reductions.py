@@ -1,0 +1,153 @@
+"""Does with one collective what the model does with two.
+
+=================================================  ==============================
+Before                                             After
+=================================================  ==============================
+``x + all_reduce(a) + y + all_reduce(b)``          ``all_reduce(a + b) + x + y``
+``all_gather(reduce_scatter(a))``                  ``all_reduce(a)``
+=================================================  ==============================
+
+Both depend on how this rank uses the results, so the group has to agree on each.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from trt_collectives.graph import editor, queries
+from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.shapes import is_contiguous, same_type, tensor_of
+from trt_collectives.graph.sites import Site, is_result, issued
+from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+from trt_collectives.passes.context import Context
+from trt_collectives.passes.optimize.sink_views import reshapes_above
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _Sum:
+    """A tree of additions, and those of its terms that come from all-reduces on one group."""
+
+    root: fx.Node
+    terms: list[fx.Node]
+    reduced: list[tuple[fx.Node, Site]]
+
+    def sites(self) -> list[Site]:
+        return [site for _, site in self.reduced]
+
+
+def merge_reductions(module: fx.GraphModule, context: Context) -> None:
+    graph = module.graph
+    is_functional = queries.is_functional(graph)
+    if not is_functional:
+        context.skip(graph.output_node(), "the graph writes in place")
+
+    for scatter, gather in context.agreed(graph, _round_trips(graph, context) if is_functional else [], list):
+        [gathered] = editor.results(gather)
+        editor.replace(gathered, editor.output(scatter.node, 0))
+        editor.erase(gather.node)
+        scatter.update(kind=ALL_REDUCE)
+        editor.refresh(scatter.node)
+        context.changed("scatter and gather pairs merged")
+
+    # A later rewrite may replace a term of an earlier one, but never the other way round.
+    sums = context.agreed(graph, _sums(graph, context) if is_functional else [], _Sum.sites)
+    rebuilt: dict[fx.Node, fx.Node] = {}
+    for candidate in sums:
+        rebuilt[candidate.root] = _merge(candidate, rebuilt)
+        context.changed("sums of all-reduces merged")
+
+
+def _round_trips(graph: fx.Graph, context: Context) -> list[list[Site]]:
+    pairs = []
+    for gather in issued(graph):
+        if gather.call.kind is not ALL_GATHER or len(gather.inputs) > 1 or not is_result(shard := gather.inputs[0]):
+            continue
+        scatter = Site.of(queries.operand(shard))
+        if scatter.call.kind is not REDUCE_SCATTER or scatter.call.group != gather.call.group:
+            continue
+        if len(scatter.inputs) > 1 or len(shard.users) > 1 or len(scatter.node.users) > 1:
+            context.skip(gather.node, "the shard has another use")
+        else:
+            pairs.append([scatter, gather])
+    return pairs
+
+
+def _is_addition(node: object) -> bool:
+    if not isinstance(node, fx.Node) or node.target is not aten.add.Tensor:
+        return False
+    first, second, alpha = queries.named_arguments(node).values()
+    tensors = [tensor_of(x) for x in (node, first, second)]
+    dtypes = {None if tensor is None else tensor.dtype for tensor in tensors}
+    return alpha == 1 and first is not second and len(dtypes) == 1 and not dtypes & {None, torch.bool}
+
+
+def _is_inner_addition(node: fx.Node) -> bool:
+    return _is_addition(node) and len(node.users) == 1 and _is_addition(next(iter(node.users)))
+
+
+def _terms(root: fx.Node) -> list[fx.Node]:
+    terms, pending = [], root.all_input_nodes[::-1]
+    while pending:
+        node = pending.pop()
+        if _is_inner_addition(node):
+            pending += node.all_input_nodes[::-1]
+        else:
+            terms.append(node)
+    return terms
+
+
+def _sums(graph: fx.Graph, context: Context) -> list[_Sum]:
+    sums = []
+    for root in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if not _is_addition(root) or _is_inner_addition(root):
+            continue
+        terms = _terms(root)
+        by_group: dict[object, list[tuple[fx.Node, Site]]] = {}
+        for term in terms:
+            if (site := _summing_site(term, root, context)) is not None:
+                by_group.setdefault(site.call.group, []).append((term, site))
+        reduced = max(by_group.values(), key=len, default=[])
+        if len(reduced) > 1:
+            sums.append(_Sum(root, terms, sorted(reduced, key=lambda pair: pair[1].node)))
+    return sums
+
+
+def _summing_site(term: fx.Node, root: fx.Node, context: Context) -> Site | None:
+    """The all-reduce that a term is the sole use of."""
+    chain = reshapes_above(term)
+    result = queries.operand(chain[0]) if chain else term
+    if not is_result(result):
+        return None
+    site = Site.of(queries.operand(result))
+    if site.call.kind is not ALL_REDUCE or site.call.reduction != "sum" or len(site.inputs) > 1:
+        return None
+    if any(len(node.users) > 1 for node in (site.node, result, *chain)):
+        context.skip(site.node, "its result has another use")
+    elif not same_type(term, root) or not is_contiguous(root):
+        context.skip(site.node, "the sum has another shape or layout")
+    else:
+        return site
+    return None
+
+
+def _merge(candidate: _Sum, rebuilt: dict[fx.Node, fx.Node]) -> fx.Node:
+    # The last all-reduce stays, since every input exists by then.
+    *earlier, (kept_term, kept) = candidate.reduced
+    edit = Editor(kept.node)
+    *others, own = [Site.of(site.node).inputs[0] for site in candidate.sites()]
+    addends = [x if edit.same_shape(x, own) else edit.reshape(x, edit.shape(own)) for x in others]
+    kept.update(inputs=[functools.reduce(functools.partial(edit.call, aten.add.Tensor), [*addends, own])])
+
+    merged = {term for term, _ in candidate.reduced}
+    rest = [rebuilt.get(term, term) for term in candidate.terms if term not in merged]
+    total = functools.reduce(functools.partial(Editor(candidate.root).call, aten.add.Tensor), rest, kept_term)
+    editor.replace(candidate.root, total)
+    for _, site in earlier:
+        editor.erase(site.node)
+    return total

@@ -1,0 +1,1 @@
+"""Decides where, how and in which order each collective runs."""

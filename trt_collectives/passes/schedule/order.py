@@ -1,0 +1,199 @@
+"""Turns the order of the collectives into data edges, the only order that TensorRT and the partitioner keep.
+
+Before::
+
+    [a] = all_reduce([x], after=[])
+    [b] = all_gather([y], after=[])
+
+After::
+
+    t0 = token([first input])
+    [a, t1] = all_reduce([x], after=[t0])
+    [b, t2] = all_gather([y], after=[t1])
+    finish(t2)
+
+Compute that hides a collective is tied to the token before it, and the next collective follows it.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import fx
+
+from trt_collectives.graph import cost, editor, queries
+from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.shapes import tensor_of
+from trt_collectives.graph.sites import (
+    EPILOGUE_REASON,
+    IN_PYTORCH,
+    PLACEMENT,
+    SERIAL,
+    Site,
+    holds_collectives,
+    is_site,
+    result_index,
+    sites,
+    waits_by_start,
+)
+from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TIE, TOKEN, require_known_format
+from trt_collectives.passes.context import Context
+from trt_collectives.passes.schedule.epilogue import expand
+from trt_collectives.passes.schedule.overlap import OVERLAPS
+from trt_collectives.passes.schedule.place import ENGINE_DTYPES
+from trt_collectives.passes.schedule.staging import SUMMABLE_DTYPES
+
+
+def order(module: fx.GraphModule, context: Context) -> None:
+    graph = module.graph
+    if graph.find_nodes(op="call_function", target=FINISH):
+        return
+    is_functional = queries.is_functional(graph)
+    # Starting from an input stops TensorRT from taking a collective of weights for a constant.
+    anchors = [node for node in graph.find_nodes(op="placeholder") if _has_dtype(node, ENGINE_DTYPES["native"])][:1]
+    token: fx.Node | None = None
+    previous: fx.Node | None = None
+    between: list[fx.Node] = []
+
+    _number(graph)
+    for node in list(graph.nodes):
+        if is_site(node):
+            site = Site.of(node)
+            held = _hold(between, token, previous, site.placement) if token else []
+            site.update(after=[token or _token_after(anchors, node), *held])
+            editor.refresh(node)
+            token = editor.output(node, site.result_count)
+            context.changed("collectives ordered")
+        elif holds_collectives(node):
+            tensors = [source for source in node.all_input_nodes if tensor_of(source) is not None]
+            if token and tensors and is_functional:
+                _tie(node, tensors[0], token, IN_PYTORCH)
+            anchors = [editor.output(node, index) for index in _tensor_outputs(node)[:1]] + ([token] if token else [])
+            token = None
+        else:
+            between.append(node)
+            continue
+        previous, between = node, []
+
+    if previous is not None:
+        end = next(iter(queries.write_backs(graph)), graph.output_node())
+        Editor(end, previous).call(FINISH, token or _token_after(anchors, end), "")
+
+
+def unorder(module: fx.GraphModule, context: Context) -> None:
+    """Undoes this pass and the scheduling before it, so that a lowered program can be lowered again."""
+    graph = module.graph
+    tokens = graph.find_nodes(op="call_function", target=TOKEN)
+    if not tokens:
+        return
+    for token in tokens:
+        require_known_format(queries.named_arguments(token)["format"])
+    for node in graph.find_nodes(op="call_function", target=FINISH):
+        if queries.named_arguments(node)["manifest"]:
+            raise ValueError("the module is already compiled")
+        editor.erase(node)
+    for tie in graph.find_nodes(op="call_function", target=TIE):
+        editor.replace(tie, queries.operand(tie))
+    waits = waits_by_start(graph)
+    for site in sites(graph):
+        site.update(after=[])
+    for token in reversed(tokens):
+        editor.erase(token)
+    for site in sites(graph):
+        queries.erase_if_unused(user for user in site.node.users if result_index(user) == site.result_count)
+    for start, wait in waits.items():
+        editor.replace(wait.node, start)
+    for site in sites(graph):
+        site.update(phase="whole", strategy="direct", slot=-1, staging_bytes=0)
+        editor.refresh(site.node)
+        # Where shapes are not recorded, no pass touches the site, so it can keep its epilogue.
+        if site.call.epilogue and site.tensors() is not None:
+            expand(site)
+    for node in graph.nodes:
+        node.meta.pop(OVERLAPS, None)
+        node.meta.pop(EPILOGUE_REASON, None)
+    context.changed("earlier schedules undone")
+
+
+def _number(graph: fx.Graph) -> None:
+    waits, serial = waits_by_start(graph), 0
+    for node in graph.nodes:
+        if is_site(node) and Site.of(node).call.phase != "wait":
+            for half in [node, waits[node].node] if node in waits else [node]:
+                half.meta[SERIAL] = serial
+            serial += 1
+        serial += sum(is_site(inner) for body in queries.subgraphs(node) for inner in queries.all_nodes(body))
+
+
+def _has_dtype(node: fx.Node, dtypes: tuple[torch.dtype, ...]) -> bool:
+    tensor = tensor_of(node)
+    return tensor is not None and tensor.dtype in dtypes
+
+
+def _tensor_outputs(node: fx.Node) -> list[int]:
+    values = node.meta.get("val")
+    return [i for i, x in enumerate(values) if isinstance(x, torch.Tensor)] if isinstance(values, list | tuple) else []
+
+
+def _token_after(anchors: list[fx.Node], user: fx.Node) -> fx.Node:
+    token: fx.Node = Editor(user).call(TOKEN, anchors, PROGRAM_FORMAT)
+    if all(_has_dtype(anchor, ENGINE_DTYPES["native"]) for anchor in anchors):
+        token.meta[PLACEMENT] = user.meta.get(PLACEMENT, IN_PYTORCH)
+    return token
+
+
+def _tie(node: fx.Node, source: fx.Node, token: fx.Node, placement: str) -> None:
+    tied = Editor(node).call(TIE, source, token)
+    tied.meta[PLACEMENT] = placement
+    node.replace_input_with(source, tied)
+
+
+def _hold(between: list[fx.Node], token: fx.Node, previous: fx.Node | None, placement: str) -> list[fx.Node]:
+    """Makes the compute between two collectives follow the first; returns what the second must follow."""
+    beside = {node for node in between if node.meta.get(OVERLAPS)}
+    if not beside:
+        return []
+    following, compute = {previous}, []
+    for node in between:
+        sources = [source for source in node.all_input_nodes if _carries_data(source)]
+        is_compute = node in beside and cost.compute_seconds(node) > 0
+        if any(source in following for source in sources):
+            following.add(node)
+        elif is_compute and (tiable := [x for x in sources if _has_dtype(x, SUMMABLE_DTYPES)]):
+            # Tying a weight would turn it into an activation.
+            _tie(node, min(tiable, key=lambda x: queries.view_root(x).op == "get_attr"), token, placement)
+            following.add(node)
+        if is_compute:
+            compute.append(node)
+
+    held: list[fx.Node] = []
+    covered: set[fx.Node] = set()
+    for node in reversed(between):
+        if (
+            node in compute
+            and node not in covered
+            and _has_dtype(last := _with_epilogue(node, beside), SUMMABLE_DTYPES)
+        ):
+            held.append(last)
+            covered.add(node)
+        if node in covered:
+            covered.update(filter(_carries_data, node.all_input_nodes))
+    return list(dict.fromkeys(reversed(held)))
+
+
+def _carries_data(node: fx.Node) -> bool:
+    return not isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | int)
+
+
+def _with_epilogue(node: fx.Node, beside: set[fx.Node]) -> fx.Node:
+    """The last of the pointwise ops that TensorRT would fuse into the node, which holding it must not prevent."""
+    if tensor_of(node) is None:
+        node = editor.output(node, 0)
+    while len(node.users) == 1:
+        [user] = node.users
+        is_pointwise = user.target is not operator.getitem and torch.Tag.pointwise in getattr(user.target, "tags", ())
+        if user not in beside or not is_pointwise or not _has_dtype(user, SUMMABLE_DTYPES):
+            break
+        node = user
+    return node

@@ -1,0 +1,86 @@
+"""Decides which collectives go into the engine. The others run in PyTorch, through their eager bodies."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from trt_collectives.graph import queries
+from trt_collectives.graph.sites import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON, Site, issued
+from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
+from trt_collectives.passes.context import Context, Target
+
+# Both emitters cast these to int32 around the layer.
+WIDENED_DTYPES = (torch.bool, torch.uint8)
+_COMMON_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int32, torch.int64, *WIDENED_DTYPES)
+ENGINE_DTYPES = {"native": _COMMON_DTYPES, "plugin": (*_COMMON_DTYPES, torch.float8_e4m3fn)}
+_MAX_DIMENSIONS = 8
+
+
+def place(module: fx.GraphModule, context: Context) -> None:
+    target = context.target
+    for body in queries.graph_modules(module)[1:]:
+        for site in issued(body.graph):
+            _assign(site, IN_PYTORCH, "it is inside control flow")
+
+    candidates = []
+    for site in issued(module.graph):
+        reason = _obstacle(site, target)
+        _assign(site, IN_PYTORCH, reason or "another rank cannot put it into its engine")
+        if reason is None:
+            candidates.append(site)
+        elif target.emitter is not None:
+            context.skip(site.node, reason)
+    # On the wire, the emitters need not match an eager body, so the whole group goes in or stays out.
+    for site in context.agreed(module.graph, candidates, lambda site: [site]):
+        _assign(site, str(target.emitter), f"the {target.emitter} emitter supports it")
+        context.changed("collectives placed in the engine")
+
+
+def _assign(site: Site, placement: str, reason: str) -> None:
+    site.node.meta.update({PLACEMENT: placement, PLACEMENT_REASON: reason})
+
+
+def _obstacle(site: Site, target: Target) -> str | None:
+    emitter, call, tensors = target.emitter, site.call, site.tensors()
+    if emitter is None:
+        return "no TensorRT emitter is in use"
+    if tensors is None:
+        return "its shapes are not recorded"
+    if call.reduction in BITWISE_REDUCTIONS:
+        return f"NCCL has no {call.reduction} reduction"
+    for tensor in tensors:
+        if tensor.dtype not in ENGINE_DTYPES[emitter]:
+            return f"the {emitter} emitter does not take {tensor.dtype}"
+        if tensor.dim() > _MAX_DIMENSIONS:
+            return f"TensorRT takes at most {_MAX_DIMENSIONS} dimensions"
+    if (
+        call.kind.reduces
+        and len({tensor.dtype for tensor in tensors}) > 1
+        and any(t.dtype in WIDENED_DTYPES for t in tensors)
+    ):
+        return "it mixes bool or uint8 with other dtypes, which need different reductions"
+    if not site.has_even_splits():
+        if emitter == "native":
+            return "the native emitter takes only even splits"
+        if not site.has_static_splits():
+            return "its uneven splits are not known when the engine is built"
+    if emitter == "native" and call.group.ranks != tuple(range(target.world_size or call.group.size)):
+        return "the native emitter takes only the whole world, in rank order"
+    if any(tensor.dtype == torch.uint8 for tensor in tensors) and not _is_at_the_edges(site):
+        return "TensorRT allows uint8 only in an engine's own inputs and outputs"
+    # A peer whose splits are uneven might run it in PyTorch, which would not cast these for the wire.
+    recast = WIDENED_DTYPES + ((torch.int8, torch.int64) if emitter == "native" else ())
+    if call.send_splits and target.agree is None and any(tensor.dtype in recast for tensor in tensors):
+        return "without verify, its peers might send this dtype in another form"
+    # The converters' validators read the placement.
+    site.node.meta[PLACEMENT] = emitter
+    if not all(map(target.converts, [site.node, *site.node.users])):
+        return "Torch-TensorRT or its settings, such as torch_executed_ops, keep it out"
+    return None
+
+
+def _is_at_the_edges(site: Site) -> bool:
+    results = list(site.node.users)
+    is_returned = [[user.op for user in result.users] == ["output"] for result in results]
+    return all(x.op == "placeholder" for x in site.inputs) and is_returned == [True] * len(site.inputs)
