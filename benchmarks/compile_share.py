@@ -2,6 +2,7 @@
 
 import logging
 import time
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,9 +10,8 @@ from transformers import AutoModelForCausalLM
 import trt_collectives
 from tests.support.programs import fake_world
 from trt_collectives.cli.demo import TOKENS, Logits, shard
-from trt_collectives.engine import compilation
+from trt_collectives.engine import compilation, hooks
 from trt_collectives.passes import pipeline
-from trt_collectives.patching import patched
 
 spent = []
 
@@ -31,10 +31,10 @@ with (
     fake_world(3),
     torch.no_grad(),
     trt_collectives.offline(merge_reductions=True) as build,
-    patched(pipeline, "run", timed(pipeline.run)),
-    patched(pipeline, "recompile", timed(pipeline.recompile)),
-    patched(pipeline, "has_collectives", timed(pipeline.has_collectives)),
-    patched(compilation, "read_schedule", timed(compilation.read_schedule)),
+    mock.patch.object(pipeline, "run", timed(pipeline.run)),
+    mock.patch.object(pipeline, "recompile", timed(pipeline.recompile)),
+    mock.patch.object(hooks, "has_collectives", timed(hooks.has_collectives)),
+    mock.patch.object(compilation, "read_schedule", timed(compilation.read_schedule)),
 ):
     import torch_tensorrt
 

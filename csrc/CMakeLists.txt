@@ -15,7 +15,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 add_library(trt_collectives_headers INTERFACE)
 target_include_directories(trt_collectives_headers INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(trt_collectives_headers SYSTEM INTERFACE ${CUDA_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})
+target_include_directories(trt_collectives_headers SYSTEM INTERFACE ${CUDA_INCLUDE_DIR} ${NCCL_INCLUDE_DIR} ${NVTX_INCLUDE_DIR})
 target_compile_options(trt_collectives_headers INTERFACE -Wall -Wextra -Wpedantic)
 
 add_library(trt_collectives_gpu INTERFACE)
@@ -23,7 +23,7 @@ target_link_libraries(trt_collectives_gpu INTERFACE ${NCCL_LIBRARY} ${CUDART_LIB
 
 # The tests build these sources a second time, against their double of CUDA and NCCL.
 add_library(trt_collectives_sources INTERFACE)
-target_link_libraries(trt_collectives_sources INTERFACE trt_collectives_headers Threads::Threads)
+target_link_libraries(trt_collectives_sources INTERFACE trt_collectives_headers Threads::Threads ${CMAKE_DL_LIBS})
 target_sources(trt_collectives_sources INTERFACE
   core/c_interface.cpp core/call.cpp core/collective.cpp core/communicator.cpp core/connections.cpp
   core/epilogue.cpp core/error.cpp core/launcher.cpp core/peer_memory.cpp core/staging.cpp core/timeline.cpp

@@ -18,6 +18,7 @@ list(PREPEND cuda_roots ${nvcc_dir}/..)
 find_path(CUDA_INCLUDE_DIR crt/host_defines.h HINTS ${cuda_roots} PATH_SUFFIXES include NO_CACHE REQUIRED)
 find_library(CUDART_LIBRARY NAMES libcudart.so.13 libcudart.so.12 NAMES_PER_DIR HINTS ${cuda_roots}
              PATH_SUFFIXES lib lib64 NO_CACHE REQUIRED)
+find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${cuda_roots} PATH_SUFFIXES include NO_CACHE REQUIRED)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_roots} PATH_SUFFIXES include NO_CACHE REQUIRED)
 find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${nccl_roots} PATH_SUFFIXES lib NO_CACHE REQUIRED)
 

@@ -3,7 +3,9 @@
 Importing the package registers its ops and changes nothing else. It needs no GPU and no TensorRT.
 """
 
+from trt_collectives import moved
 from trt_collectives.capture.program import export
+from trt_collectives.connecting import connect
 from trt_collectives.engine.activation import disable, enable, offline
 from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
 from trt_collectives.launch import init_distributed
@@ -11,7 +13,7 @@ from trt_collectives.lowering import lower
 from trt_collectives.options import Options
 from trt_collectives.peers.verification import verify
 from trt_collectives.report.report import Report, explain
-from trt_collectives.runtime.connection import connect, disconnect
+from trt_collectives.runtime.connection import disconnect
 
 __all__ = [
     "CaptureError",
@@ -30,3 +32,5 @@ __all__ = [
     "offline",
     "verify",
 ]
+
+moved.keep_old_paths()

@@ -38,6 +38,7 @@ def launch(
     slot: int,
     staging_bytes: int,
     epilogue: str = "none",
+    source: str = "",
     width: int = 1,
     extras: Sequence[tuple[int, str, int]] = (),
     kept: Sequence[int] = (),

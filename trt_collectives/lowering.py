@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from trt_collectives.capture.program import functional
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.options import with_defaults
+from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
 
@@ -27,19 +25,6 @@ def lower(program: ExportedProgram | fx.GraphModule, **options: Any) -> fx.Graph
     return lower_in(Context(with_defaults(options)), program)
 
 
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """Lowering makes many long-lived objects, and the collector's scans of them grow faster than the graph."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collector()
 def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.GraphModule:
     if not isinstance(program, ExportedProgram | fx.GraphModule):
         raise TypeError(
@@ -47,7 +32,7 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
             "capture a model with trt_collectives.export"
         )
     module = queries.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
-    pipeline.run([*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE], module, context)
+    pipeline.run(PASSES, module, context)
     for copy in queries.write_backs(module.graph):
         # torch.distributed writes to a parameter behind autograd's back, and copy_ may not.
         if (target := queries.operand(copy)).op == "get_attr" and queries.attribute(target).requires_grad:

@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Collection, Mapping
 from datetime import timedelta
 from typing import Any, Literal, Self
 
+from trt_collectives.pass_table import PASSES
+
 BACKENDS = ("auto", "plugin", "native")
-OPTIONAL_PASSES = (
-    "functionalize",
-    "keepdim",
-    "masked_writes",
-    "bound_slices",
-    "remove_copies",
-    "any_dimension",
-    "merge_reductions",
-    "sink_views",
-    "bucket",
-    "fused_kernel",
-    "epilogue",
-    "overlap",
-    "copy_engine",
-    "symmetric",
-)
+OPTIONAL_PASSES = tuple(each.name for each in PASSES if each.is_optional)
 _MIB = 1 << 20
 
 
@@ -47,6 +35,7 @@ class Options:
     symmetric_max_bytes: int = _MIB
     fused_all_reduce: bool = False
     fused_all_reduce_max_bytes: int = 4 * _MIB
+    dump_dir: str | os.PathLike[str] | None = None
 
     def __new__(cls, **options: Any) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
@@ -65,6 +54,10 @@ class Options:
             raise _invalid("backend", self.backend, f"one of {', '.join(BACKENDS)}")
         if not isinstance(self.merge_reductions, bool | None):
             raise _invalid("merge_reductions", self.merge_reductions, "True, False or None")
+        if self.dump_dir is not None:
+            if not isinstance(self.dump_dir, str | os.PathLike) or self.dump_dir == "":
+                raise _invalid("dump_dir", self.dump_dir, "the path of a folder, or None")
+            object.__setattr__(self, "dump_dir", os.fspath(self.dump_dir))
         skipped = self.skip_passes
         if not isinstance(skipped, list | tuple | set | frozenset) or any(x not in OPTIONAL_PASSES for x in skipped):
             raise _invalid("skip_passes", skipped, f"a list of names from {', '.join(OPTIONAL_PASSES)}")

@@ -15,8 +15,10 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives.graph import cost, queries
+from trt_collectives.graph.meta import EPILOGUE_REASON, PLACEMENT_REASON, STRATEGY_REASON
 from trt_collectives.graph.shapes import value_of
-from trt_collectives.graph.sites import EPILOGUE_REASON, PLACEMENT_REASON, STRATEGY_REASON, Site, is_site
+from trt_collectives.graph.sites import Site, is_site
+from trt_collectives.graph.stock import is_stock_collective
 from trt_collectives.ops.groups import Group, Ranks
 from trt_collectives.ops.kinds import Size
 from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TOKEN, require_known_format
@@ -79,6 +81,19 @@ class Schedule:
     emitter: str | None = None
     compute_seconds: float = 0.0
 
+    @staticmethod
+    def in_sequence(parts: Sequence[Schedule]) -> Schedule:
+        collectives: list[ScheduledCollective] = []
+        computed = 0.0
+        for part in parts:
+            for c in part.collectives:
+                issued, awaited = computed + c.issued_after, computed + c.awaited_after
+                collectives.append(dataclasses.replace(c, issued_after=issued, awaited_after=awaited))
+            computed += part.compute_seconds
+        return Schedule(
+            collectives, next((part.emitter for part in parts if part.collectives), parts[0].emitter), computed
+        )
+
     def groups(self) -> list[Group]:
         return list(dict.fromkeys(collective.group for collective in self.collectives))
 
@@ -116,12 +131,16 @@ def format_shape(shape: Sequence[int | str]) -> str:
 
 
 def graphs_in(program: object) -> list[fx.GraphModule]:
+    return list(named_graphs_in(program).values())
+
+
+def named_graphs_in(program: object) -> dict[str, fx.GraphModule]:
     """The outermost graph modules of an exported, lowered or compiled program, or of a module that holds some."""
     if isinstance(program, ExportedProgram):
-        return [program.graph_module]
+        return {"": program.graph_module}
     if isinstance(program, fx.GraphModule):
-        return [program]
-    found = list(_outermost_graphs(program)) if isinstance(program, torch.nn.Module) else []
+        return {"": program}
+    found = dict(_outermost_graphs(program)) if isinstance(program, torch.nn.Module) else {}
     if not found:
         raise TypeError(
             f"expected the result of export, lower, torch_tensorrt.compile or load, not {type(program).__name__}"
@@ -133,10 +152,7 @@ def compiled_schedule(module: fx.GraphModule) -> Schedule | None:
     """What the engines of a compiled module hold; None for any other module."""
     manifests = [queries.named_arguments(n)["manifest"] for n in queries.all_nodes(module) if n.target is FINISH]
     parts = [Schedule.from_manifest(manifest) for manifest in manifests if manifest]
-    if not parts:
-        return None
-    collectives = [collective for part in parts for collective in part.collectives]
-    return Schedule(collectives, parts[0].emitter, sum(part.compute_seconds for part in parts))
+    return Schedule.in_sequence(parts) if parts else None
 
 
 def schedule_of(module: fx.GraphModule) -> Schedule:
@@ -145,9 +161,9 @@ def schedule_of(module: fx.GraphModule) -> Schedule:
         return schedule
     for token in module.graph.find_nodes(op="call_function", target=TOKEN):
         require_known_format(queries.named_arguments(token)["format"])
-    if any(map(pipeline.is_stock_collective, queries.all_nodes(module))):
+    if any(map(is_stock_collective, queries.all_nodes(module))):
         module = queries.copy_module(module)
-        pipeline.run(pipeline.FUSE, module, Context())
+        pipeline.run(pipeline.of_stages("canonical"), module, Context())
     return read_schedule(module, None)
 
 
@@ -170,18 +186,19 @@ def read_schedule(module: fx.GraphModule, emitter: str | None) -> Schedule:
     return Schedule(collectives, emitter, computed)
 
 
-def _outermost_graphs(module: torch.nn.Module) -> Iterator[fx.GraphModule]:
-    for child in module.children():
-        yield from [child] if isinstance(child, fx.GraphModule) else _outermost_graphs(child)
+def _outermost_graphs(module: torch.nn.Module) -> Iterator[tuple[str, fx.GraphModule]]:
+    for name, child in module.named_children():
+        if isinstance(child, fx.GraphModule):
+            yield name, child
+        else:
+            yield from ((f"{name}.{inner}", graph) for inner, graph in _outermost_graphs(child))
 
 
 def _in_program_order(module: fx.GraphModule) -> Iterator[fx.Node]:
     for node in module.graph.nodes:
         yield node
-        called = [queries.attribute(node)] if node.op == "call_module" else queries.subgraphs(node)
-        for body in called:
-            if isinstance(body, fx.GraphModule):
-                yield from _in_program_order(body)
+        for body in queries.called_graphs(node):
+            yield from _in_program_order(body)
 
 
 def _plain_size(size: Size) -> int | str:

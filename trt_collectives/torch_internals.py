@@ -6,6 +6,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,9 +21,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_t
 from torch.distributed import distributed_c10d
 from torch.export import ExportedProgram
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
-
-from trt_collectives.patching import patched
 
 tensor_metadata = _extract_tensor_metadata
 
@@ -85,6 +85,13 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 @contextlib.contextmanager
 def without_guards(mode: FakeTensorMode) -> Iterator[None]:
     with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Ops run as they are, even while ``torch.compile`` is tracing with fake tensors."""
+    with _disable_current_modes(), torch.no_grad():
         yield
 
 
@@ -175,7 +182,7 @@ def export_below_subclasses(
     with (
         _override_composite_implicit_decomp(composites),
         size_oblivious,
-        patched(layouts, "is_tensor_shardable", is_shardable),
+        mock.patch.object(layouts, "is_tensor_shardable", is_shardable),
     ):
         program: ExportedProgram = _export(
             model,

@@ -91,15 +91,16 @@ void validate_membership(const Ranks& ranks, int32_t position) {
   }
 }
 
-int64_t Collective::output_rows(int64_t input_rows) const {
+RowRule Collective::row_rule() const {
   switch (kind) {
-    case Kind::AllGather: return input_rows * size();
-    case Kind::ReduceScatter: return input_rows / size();
-    case Kind::AllToAll: return recv_splits.empty() ? input_rows : total(recv_splits);
+    case Kind::AllGather: return {true, false, size()};
+    case Kind::ReduceScatter: return {true, true, 1, size()};
+    case Kind::AllToAll:
+      return {true, true, 1, 1, recv_splits.empty() ? std::nullopt : std::optional(total(recv_splits))};
     case Kind::AllReduce:
     case Kind::Broadcast: break;
   }
-  return input_rows;
+  return {};
 }
 
 void Collective::validate() const {
@@ -131,7 +132,7 @@ void Collective::validate() const {
 
 void Collective::validate(const Operand& operand) const {
   if (operand.rows < 0 || operand.row_elements < 0) fail("a tensor has a negative size");
-  const bool splits_evenly = kind == Kind::ReduceScatter || (kind == Kind::AllToAll && send_splits.empty());
+  const bool splits_evenly = row_rule().splits_input && send_splits.empty();
   if (splits_evenly && operand.rows % size() != 0) {
     fail("dimension 0 has size ", operand.rows, ", which ", size(), " ranks do not divide");
   }

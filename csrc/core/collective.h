@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -63,6 +64,17 @@ struct Operand {
   size_t input_bytes() const { return elements() * size_of(dtype); }
 };
 
+// A result's size in dimension 0, from its input's. It is data, so that TensorRT's symbolic shapes can follow it too.
+struct RowRule {
+  // If not, the result has its input's shape, even a 0-d one.
+  bool applies = false;
+  // Whether the input is cut into a piece for each rank.
+  bool splits_input = false;
+  int64_t times = 1;
+  int64_t divided_by = 1;
+  std::optional<int64_t> fixed = {};
+};
+
 struct TRTC_EXPORT Collective {
   Kind kind = Kind::AllReduce;
   Ranks ranks;
@@ -81,15 +93,21 @@ struct TRTC_EXPORT Collective {
   int32_t serial = -1;
   // This rank's own business: its peers may have another, or none.
   Epilogue epilogue = {};
+  // The line of the model that issues it, such as "model.py:12", for profilers; empty if unknown.
+  std::string source = {};
 
   int32_t size() const { return static_cast<int32_t>(ranks.size()); }
   bool reduces() const { return kind == Kind::AllReduce || kind == Kind::ReduceScatter; }
 
   // The result rule. A start has no results. Any other call has one for each tensor that travels, and then one for each
-  // value that its epilogue keeps. A result has the type and shape of its source, apart from output_rows.
+  // value that its epilogue keeps. A result has the type and shape of its source, apart from its rows.
   size_t result_count(size_t tensors) const { return phase == Phase::Start ? 0 : tensors + epilogue.kept_count(); }
   static size_t source_of(size_t result, size_t tensors) { return result < tensors ? result : 0; }
-  int64_t output_rows(int64_t input_rows) const;
+  RowRule row_rule() const;
+  int64_t output_rows(int64_t input_rows) const {
+    const RowRule rule = row_rule();
+    return rule.fixed.value_or(input_rows * rule.times / rule.divided_by);
+  }
   size_t output_bytes(const Operand& operand) const {
     return static_cast<size_t>(output_rows(operand.rows)) * operand.row_bytes();
   }

@@ -1,5 +1,7 @@
 #include "core/launcher.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 
 #include "core/connections.h"
@@ -26,11 +28,24 @@ void spoil_capture(cudaStream_t stream) noexcept {
   cudaGetLastError();
 }
 
+// A range on this thread, in Nsight and other profilers. Without one attached it costs a branch.
+struct ProfiledRange {
+  explicit ProfiledRange(const std::string& name) { nvtxRangePushA(name.c_str()); }
+  ~ProfiledRange() { nvtxRangePop(); }
+};
+
+std::string range_name_of(const Collective& collective) {
+  std::string name(name_of(collective.kind));
+  if (collective.phase != Phase::Whole) name.append(".").append(name_of(collective.phase));
+  return collective.source.empty() ? name : name + " at " + collective.source;
+}
+
 }  // namespace
 
 Launcher::Launcher(Collective collective, size_t operand_count)
     : collective_(std::move(collective)),
       through_window_(collective_),
+      range_name_(range_name_of(collective_)),
       operands_(operand_count),
       staged_(operand_count),
       extras_(collective_.epilogue.extra_count()),
@@ -44,6 +59,7 @@ Launcher::Launcher(Collective collective, size_t operand_count)
 }
 
 void Launcher::launch(cudaStream_t stream) try {
+  const ProfiledRange range(range_name_);
   const Claim claim;
   Connections* connections = Connections::current();
   if (!connections) fail(kNotConnected);

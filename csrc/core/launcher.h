@@ -49,6 +49,8 @@ class TRTC_EXPORT Launcher {
   Collective collective_;
   // What goes over the wire when the slot is a window: a copy-engine reduce-scatter is an all-to-all.
   Collective through_window_;
+  // Such as "all_reduce at model.py:12".
+  std::string range_name_;
   std::vector<Operand> operands_, staged_;
   std::vector<Extra> extras_;
   std::vector<void*> kept_;

@@ -32,7 +32,9 @@ void for_each_field(int32_t format, Description& collective, int32_t& tensors, V
   visit("slot", collective.slot);
   visit("staging_bytes", collective.staging_bytes);
   visit("serial", collective.serial);
-  if (format >= 2) visit("epilogue", collective.epilogue);
+  if (format < 2) return;
+  visit("epilogue", collective.epilogue);
+  visit("source", collective.source);
 }
 
 template <typename Element>
@@ -52,9 +54,12 @@ PluginField field_of(const char* name, const std::vector<Element>& values) {
   return values.empty() ? field_of(name, &kEmpty, 1) : field_of(name, values.data(), values.size());
 }
 
-PluginField field_of(const char* name, const Epilogue& epilogue) {
-  return field_of(name, epilogue.text().data(), epilogue.text().size());
+// Likewise, empty text is a lone NUL.
+PluginField field_of(const char* name, const std::string& text) {
+  return field_of(name, text.c_str(), text.size() + text.empty());
 }
+
+PluginField field_of(const char* name, const Epilogue& epilogue) { return field_of(name, epilogue.text()); }
 
 template <typename Value>
 PluginField field_of(const char* name, const Value& value) {
@@ -88,6 +93,7 @@ std::string text_of(const PluginField& field) {
   return {text.begin(), text.end() - (text.back() == '\0')};
 }
 
+void read(const PluginField& field, std::string& text) { text = text_of(field); }
 void read(const PluginField& field, Epilogue& epilogue) { epilogue = Epilogue(text_of(field)); }
 
 template <typename Value>

@@ -38,19 +38,17 @@ Operand operand_of(const PluginTensorDesc& desc, const void* input, void* output
 }
 
 DimsExprs result_shape(const Collective& collective, DimsExprs shape, IExprBuilder& builder) {
-  if (collective.kind == Kind::AllReduce || collective.kind == Kind::Broadcast) return shape;
+  const RowRule rule = collective.row_rule();
+  if (!rule.applies) return shape;
   if (shape.nbDims == 0) {
-    if (collective.kind != Kind::AllGather) fail(name_of(collective.kind), " cannot split a 0-d tensor");
+    if (rule.splits_input) fail(name_of(collective.kind), " cannot split a 0-d tensor");
     shape = {1, {builder.constant(1)}};
   }
   const IDimensionExpr*& rows = shape.d[0];
-  if (collective.kind != Kind::AllToAll) {
-    const auto operation =
-        collective.kind == Kind::AllGather ? DimensionOperation::kPROD : DimensionOperation::kFLOOR_DIV;
-    rows = builder.operation(operation, *rows, *builder.constant(collective.size()));
-  } else if (!collective.recv_splits.empty()) {
-    rows = builder.constant(collective.output_rows(0));
-  }
+  if (rule.fixed) rows = builder.constant(*rule.fixed);
+  if (rule.times != 1) rows = builder.operation(DimensionOperation::kPROD, *rows, *builder.constant(rule.times));
+  if (rule.divided_by != 1)
+    rows = builder.operation(DimensionOperation::kFLOOR_DIV, *rows, *builder.constant(rule.divided_by));
   return shape;
 }
 

@@ -24,11 +24,11 @@ using ExtraTuple = std::tuple<uintptr_t, std::string, size_t>;
 void launch(const std::vector<OperandTuple>& operands, uintptr_t stream, const std::string& kind, Ranks ranks,
             int32_t position, const std::string& reduction, int32_t root, std::vector<int64_t> send_splits,
             std::vector<int64_t> recv_splits, const std::string& phase, const std::string& strategy, int32_t slot,
-            int64_t staging_bytes, const std::string& epilogue, int64_t width, const std::vector<ExtraTuple>& extras,
-            const std::vector<uintptr_t>& kept) {
+            int64_t staging_bytes, const std::string& epilogue, std::string source, int64_t width,
+            const std::vector<ExtraTuple>& extras, const std::vector<uintptr_t>& kept) {
   Launcher launcher({parse<Kind>(kind), std::move(ranks), position, parse<Reduction>(reduction), root,
                      std::move(send_splits), std::move(recv_splits), parse<Phase>(phase), parse<Strategy>(strategy),
-                     slot, staging_bytes, -1, Epilogue(epilogue)},
+                     slot, staging_bytes, -1, Epilogue(epilogue), std::move(source)},
                     operands.size());
   if (extras.size() != launcher.extras().size() || kept.size() != launcher.kept().size()) {
     fail("the epilogue '", epilogue, "' does not take ", extras.size(), " extras and keep ", kept.size(), " values");
@@ -100,6 +100,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("end_process_on_unchecked_failure", end_process_on_unchecked_failure, "enabled"_a);
   module.def("launch", launch, "operands"_a, "stream"_a, py::kw_only(), "kind"_a, "ranks"_a, "position"_a,
              "reduction"_a, "root"_a, "send_splits"_a, "recv_splits"_a, "phase"_a, "strategy"_a, "slot"_a,
-             "staging_bytes"_a, "epilogue"_a = "none", "width"_a = 1, "extras"_a = py::tuple(), "kept"_a = py::tuple(),
-             no_gil);
+             "staging_bytes"_a, "epilogue"_a = "none", "source"_a = "", "width"_a = 1, "extras"_a = py::tuple(),
+             "kept"_a = py::tuple(), no_gil);
 }

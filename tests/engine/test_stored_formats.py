@@ -14,8 +14,8 @@ from tests.support.fixtures import stored_module, stored_program, stored_refit
 from tests.support.programs import assert_like_eager, assert_same, group_of, rank
 from trt_collectives import CollectiveError
 from trt_collectives.engine import upstream
-from trt_collectives.engine.compilation import RECORD_FORMAT
-from trt_collectives.runtime.error_check import ErrorCheck
+from trt_collectives.engine.record import RECORD_FORMAT
+from trt_collectives.runtime.call_guard import CallGuard
 
 pytestmark = pytest.mark.ranks(2)
 PROGRAMS = {
@@ -76,7 +76,7 @@ def test_a_pickled_module_runs(x):
 
 def test_a_pickled_connected_module_runs_unconnected(x):
     module = stored_module("connected_module", rank())
-    assert any(isinstance(value, ErrorCheck) for value in vars(module).values())
+    assert any(isinstance(value, CallGuard) for value in vars(module).values())
     assert_like_eager(module, models.sum_and_gather(), x)
 
 

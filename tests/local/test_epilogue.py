@@ -23,7 +23,8 @@ from tests.support.programs import (
     trace,
 )
 from trt_collectives.cli.demo import Logits
-from trt_collectives.graph.sites import EPILOGUE_REASON, sites
+from trt_collectives.graph.meta import EPILOGUE_REASON
+from trt_collectives.graph.sites import sites
 from trt_collectives.ops import library
 from trt_collectives.ops.epilogue import Epilogue
 from trt_collectives.passes import pipeline
@@ -34,7 +35,7 @@ FUSED = {"fused_all_reduce": True, "bucket_bytes": 0}
 
 def fused_sites(function, *inputs, target=None, **options):
     module = trace(function, *inputs)
-    run_passes(module, *pipeline.FUSE, *pipeline.SCHEDULE, target=target, **FUSED | options)
+    run_passes(module, *pipeline.of_stages("canonical", "schedule"), target=target, **FUSED | options)
     return sites(module.graph)
 
 
@@ -209,7 +210,7 @@ def test_hugging_face_families(family, expected):
 
 def test_an_op_with_a_bad_epilogue_is_refused(world):
     [site] = fused_sites(lambda x: all_reduce(x) + x, data(4))
-    op, (_, *description, _, _, _) = library.pack(site.call, [])
+    op, (_, *description, _, _, _, _) = library.pack(site.call, [])
     x = data(4)
     for inputs, extras, text, message in (
         ([x], [x], "gelu", "'gelu' is not an epilogue"),

@@ -34,6 +34,54 @@ def test_the_table_says_where_each_collective_runs_and_why(world):
     assert "sink_views: 1 views moved below an all-reduce" in lines
 
 
+def test_every_graph_of_a_module_is_covered(world):
+    second = trt_collectives.export(Program(lambda x: all_gather(x @ x)), (data(4, 4),))
+    both = torch.nn.Sequential(mixed().module(), torch.nn.ReLU(), torch.nn.Sequential(second.module()))
+    report = trt_collectives.explain(both, backend="plugin")
+    assert [c.kind for c in report.collectives] == ["all_reduce", "all_gather", "all_reduce", "all_gather"]
+    assert "0: 3 collective(s)" in str(report) and "2.0: 1 collective(s)" in str(report)
+    assert [graph["collectives"] for graph in json.loads(report.to_json())["graphs"]] == [3, 1]
+    assert report.engines is None and "known once it is compiled" in str(report)
+
+
+@pytest.mark.skipif(not availability.is_rtx(), reason="offline builds need TensorRT-RTX")
+def test_engines_are_counted_and_what_stayed_in_pytorch_is_named(world):
+    with trt_collectives.offline():
+        import torch_tensorrt
+
+        split, plain = (
+            torch_tensorrt.compile(Program(function), ir="dynamo", inputs=[data(4)], min_block_size=1)
+            for function in (lambda x: all_reduce(x).lgamma().lgamma().sin(), torch.sin)
+        )
+    report = trt_collectives.explain(split)
+    assert (report.engines, report.in_pytorch) == (2, {"aten::lgamma": 2})
+    assert "2 engine(s); also in PyTorch: aten::lgamma (2 times)" in str(report)
+    together = json.loads(trt_collectives.explain(torch.nn.Sequential(plain, split)).to_json())
+    assert (together["engines"], len(together["collectives"]), together["emitter"]) == (3, 1, "native")
+
+
+def test_the_graph_is_dumped_before_and_after_each_pass(world, tmp_path):
+    for _ in range(2):
+        trt_collectives.lower(mixed(), dump_dir=tmp_path / "dumps é", skip_passes=["keepdim"])
+    first, second = sorted((tmp_path / "dumps é").iterdir())
+    assert (first.name, second.name) == ("rank0-0", "rank0-1")
+    names = sorted(file.stem for file in first.iterdir())
+    assert names[:2] == ["01-unorder-after", "01-unorder-before"] and not [name for name in names if "keepdim" in name]
+    before, after = (next(first.glob(f"*-order-{moment}.txt")).read_text() for moment in ("before", "after"))
+    assert "trt_collectives.token" not in before and "trt_collectives.token" in after
+
+
+def test_the_cost_of_compute_is_its_flops(world):
+    def forward(x):
+        heads = x.view(1, 4, 1024, 1024)
+        attended = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return all_reduce(torch.nn.functional.linear(x, x[:2048]).sin()), attended
+
+    program = trt_collectives.export(Program(forward), (torch.empty(4096, 1024, device="meta"),))
+    flops = 2 * 4096 * 1024 * 2048 + 2 * (2 * 4 * 1024**3)
+    assert json.loads(trt_collectives.explain(program).to_json())["compute_seconds"] == pytest.approx(flops / 1e14)
+
+
 def test_json(world):
     report = json.loads(trt_collectives.explain(mixed(), backend="plugin").to_json())
     assert [(c["ranks"], c["placement"]) for c in report["collectives"]][1:] == [

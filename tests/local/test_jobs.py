@@ -12,7 +12,8 @@ import torch
 import trt_collectives
 from tests.support import fixtures
 from tests.support.compiler import require_plugins
-from tests.support.launch import ROOT, TEST_ENVIRONMENT, mpirun_command, run
+from tests.support.launch import NATIVE_BUILD, ROOT, TEST_ENVIRONMENT, mpirun_command, run
+from tests.support.programs import all_gather, all_reduce
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
 from trt_collectives.schedule import Schedule
 
@@ -53,6 +54,17 @@ def test_a_script_destroys_its_process_group_and_exits():
     require_plugins()
     result = run(mpirun_command(2, *FAULTS, "exits_with_a_graph_alive"), timeout=120)
     assert result.returncode == 0 and result.stdout.count("finished") == 2, result.stdout
+
+
+def test_a_profiler_sees_a_range_for_each_collective_with_its_line():
+    require_plugins()
+    profiler = {"NVTX_INJECTION64_PATH": str(NATIVE_BUILD / "libprinting_profiler.so")}
+    result = run(mpirun_command(2, *FAULTS, "profiled"), env=profiler)
+    assert result.returncode == 0, result.stdout
+    # On each rank, in an engine and in a lowered module.
+    for function in (all_reduce, all_gather):
+        name = f"{function.__name__} at programs.py:{function.__code__.co_firstlineno + 1}"
+        assert result.stdout.count(f"range {name} ended") == 4, result.stdout
 
 
 def test_saved_programs_run_in_a_larger_job(tmp_path):

@@ -7,8 +7,7 @@ import torch
 
 import trt_collectives
 from trt_collectives import Options
-from trt_collectives.options import OPTIONAL_PASSES, to_plain
-from trt_collectives.passes import pipeline
+from trt_collectives.options import to_plain
 
 
 def test_an_unknown_name_lists_the_valid_ones():
@@ -24,6 +23,7 @@ def test_an_unknown_name_lists_the_valid_ones():
         ("merge_reductions", 1, "True, False or None"),
         ("bucket_bytes", -1, "a whole number of bytes"),
         ("prefetch_bytes", True, "a whole number of bytes"),
+        ("dump_dir", True, "the path of a folder"),
         ("timeout", 0, "a timedelta or a number of seconds"),
         ("timeout", float("nan"), "a timedelta or a number of seconds"),
         ("skip_passes", "bucket", "a list of names from functionalize"),
@@ -43,6 +43,7 @@ def test_options_are_frozen_values():
         options.overlap = True
 
 
-def test_optional_passes_are_passes_in_their_order():
-    names = [rewrite.__name__ for rewrite in (*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE)]
-    assert [name for name in names if name in OPTIONAL_PASSES] == list(OPTIONAL_PASSES)
+def test_the_names_that_skip_passes_has_taken_stay_valid():
+    released = "functionalize keepdim masked_writes bound_slices remove_copies any_dimension merge_reductions"
+    names = [*released.split(), "sink_views", "bucket", "overlap", "copy_engine", "symmetric"]
+    assert Options(skip_passes=names).skip_passes == tuple(sorted(names))

@@ -20,11 +20,10 @@ from tests.support.programs import (
     trace,
 )
 from trt_collectives.graph.sites import sites
-from trt_collectives.passes import pipeline
+from trt_collectives.pass_table import PASSES
 from trt_collectives.passes.context import Target
 
 MIB = 1 << 20
-ALL_PASSES = [*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE]
 
 
 def big(*shape, dtype=torch.float32):
@@ -33,7 +32,7 @@ def big(*shape, dtype=torch.float32):
 
 def scheduled(function, *inputs, mode="fake", target=None, **options):
     module = trace(function, *inputs, mode=mode)
-    outcomes = run_passes(module, *ALL_PASSES, target=target, **options)
+    outcomes = run_passes(module, *PASSES, target=target, **options)
     return [site.call for site in sites(module.graph)], outcomes
 
 

@@ -1,25 +1,42 @@
 """The rules that keep the package maintainable."""
 
 import ast
+import operator
 import re
 
 import pytest
 import torch
 
+import trt_collectives
 from tests.gpu.open_questions import QUESTIONS
 from tests.support.launch import ROOT
 from tests.support.programs import all_reduce, data, group_of, trace
-from trt_collectives import torch_internals
+from trt_collectives import Options, torch_internals
+from trt_collectives.moved import MOVED
+from trt_collectives.ops import raw_c10d
+from trt_collectives.pass_table import PASSES
+from trt_collectives.runtime.call_guard import CallGuard
 
 PACKAGE = ROOT / "trt_collectives"
-SHARED = {"errors", "options", "patching", "torch_internals"}
-MAY_IMPORT = {
-    "ops": set(),
-    "passes": {"ops"},
-    "capture": {"ops", "passes"},
-    "runtime": {"ops", "passes", "schedule", "_native"},
-    "engine": {"ops", "passes", "schedule", "capture", "runtime"},
-}
+SHARED = {"errors", "options", "pass_table", "torch_internals"}
+# Each may import those before it, and no other.
+LAYERS = [
+    "ops",
+    "graph",
+    "passes",
+    "capture",
+    "schedule",
+    "peers",
+    "runtime",
+    "engine",
+    "connecting",
+    "lowering",
+    "report",
+    "cli",
+]
+STAGES = ["canonical", "compat", "optimize", "schedule"]
+# They stand outside the order: the package's face, what starts a rank, and the C++ module.
+OTHERS = {"__init__", "__main__", "launch", "moved", "_native"}
 
 
 def imports(path):
@@ -30,11 +47,80 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
+def files_of(part):
+    path = PACKAGE.joinpath(*part.split("."))
+    return list(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
+
+
+def used_by(part):
+    """The dotted names within the package that a folder, with its subfolders, or a file imports."""
+    names = [name for path in files_of(part) for name in imports(path)]
+    return {name.removeprefix("trt_collectives.") for name in names if name.startswith("trt_collectives.")}
+
+
+def test_every_part_of_the_package_has_its_place():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} <= {
+        *LAYERS,
+        *SHARED,
+        *OTHERS,
+    }
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    names = [name for path in (PACKAGE / layer).glob("*.py") for name in imports(path)]
-    used = {name.split(".")[1] for name in names if name.startswith("trt_collectives.")}
-    assert used and used <= MAY_IMPORT[layer] | SHARED | {layer}
+    used = {name.split(".")[0] for name in used_by(layer)}
+    assert used and used <= {*LAYERS[: LAYERS.index(layer) + 1], *SHARED, "launch", "_native"}
+    assert "_native" not in used or layer == "runtime"
+
+
+def test_what_all_layers_share_imports_none_of_them():
+    assert {name.split(".")[0] for part in SHARED for name in used_by(part)} <= SHARED
+
+
+def test_no_helper_is_imported_from_a_stage_of_passes():
+    """Other layers see only the pipeline and its context, and stages do not see each other."""
+    for part in [*(layer for layer in LAYERS if layer != "passes"), *(f"passes.{stage}" for stage in STAGES)]:
+        used = {".".join(name.split(".")[:2]) for name in used_by(part) if name.startswith("passes.")}
+        assert used <= {"passes.pipeline", "passes.context", part}, part
+
+
+def test_only_the_engine_imports_tensorrt():
+    importers = [path for path in PACKAGE.rglob("*.py") if re.search(r"import_module\(.*tensorrt", path.read_text())]
+    importers += [
+        path for path in PACKAGE.rglob("*.py") if any("tensorrt" in name.split(".")[0] for name in imports(path))
+    ]
+    # The demo uses Torch-TensorRT as any user does.
+    assert {path.parent.name for path in importers if path.name != "demo.py"} == {"engine"}
+
+
+def test_each_pass_has_one_file_and_one_true_record():
+    stages = [each.stage for each in PASSES]
+    assert stages == sorted(stages, key=STAGES.index)
+    sources = {
+        (path.parent.name, path.stem): path.read_text() for stage in STAGES for path in files_of(f"passes.{stage}")
+    }
+    rewrites = {key for key, source in sources.items() if f"def {key[1]}(module: fx.GraphModule, context" in source}
+    assert sorted(rewrites) == sorted((each.stage, each.name) for each in PASSES)
+    for each in PASSES:
+        asks_peers = re.search(r"context\.agreed\(|switch_strategy\(", sources[each.stage, each.name]) is not None
+        assert each.is_observable == asks_peers and all(hasattr(Options(), name) for name in each.switches), each
+
+
+def test_moved_modules_keep_their_old_paths():
+    from trt_collectives.passes.functionalize import run_in_c10d
+    from trt_collectives.runtime.error_check import ErrorCheck
+
+    assert run_in_c10d is raw_c10d.run_in_c10d and ErrorCheck is CallGuard
+    for old, new in MOVED.items():
+        assert operator.attrgetter(old)(trt_collectives).__name__ == f"trt_collectives.{new}"
+
+
+def test_the_architecture_names_only_files_that_exist():
+    names = re.findall(r"`([\w/]+\.(?:py|cpp|cuh?|h))`", (ROOT / "docs" / "architecture.md").read_text())
+    assert len(names) > 30
+    assert not [
+        name for name in names if not any((folder / name).exists() for folder in (ROOT, PACKAGE, ROOT / "csrc"))
+    ]
 
 
 def test_private_names_of_torch_are_imported_in_one_module():

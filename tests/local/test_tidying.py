@@ -24,11 +24,9 @@ from tests.support.programs import (
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import sites
 from trt_collectives.options import OPTIONAL_PASSES
+from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.optimize.bucket import bucket
-
-ALL_PASSES = [*pipeline.FUSE, *pipeline.TIDY, *pipeline.SCHEDULE]
 
 
 def producer(module):
@@ -49,7 +47,7 @@ def producer(module):
 )
 def test_views_sink_below_an_all_reduce(world, reshape, mode):
     module = trace(lambda x: all_reduce(reshape(x @ x.t())) + 1, data(6, 3), mode=mode)
-    run_passes(module, *ALL_PASSES)
+    run_passes(module, *PASSES)
     assert producer(module) == "aten::mm"
     # On a fake group an all-reduce changes nothing.
     torch.testing.assert_close(module(data(6, 3)), reshape(data(6, 3) @ data(6, 3).t()) + 1)
@@ -132,7 +130,7 @@ def test_the_number_of_layers_is_the_same_for_2_ranks_and_64(function, shape, tr
 )
 def test_pieces_that_do_not_tile_their_source_are_left(world, pieces):
     module = trace(lambda x: torch.cat(pieces(all_gather(x)), 1), data(2, 3))
-    outcomes = run_passes(module, *ALL_PASSES)
+    outcomes = run_passes(module, *PASSES)
     assert "aten::cat" in op_names(module) and outcomes["any_dimension"].skipped
 
 
@@ -146,7 +144,7 @@ def test_the_whole_pipeline_is_idempotent_keeps_annotations_and_adds_no_guard(wo
     before = list(shape_env.guards), dict(shape_env.var_to_range), shape_env.num_deferred_runtime_asserts
 
     options = {"merge_reductions": True, "symmetric": True, "copy_engine": True}
-    run_passes(module, *ALL_PASSES, **options)
+    run_passes(module, *PASSES, **options)
     assert (list(shape_env.guards), dict(shape_env.var_to_range), shape_env.num_deferred_runtime_asserts) == before
     assert all(site.node.meta["custom"] == {"tag": site.call.kind.name} for site in sites(module.graph))
 
@@ -163,17 +161,17 @@ def test_functionalize_carries_metadata_over(world):
 def test_each_optional_pass_can_be_turned_off(name):
     everything = {"merge_reductions": True, "copy_engine": True, "symmetric": True}
     module = trace(torch.sin, data(3))
-    assert name in run_passes(module, *ALL_PASSES, **everything)
-    assert name not in run_passes(module, *ALL_PASSES, **everything, skip_passes=[name])
+    assert name in run_passes(module, *PASSES, **everything)
+    assert name not in run_passes(module, *PASSES, **everything, skip_passes=[name])
 
 
 def test_the_work_of_bucketing_grows_as_the_graph_does(world):
     def steps_for(count):
         module = trace(lambda x: [all_reduce(x + i, ("sum", "max")[i % 2]).relu() for i in range(count)], data(4))
         context = Context()
-        pipeline.run(pipeline.FUSE, module, context)
+        pipeline.run(pipeline.of_stages("canonical"), module, context)
         with cProfile.Profile() as profile:
-            pipeline.run([bucket], module, context)
+            pipeline.run(pipeline.named("bucket"), module, context)
         assert len(sites(module.graph)) == 2
         return pstats.Stats(profile).total_calls
 

@@ -60,6 +60,9 @@ target_link_options(library_on_double PRIVATE LINKER:-Bsymbolic LINKER:--no-unde
 target_compile_options(library_on_double PRIVATE -O2)
 set_target_properties(library_on_double PROPERTIES OUTPUT_NAME trt_collectives LIBRARY_OUTPUT_DIRECTORY double)
 
+add_library(printing_profiler MODULE printing_profiler.cpp)
+target_link_libraries(printing_profiler PRIVATE trt_collectives_headers)
+
 add_executable(kernel_benchmark_on_double ${root}/benchmarks/kernel.cpp)
 target_link_libraries(kernel_benchmark_on_double PRIVATE library_on_double)
 target_compile_definitions(kernel_benchmark_on_double PRIVATE ON_DOUBLE)

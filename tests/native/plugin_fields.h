@@ -32,5 +32,6 @@ inline std::vector<driver::Field> fields_of(const trtc::Collective& collective) 
           numbers<int32_t>("slot", {collective.slot}),
           numbers<int64_t>("staging_bytes", {collective.staging_bytes}),
           numbers<int32_t>("serial", {collective.serial}),
-          text("epilogue", collective.epilogue.text())};
+          text("epilogue", collective.epilogue.text()),
+          text("source", collective.source.empty() ? std::string(1, '\0') : collective.source)};
 }

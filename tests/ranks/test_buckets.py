@@ -21,7 +21,6 @@ from tests.support.programs import (
 from trt_collectives.graph.sites import sites
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context, Target
-from trt_collectives.passes.optimize.bucket import bucket
 from trt_collectives.peers import verification
 from trt_collectives.schedule import schedule_of
 
@@ -29,11 +28,11 @@ from trt_collectives.schedule import schedule_of
 def bucketed(function, *, asks_peers=False, **options):
     """The calls that remain, as "sum*2" for a bucket of two sums. Checks values, idempotence and the ranks' orders."""
     module = trace(function, data(4))
-    pipeline.run(pipeline.FUSE, module, Context())
+    pipeline.run(pipeline.of_stages("canonical"), module, Context())
     with verification.meet_for(schedule_of(module), trt_collectives.Options().timeout, "the test") as meeting:
         rounds = iter(("first", "second"))
         target = Target(agree=lambda _, proposals: verification.agree(meeting, next(rounds), proposals))
-        run_passes(module, bucket, target=target if asks_peers else None, **options)
+        run_passes(module, *pipeline.named("bucket"), target=target if asks_peers else None, **options)
     trt_collectives.verify(module)
     assert_like_eager(module, function, data(4))
     return calls(module)

@@ -45,6 +45,11 @@ def unchecked():
     print("returned", engines_of(compiled)[0](data(4)))
 
 
+def profiled():
+    Compiler().compile(MODEL, [data(4)])(data(4))
+    lowered()
+
+
 def exits_with_a_graph_alive():
     compiler = Compiler()
     captured = compiler.captured(compiler.compile(MODEL, [data(4)], symmetric=True), data(4))
@@ -61,7 +66,7 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     # Never closed: no scenario may rely on a disconnect.
     stack = contextlib.ExitStack()
-    needs_engines = sys.argv[1] in ("unchecked", "exits_with_a_graph_alive")
+    needs_engines = sys.argv[1] in ("unchecked", "profiled", "exits_with_a_graph_alive")
     if needs_engines or not HAS_GPU:
         stack.enter_context(running_engines() if needs_engines else gpu_double.as_the_device())
     trt_collectives.disconnect = lambda: None

@@ -140,7 +140,7 @@ def run_passes(module, *passes, target=None, **options):
     pipeline.recompile(module)
     once = module.code
     pipeline.run(
-        [rewrite for rewrite in passes if rewrite.__name__ != "unorder"],
+        [each for each in passes if each.name != "unorder"],
         module,
         Context(context.options, context.target),
     )

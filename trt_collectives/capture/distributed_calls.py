@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,8 +21,7 @@ from trt_collectives.ops import functional, library
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.in_place import InPlace, reduction_name
 from trt_collectives.ops.kinds import Collective
-from trt_collectives.passes.canonical.functionalize import POINT_TO_POINT_ADVICE
-from trt_collectives.patching import patched
+from trt_collectives.ops.raw_c10d import POINT_TO_POINT_ADVICE
 from trt_collectives.torch_internals import OpOverload, around_calls, qualified_name, schema_of
 
 # Each takes the call's arguments in order, less the group and async_op, and with the reduce op as a name.
@@ -101,7 +101,7 @@ def intercepting(
 
     @contextlib.contextmanager
     def during_call() -> Iterator[None]:
-        with _Intercept(handle), patched(dist.ProcessGroup, "barrier", on_barrier):
+        with _Intercept(handle), mock.patch.object(dist.ProcessGroup, "barrier", on_barrier):
             yield
 
     # Entered around export, the mode would come after export's own, which refuses asynchronous calls.

@@ -16,10 +16,10 @@ from trt_collectives.capture import distributed_calls, dtensor, model_state
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
+from trt_collectives.graph.stock import has_collectives, is_in_place_collective
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
+from trt_collectives.ops.raw_c10d import run_in_c10d
 from trt_collectives.passes import pipeline
-from trt_collectives.passes.canonical.functionalize import functionalize, is_in_place_collective, run_in_c10d
-from trt_collectives.passes.canonical.fuse import fuse
 from trt_collectives.passes.context import Context
 
 
@@ -141,7 +141,7 @@ def _has_dtensors(program: ExportedProgram) -> bool:
 
 def _without_raw_ops(module: fx.GraphModule) -> fx.GraphModule:
     module = queries.copy_module(module)
-    pipeline.run(pipeline.FUSE, module, Context())
+    pipeline.run(pipeline.of_stages("canonical"), module, Context())
     for node in queries.all_nodes(module):
         if node.target is run_in_c10d:
             raise CaptureError(
@@ -154,9 +154,9 @@ def _without_raw_ops(module: fx.GraphModule) -> fx.GraphModule:
 
 def _fused(program: ExportedProgram) -> ExportedProgram:
     module = program.graph_module
-    if pipeline.has_collectives(module):
+    if has_collectives(module):
         with torch_internals.renaming_outputs_of(program):
-            pipeline.run([functionalize, fuse], module, Context())
+            pipeline.run(pipeline.named("functionalize", "fuse"), module, Context())
         for node in [node for node in module.graph.nodes if holds_collectives(node) and not node.users]:
             # Otherwise the next decomposition would drop it, collectives and all.
             result = editor.output(node, 0)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from trt_collectives.connecting import connect
 from trt_collectives.engine import availability
 from trt_collectives.errors import CollectiveError
 from trt_collectives.launch import init_distributed, is_launched
@@ -18,7 +19,7 @@ from trt_collectives.ops import library
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_REDUCE, Collective
 from trt_collectives.runtime import core
-from trt_collectives.runtime.connection import connect, disconnect
+from trt_collectives.runtime.connection import disconnect
 
 _TIMEOUT_SECONDS = 60
 

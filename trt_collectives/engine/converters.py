@@ -13,8 +13,9 @@ from torch import fx
 
 from trt_collectives.engine import native_emitter, plugin_emitter, upstream
 from trt_collectives.engine.layers import Layers, Tensor, trt
+from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, SERIAL
 from trt_collectives.graph.queries import source_line
-from trt_collectives.graph.sites import IN_PYTORCH, PLACEMENT, SERIAL, Site
+from trt_collectives.graph.sites import Site
 from trt_collectives.ops import library
 from trt_collectives.ops.kinds import Collective, reduction_for
 from trt_collectives.ops.ordering import TIE, TOKEN

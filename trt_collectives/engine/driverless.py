@@ -8,12 +8,12 @@ import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 
 from trt_collectives.engine import availability, upstream
 from trt_collectives.graph.sites import issued
-from trt_collectives.patching import patched
 
 _PRETENDED_MEMORY = 80 << 30
 
@@ -69,7 +69,7 @@ def driverless(compute_capability: tuple[int, int], set_up: Callable[[torch.nn.M
         return config
 
     with contextlib.ExitStack() as stack:
-        patch = functools.partial(patched, torch.cuda)
+        patch = functools.partial(mock.patch.object, torch.cuda)
         stack.enter_context(patch("get_device_capability", lambda *_, **__: tuple(compute_capability)))
         stack.enter_context(patch("current_device", lambda: 0))
         stack.enter_context(patch("mem_get_info", lambda *_, **__: (_PRETENDED_MEMORY, _PRETENDED_MEMORY)))

@@ -18,12 +18,11 @@ from trt_collectives.capture.program import export_with, without_dtensors
 from trt_collectives.engine import converters, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
+from trt_collectives.graph.stock import has_collectives
 from trt_collectives.options import Options
+from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
-from trt_collectives.passes.compat.keepdim import keepdim
 from trt_collectives.passes.context import Context
-from trt_collectives.patching import patched
-from trt_collectives.runtime import connection
 
 # In a lowered module's meta, on its way from lowering to the build.
 _COMPILATION = "trt_collectives.compilation"
@@ -49,12 +48,11 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     for name, wrapper in wrappers.items():
         stack.enter_context(name.wrapped(wrapper))
     stack.enter_context(converters.registered())
-    stack.enter_context(patched(connection, "create_torchs_communicator", upstream.create_torchs_communicator))
 
 
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
     program = without_dtensors(program)
-    if pipeline.has_collectives(program.graph_module):
+    if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)
     return stock(program, settings)
@@ -67,8 +65,8 @@ def _lower(
     module: fx.GraphModule,
     settings: Any,
 ) -> fx.GraphModule:
-    if not pipeline.has_collectives(module):
-        pipeline.run([keepdim], module, Context(options))
+    if not has_collectives(module):
+        pipeline.run([each for each in PASSES if each.is_for_any_model], module, Context(options))
         return stock(module, settings)
     compilation = begin(settings)
     lowered = compilation.lower(module, lambda module: stock(module, settings))

@@ -87,13 +87,15 @@ def _add_collective(layers: Layers, call: Collective, tensor: Tensor) -> Tensor:
         tensor = layers.reshape(tensor, (1,))
     layer = layers.network.add_dist_collective(
         tensor,
-        getattr(trt.CollectiveOperation, call.kind.native_operation),
+        getattr(trt.CollectiveOperation, str(call.kind.native_operation)),
         getattr(trt.ReduceOperation, _REDUCTIONS[call.reduction]),
         call.root if "root" in call.kind.attributes else -1,
         np.array(call.group.ranks, np.int64),
     )
     # The shape of the result follows this, not the list of ranks.
     layers.named(layer).num_ranks = call.group.size
+    # TensorRT names its NVTX ranges after its layers.
+    layer.name += f" {call.kind} at {call.source}"
     return layer.get_output(0)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch import fx
 
 from trt_collectives.engine.layers import Layers, Tensor, trt
-from trt_collectives.graph.sites import SERIAL
+from trt_collectives.graph.meta import SERIAL
 from trt_collectives.ops.kinds import Collective
 from trt_collectives.runtime.core import native
 
@@ -61,7 +61,8 @@ def emit(
 
 def _as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
     if isinstance(value, str):
-        return np.array(list(value.encode()), np.uint8)
+        # A lone NUL stands for empty text.
+        return np.array(list(value.encode()) or [0], np.uint8)
     # A lone -1 stands for an empty list.
     numbers = list(value) or [-1] if isinstance(value, list | tuple) else [value]
     return np.array(numbers, np.int64 if name in _WIDE_FIELDS else np.int32)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch import fx
+
+from trt_collectives.graph.meta import PLACEMENT_REASON
 
 logger = logging.getLogger("trt_collectives")
 
@@ -36,3 +40,15 @@ def adapt(settings: Any) -> None:
     suffix = f".rank{dist.get_rank()}" if dist.is_initialized() else ""
     if not str(settings.timing_cache_path).endswith(suffix):
         settings.timing_cache_path = f"{settings.timing_cache_path}{suffix}"
+
+
+def require_one_engine(settings: Any, module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> None:
+    """Does what ``require_full_compilation`` asks, and turns that setting off."""
+    outside = [node for node in module.graph.nodes if node.op == "call_function" and not converts(node)]
+    if outside:
+        # A collective takes its token with it, and is the better explanation.
+        node = max(outside, key=lambda node: PLACEMENT_REASON in node.meta)
+        reason = node.meta.get(PLACEMENT_REASON, "Torch-TensorRT has no converter for it")
+        raise ValueError(f"require_full_compilation is set, but {node.target} stays in PyTorch: {reason}")
+    # With it, Torch-TensorRT 2.15 returns a bare engine, with no outer graph to carry out the effects.
+    settings.require_full_compilation = False

@@ -8,8 +8,7 @@ import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from trt_collectives.patching import patched
+from unittest import mock
 
 
 class Name(NamedTuple):
@@ -21,7 +20,7 @@ class Name(NamedTuple):
     def get(self) -> Any:
         return getattr(*self._locate())
 
-    def wrapped(self, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    def wrapped(self, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
         """For a while, calls go to ``wrapper(original, *args, **kwargs)``."""
         original = self.get()
 
@@ -29,7 +28,7 @@ class Name(NamedTuple):
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        return patched(*self._locate(), replacement)
+        return mock.patch.object(*self._locate(), replacement)
 
     def _locate(self) -> tuple[object, str]:
         *parents, leaf = self.path.split(".")

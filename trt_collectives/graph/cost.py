@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any, NamedTuple
+
 import torch
 from torch import fx
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
-from trt_collectives.graph import queries
-from trt_collectives.graph.shapes import tensor_of, typical_elements
+from trt_collectives.graph.shapes import tensor_of, typical_elements, value_of
 from trt_collectives.graph.sites import Site
-from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE
+from trt_collectives.torch_internals import OpOverload, outside_tracing
+
+aten = torch.ops.aten
 
 # Round figures for a data-centre GPU with NVLink.
 FLOPS = 1e14
@@ -17,36 +22,58 @@ LINK_BYTES_PER_SECOND = 2e11
 # Compute below this is not compute, however small the collective beside it.
 NEGLIGIBLE_SECONDS = 1e-8
 
-# The index of the left-hand matrix among the arguments.
-_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1}
-_CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
+# torch's counter has no formula for these, but counts the ops that they are made of.
+_COMPOSITES = (aten.linear, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d, aten.scaled_dot_product_attention)
+
+
+class _Operand(NamedTuple):
+    """What stands for a tensor in the key of a cache."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 def compute_seconds(node: fx.Node) -> float:
     """For a matrix product, convolution or attention; 0 for anything else, which is too brief to hide behind."""
-    name = queries.name_of(node).removeprefix("aten::")
-    is_attention = "scaled_dot_product" in name
-    if not (is_attention or name in _MATRIX_PRODUCTS or name in _CONVOLUTIONS):
+    op, arguments, keywords = node.target, node.args, node.kwargs
+    if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
+        op, arguments, keywords = aten._scaled_dot_product_flash_attention.default, arguments[:3], {}
+    if not isinstance(op, OpOverload) or not (op.overloadpacket in flop_registry or op.overloadpacket in _COMPOSITES):
         return 0.0
-    tensors = [tensor for tensor in map(tensor_of, node.args) if tensor is not None]
-    result = tensor_of(node.args[0] if is_attention else node)
-    if result is None or len(tensors) < 2 + _MATRIX_PRODUCTS.get(name, 0):
+    if any(value_of(each) is None for each in (node, *node.all_input_nodes)):
         return 0.0
-
-    if is_attention:
-        summed_over = [2, tensors[1].shape[-2]]
-    elif name in _CONVOLUTIONS:
-        summed_over = list(tensors[1].shape[1:])
-    else:
-        summed_over = [tensors[_MATRIX_PRODUCTS[name]].shape[-1]]
-    flops = 2 * typical_elements([*result.shape, *summed_over])
-    return max(flops / FLOPS, sum(map(_typical_bytes, [*tensors, result])) / MEMORY_BYTES_PER_SECOND)
+    flops = _count_flops(op, _typical(arguments), tuple((name, _typical(x)) for name, x in keywords.items()))
+    tensors = [tensor for tensor in map(tensor_of, (node, *node.all_input_nodes)) if tensor is not None]
+    return max(flops / FLOPS, sum(map(_typical_bytes, tensors)) / MEMORY_BYTES_PER_SECOND)
 
 
 def link_seconds(site: Site) -> float:
     size = site.call.group.size
-    passes = {ALL_GATHER: size, ALL_REDUCE: 2}.get(site.call.kind, 1)
-    return sum(map(_typical_bytes, site.tensors() or ())) * passes * (size - 1) / size / LINK_BYTES_PER_SECOND
+    sent = sum(map(_typical_bytes, site.tensors() or ())) * site.call.kind.traffic(size)
+    return sent * (size - 1) / size / LINK_BYTES_PER_SECOND
+
+
+def _typical(argument: Any) -> Any:
+    """The argument as it was with the example inputs, and hashable."""
+    value = value_of(argument)
+    if isinstance(value, torch.Tensor):
+        return _Operand(tuple(typical_elements([size]) for size in value.shape), value.dtype)
+    if isinstance(value, list | tuple):
+        return tuple(map(_typical, value))
+    if isinstance(value, torch.SymInt):
+        return typical_elements([value])
+    # A symbolic float is a scale, which changes no count.
+    return 1.0 if isinstance(value, torch.SymFloat) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _count_flops(op: OpOverload, arguments: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> int:
+    def on_meta(x: Any) -> Any:
+        return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, _Operand) else x
+
+    with outside_tracing(), FlopCounterMode(display=False) as counter:
+        op(*map(on_meta, arguments), **{name: on_meta(x) for name, x in keywords})
+    return int(counter.get_total_flops())
 
 
 def _typical_bytes(tensor: torch.Tensor) -> int:

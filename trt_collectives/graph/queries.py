@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -43,13 +43,10 @@ def name_of(node: fx.Node) -> str:
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of an operator call by name, whether positional, keyword or default."""
-    assert isinstance(node.target, OpOverload)
-    return {
-        argument.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(argument.name, argument.default_value)
-        for index, argument in enumerate(schema_of(node.target).arguments)
-    }
+    # The module matters only to a call_module node.
+    normalized = node.normalized_arguments(cast(Any, None), normalize_to_only_use_kwargs=True)
+    assert normalized is not None, f"the arguments of {node.format_node()} do not fit its schema"
+    return normalized.kwargs
 
 
 def operand(node: fx.Node) -> fx.Node:
@@ -122,6 +119,12 @@ def subgraphs(node: fx.Node) -> list[fx.GraphModule]:
     return [value for value in attributes if isinstance(value, fx.GraphModule)]
 
 
+def called_graphs(node: fx.Node) -> list[fx.GraphModule]:
+    """The bodies of a higher-order op, or the child that a ``call_module`` node runs if that is a graph."""
+    called = [attribute(node)] if node.op == "call_module" else subgraphs(node)
+    return [body for body in called if isinstance(body, fx.GraphModule)]
+
+
 def graph_modules(module: torch.nn.Module) -> list[fx.GraphModule]:
     return [child for child in module.modules() if isinstance(child, fx.GraphModule)]
 
@@ -166,3 +169,12 @@ def source_line(node: fx.Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if is_users_file(frame[0])]
     return ":".join((own or frames)[-1]) if frames else f"graph node {node.name}"
+
+
+def reshapes_above(node: fx.Node) -> list[fx.Node]:
+    """The chain of reshapes that ends in the node, first to last."""
+    chain = []
+    while node.target in RESHAPES:
+        chain.append(node)
+        node = operand(node)
+    return chain[::-1]

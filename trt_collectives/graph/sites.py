@@ -11,18 +11,10 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
+from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT
 from trt_collectives.graph.shapes import element_bounds, same_size, tensor_of
 from trt_collectives.ops import library
 from trt_collectives.ops.kinds import Collective
-
-# Keys of node.meta. Without a placement, a node runs in PyTorch.
-PLACEMENT = "trt_collectives.placement"
-PLACEMENT_REASON = "trt_collectives.placement_reason"
-STRATEGY_REASON = "trt_collectives.strategy_reason"
-EPILOGUE_REASON = "trt_collectives.epilogue_reason"
-# The index of the collective in the program, as messages and reports number it.
-SERIAL = "trt_collectives.serial"
-IN_PYTORCH = "pytorch"
 
 
 @dataclasses.dataclass(eq=False)

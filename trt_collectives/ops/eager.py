@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -55,7 +56,8 @@ def run(call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch
         if call.slot not in _started.by_slot:
             raise CollectiveError(f"{call.kind} waits on slot {call.slot}, where nothing was started")
         return _started.by_slot.pop(call.slot)()
-    finish = c10d.start(call, inputs)
+    with torch.cuda.nvtx.range("{} at {}", call.kind, call.source) if inputs[0].is_cuda else contextlib.nullcontext():
+        finish = c10d.start(call, inputs)
     if call.epilogue:
         [total] = finish()
         # An op's results are contiguous, whatever the strides of a residual.
@@ -65,8 +67,10 @@ def run(call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch
     if inputs[0].is_cpu:
         _started.by_slot[call.slot] = finish
     else:
-        # Each of torch's NCCL groups has its own stream, and two of them in flight can deadlock.
-        _started.by_slot[call.slot] = finish().copy
+        # Each of torch's NCCL groups has its own stream, and two of them in flight can deadlock. So on a GPU this does
+        # not overlap: the start finishes the collective, and the wait only hands out its results.
+        results = finish()
+        _started.by_slot[call.slot] = lambda: results
     return []
 
 

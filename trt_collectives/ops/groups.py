@@ -84,3 +84,8 @@ def process_group_for(group: Group, device_type: str) -> dist.ProcessGroup:
         )
     # gloo accepts CUDA tensors too, but moves them through the host.
     return min(candidates, key=lambda candidate: device_type == "cuda" and dist.get_backend(candidate) == "gloo")
+
+
+def copy_engines_can_hang(group_size: int, nccl_version: tuple[int, ...]) -> bool:
+    """Before 2.31.2, NCCL can hang in a copy-engine collective of two ranks (NVIDIA/nccl#2290)."""
+    return group_size == 2 and nccl_version < (2, 31, 2)

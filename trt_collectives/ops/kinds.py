@@ -29,12 +29,14 @@ class Kind:
     result_rows: Callable[[Collective, Size], Size] | None
     # Starts it in torch.distributed on flat (output, input); the output begins as the input if shapes are kept.
     start_in_c10d: Callable[..., Any]
-    # The member of TensorRT's CollectiveOperation.
-    native_operation: str
+    # The member of TensorRT's CollectiveOperation; None if it has none.
+    native_operation: str | None
     # Whether each input is cut into one piece for each rank.
     splits_input: bool = False
     # Whether all ranks pass inputs of one size, so that several can share a call.
     uniform: bool = True
+    # For the cost model, from the group's size: how many times an input's bytes cross a rank's link in a large group.
+    traffic: Callable[[int], int] = lambda _: 1
 
     @property
     def reduces(self) -> bool:
@@ -68,6 +70,8 @@ class Collective:
     staging_bytes: int = 0
     # This rank's own business: its peers may have another, or none.
     epilogue: Epilogue = NO_EPILOGUE
+    # Such as "model.py:12", for profilers. The last pass sets it, so that no other tells calls apart by it.
+    source: str = ""
 
     def result_sources(self, tensors: int) -> list[int]:
         """The result rule: for each result, the travelling tensor from which it takes its dtype and ``result_shape``.
@@ -103,6 +107,7 @@ ALL_REDUCE = Kind(
     result_rows=None,
     start_in_c10d=lambda output, _, **how: dist.all_reduce(output, **how),
     native_operation="ALL_REDUCE",
+    traffic=lambda _: 2,
 )
 ALL_GATHER = Kind(
     "all_gather",
@@ -110,6 +115,7 @@ ALL_GATHER = Kind(
     result_rows=lambda call, rows: rows * call.group.size,
     start_in_c10d=dist.all_gather_single,
     native_operation="ALL_GATHER",
+    traffic=lambda size: size,
 )
 REDUCE_SCATTER = Kind(
     "reduce_scatter",

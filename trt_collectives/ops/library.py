@@ -62,7 +62,8 @@ def pack(
     values = [getattr(call, name) for name in (*call.kind.attributes, *_STAGING)]
     attributes = [list(value) if isinstance(value, tuple) else value for value in values]
     arguments = (list(inputs), list(call.group.ranks), call.group.position, *attributes, list(after))
-    return _ops[call.kind, call.phase], (*arguments, list(extras), str(call.epilogue)) if call.epilogue else arguments
+    optional = (list(extras) or None, str(call.epilogue), call.source) if call.epilogue or call.source else ()
+    return _ops[call.kind, call.phase], (*arguments, *optional)
 
 
 def unpack(op: object, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any]]:
@@ -80,7 +81,7 @@ def new_token(like: torch.Tensor) -> torch.Tensor:
 
 def _unpack(kind: Kind, phase: str, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any], list[Any]]:
     # The dispatcher and older programs leave out arguments at the end that have their defaults.
-    names = ("inputs", "ranks", "position", *kind.attributes, *_STAGING, "after", "extras", "epilogue")
+    names = ("inputs", "ranks", "position", *kind.attributes, *_STAGING, "after", "extras", "epilogue", "source")
     given = dict(zip(names, arguments, strict=False))
     inputs, after, extras = (list(given.pop(name, None) or ()) for name in ("inputs", "after", "extras"))
     group = Group(tuple(given.pop("ranks")), given.pop("position"))
@@ -108,7 +109,7 @@ def _kernel(results: Callable[..., list[torch.Tensor]], kind: Kind, phase: str, 
 
 def _define_collective(kind: Kind, phase: str) -> None:
     attributes = ", ".join(f"{type_} {name}" for name, type_ in (kind.attributes | _STAGING).items())
-    since_format_2 = 'Tensor[]? extras=None, str epilogue="none"'
+    since_format_2 = 'Tensor[]? extras=None, str epilogue="none", str source=""'
     schema = f"(Tensor[] inputs, int[] ranks, int position, {attributes}, Tensor[] after, {since_format_2}) -> Tensor[]"
     op = _ops[kind, phase] = define(
         kind.name + _OVERLOADS[phase] + schema,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
+import torch.distributed as dist
 from torch import fx
 
 from trt_collectives.graph.sites import Site, turns
@@ -18,6 +21,8 @@ logger = logging.getLogger("trt_collectives.passes")
 
 # A proposal names the collectives that it changes by their turns in their group.
 Proposals = Mapping[Ranks, set[tuple[int, ...]]]
+# Given the subject of an exchange and this rank's proposals, returns those that all members made.
+Agree = Callable[[str, Proposals], Proposals]
 Candidate = TypeVar("Candidate")
 
 
@@ -33,8 +38,7 @@ class Target:
     # By default, that of torch.
     nccl_version: tuple[int, ...] | None = None
     has_windows: Callable[[Ranks], bool] = lambda _: True
-    # Given a pass's name and this rank's proposals, returns those that all members made.
-    agree: Callable[[str, Proposals], Proposals] | None = None
+    agree: Agree | None = None
     # An earlier rule, which refit needs for an engine that was compiled under it: any other collective ends a bucket.
     buckets_only_in_a_row: bool = False
     # Likewise: a bucket may go through a symmetric window.
@@ -60,9 +64,17 @@ class Context:
     options: Options = field(default_factory=Options)
     target: Target = field(default_factory=Target)
     outcomes: list[Outcome] = field(default_factory=list)
+    _dump_folder: Path | None = field(default=None, init=False)
 
     def begin(self, name: str) -> None:
         self.outcomes.append(Outcome(name))
+
+    def dump(self, module: fx.GraphModule, moment: str) -> None:
+        """Writes the graph as it is before or after the current pass, if the options ask for that."""
+        if self.options.dump_dir is not None:
+            self._dump_folder = self._dump_folder or _new_dump_folder(Path(self.options.dump_dir).expanduser())
+            file = self._dump_folder / f"{len(self.outcomes):02}-{self.outcomes[-1].name}-{moment}.txt"
+            file.write_text(module.print_readable(print_output=False, include_stride=True), encoding="utf-8")
 
     def changed(self, what: str) -> None:
         self.outcomes[-1].changed[what] += 1
@@ -72,11 +84,16 @@ class Context:
         logger.debug("%s skips %s: %s", self.outcomes[-1].name, node.name, reason)
 
     def agreed(
-        self, graph: fx.Graph, candidates: Sequence[Candidate], members: Callable[[Candidate], Sequence[Site]]
+        self,
+        subject: str,
+        graph: fx.Graph,
+        candidates: Sequence[Candidate],
+        members: Callable[[Candidate], Sequence[Site]],
     ) -> list[Candidate]:
         """The candidates that every rank of their group proposes.
 
-        Peers wait for each call, so a pass must make it whatever its own graph looks like.
+        Peers wait for each call, so a pass must make it whatever its own graph looks like. ``subject`` names what is
+        proposed. Refit records store it, so it is unique and never changes.
         """
         if self.target.agree is None:
             return list(candidates)
@@ -88,7 +105,7 @@ class Context:
         proposals: dict[Ranks, set[tuple[int, ...]]] = {}
         for ranks, key in keys:
             proposals.setdefault(ranks, set()).add(key)
-        accepted = self.target.agree(f"{len(self.outcomes)}-{self.outcomes[-1].name}", proposals)
+        accepted = self.target.agree(subject, proposals)
         kept = []
         for candidate, (ranks, key) in zip(candidates, keys, strict=True):
             if key in accepted.get(ranks, ()):
@@ -96,3 +113,13 @@ class Context:
             else:
                 self.skip(members(candidate)[0].node, "another rank does not propose it")
         return kept
+
+
+def _new_dump_folder(root: Path) -> Path:
+    """One for each rank and each lowering, so that no dump replaces another."""
+    for number in itertools.count():
+        folder = root / f"rank{dist.get_rank() if dist.is_initialized() else 0}-{number}"
+        if not folder.exists():
+            break
+    folder.mkdir(parents=True)
+    return folder

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives.engine import availability
 from trt_collectives.lowering import lower_in
-from trt_collectives.options import with_defaults
+from trt_collectives.ops.kinds import KINDS
+from trt_collectives.options import Options, with_defaults
 from trt_collectives.passes.context import Context, Outcome, Target
+from trt_collectives.report.partition import Partition, partition_of
 from trt_collectives.report.picture import draw
 from trt_collectives.schedule import (
     NO_EPILOGUE_PASS,
@@ -24,6 +28,7 @@ from trt_collectives.schedule import (
     compiled_schedule,
     format_shape,
     graphs_in,
+    named_graphs_in,
     read_schedule,
     schedule_of,
 )
@@ -32,85 +37,131 @@ _PLACES = {"plugin": "plugin", "native": "native layer", "pytorch": "PyTorch"}
 
 
 @dataclass(frozen=True)
+class _Graph:
+    """One of the graphs that a report covers."""
+
+    # Its path in the module that holds it; empty if it is the whole program.
+    name: str
+    schedule: Schedule
+    outcomes: Sequence[Outcome] = ()
+    # None if it is not compiled.
+    partition: Partition | None = None
+
+
+@dataclass(frozen=True)
 class Report:
-    """``str`` gives a table."""
+    """``str`` gives a table for each graph."""
 
     _schedule: Schedule
     _outcomes: Sequence[Outcome] = ()
+    # A pickle of format 1 has only the two above, which are for all graphs together.
+    _graphs: Sequence[_Graph] = ()
 
     @property
     def collectives(self) -> Sequence[ScheduledCollective]:
-        """In the order of issue, which is how messages number them."""
+        """Graph by graph, and within each in the order of issue, which is how messages number them."""
         return self._schedule.collectives
+
+    @property
+    def engines(self) -> int | None:
+        """How many TensorRT engines the module has; None if nothing in it is compiled."""
+        partitions = self._partitions()
+        return sum(partition.engines for partition in partitions) if partitions else None
+
+    @property
+    def in_pytorch(self) -> dict[str, int]:
+        """How often each op, other than a collective, stayed outside the engines of what is compiled."""
+        return dict(sum((Counter(partition.in_pytorch) for partition in self._partitions()), Counter()))
 
     def to_json(self) -> str:
         passes = [{"name": o.name, "changed": o.changed, "skipped": o.skipped} for o in self._outcomes]
-        return json.dumps(self._schedule.to_plain() | {"passes": passes}, indent=2)
+        graphs = [{"name": graph.name, "collectives": len(graph.schedule.collectives)} for graph in self._graphs]
+        more = {"passes": passes, "graphs": graphs, "engines": self.engines, "in_pytorch": self.in_pytorch}
+        return json.dumps(self._schedule.to_plain() | more, indent=2)
 
     def to_svg(self) -> str:
         """A picture of compute against communication. Its times are estimates."""
         return draw(self._schedule)
 
     def __str__(self) -> str:
-        reasons: dict[str, int] = {}
-
-        def noted(text: str, reason: str) -> str:
-            return f"{text} ({reasons.setdefault(reason, len(reasons) + 1)})"
-
-        rows = [["#", "source", "kind", "group", "dtype", "shape", "bytes", "runs in", "strategy"]]
-        shows_epilogues = any(c.epilogue_reason != NO_EPILOGUE_PASS for c in self.collectives)
-        rows[0] += ["epilogue"] if shows_epilogues else []
-        for serial, c in enumerate(self.collectives):
-            detail = (
-                c.reduction if c.reduction != "none" else f"from {c.ranks[c.root]}" if c.kind == "broadcast" else ""
-            )
-            rows.append(
-                [
-                    str(serial),
-                    _printable(Path(c.source).name),
-                    f"{c.kind} {detail}".strip(),
-                    format_shape(c.ranks),
-                    ", ".join(dict.fromkeys(c.dtypes)),
-                    _shapes(c),
-                    "unbounded" if c.bytes is None else f"{c.bytes:,}",
-                    noted(_PLACES[c.placement], c.placement_reason),
-                    noted(c.strategy + (", overlapped" if c.overlapped else ""), c.strategy_reason),
-                    *([noted(c.epilogue or "none", c.epilogue_reason)] if shows_epilogues else []),
-                ]
-            )
-        sections = [
-            [self._schedule.summary()],
-            _aligned(rows) if self.collectives else [],
-            [f"({number}) {reason}" for reason, number in reasons.items()],
-            [str(outcome) for outcome in self._outcomes if outcome.changed or outcome.skipped],
-        ]
-        return "\n\n".join("\n".join(section) for section in sections if section)
+        return "\n\n\n".join(map(_describe, self._graphs or [_Graph("", self._schedule, self._outcomes)]))
 
     def __repr__(self) -> str:
         return f"<Report: {self._schedule.summary()}>"
 
+    def _partitions(self) -> list[Partition]:
+        return [graph.partition for graph in self._graphs if graph.partition is not None]
 
-def explain(program: ExportedProgram | fx.GraphModule, **options: Any) -> Report:
-    """Says what ``compile`` would do with these options, or what it did for a compiled module.
+
+def explain(program: ExportedProgram | torch.nn.Module, **options: Any) -> Report:
+    """Says what ``compile`` would do with these options, or what it did, for each graph that the program holds.
 
     Nothing is communicated, so peers are taken to propose the same rewrites. A ``backend`` need not be installed.
     """
     chosen = with_defaults(options)
-    module = graphs_in(program)[0]
-    if (compiled := compiled_schedule(module)) is not None:
-        return Report(compiled)
+    graphs = [
+        _as_compiled(name, module) or _as_predicted(name, module if name else program, chosen)
+        for name, module in named_graphs_in(program).items()
+    ]
+    outcomes = [outcome for graph in graphs for outcome in graph.outcomes]
+    return Report(Schedule.in_sequence([graph.schedule for graph in graphs]), outcomes, graphs)
 
-    emitter: str | None = chosen.backend
+
+def _as_compiled(name: str, module: fx.GraphModule) -> _Graph | None:
+    schedule, partition = compiled_schedule(module), partition_of(module)
+    if schedule is None and partition.engines == 0:
+        return None
+    return _Graph(name, schedule or Schedule([]), partition=partition)
+
+
+def _as_predicted(name: str, program: Any, options: Options) -> _Graph:
+    emitter: str | None = options.backend
     if emitter == "auto":
-        emitter = next((name for name in ("plugin", "native") if availability.obstacle_to(name) is None), None)
-    highest_rank = max((max(group.ranks) for group in schedule_of(module).groups()), default=0)
+        emitter = next((each for each in ("plugin", "native") if availability.obstacle_to(each) is None), None)
+    highest_rank = max((max(group.ranks) for group in schedule_of(graphs_in(program)[0]).groups()), default=0)
     target = Target(
         emitter=emitter,
         world_size=dist.get_world_size() if dist.is_initialized() else highest_rank + 1,
-        agree=(lambda _, proposals: proposals) if chosen.verify else None,
+        agree=(lambda _, proposals: proposals) if options.verify else None,
     )
-    context = Context(chosen, target)
-    return Report(read_schedule(lower_in(context, program), emitter), context.outcomes)
+    context = Context(options, target)
+    return _Graph(name, read_schedule(lower_in(context, program), emitter), context.outcomes)
+
+
+def _describe(graph: _Graph) -> str:
+    collectives, reasons = graph.schedule.collectives, dict[str, int]()
+
+    def noted(text: str, reason: str) -> str:
+        return f"{text} ({reasons.setdefault(reason, len(reasons) + 1)})"
+
+    shows_epilogues = any(c.epilogue_reason != NO_EPILOGUE_PASS for c in collectives)
+    rows = [["#", "source", "kind", "group", "dtype", "shape", "bytes", "runs in", "strategy"]]
+    rows[0] += ["epilogue"] if shows_epilogues else []
+    for serial, c in enumerate(collectives):
+        details = [c.reduction] if c.reduction != "none" else []
+        details += [f"from {c.ranks[c.root]}"] if "root" in KINDS[c.kind].attributes else []
+        rows.append(
+            [
+                str(serial),
+                _printable(Path(c.source).name),
+                " ".join([c.kind, *details]),
+                format_shape(c.ranks),
+                ", ".join(dict.fromkeys(c.dtypes)),
+                _shapes(c),
+                "unbounded" if c.bytes is None else f"{c.bytes:,}",
+                noted(_PLACES[c.placement], c.placement_reason),
+                noted(c.strategy + (", overlapped" if c.overlapped else ""), c.strategy_reason),
+                *([noted(c.epilogue or "none", c.epilogue_reason)] if shows_epilogues else []),
+            ]
+        )
+    sections = [
+        [(f"{_printable(graph.name)}: " if graph.name else "") + graph.schedule.summary()],
+        _aligned(rows) if collectives else [],
+        [f"({number}) {reason}" for reason, number in reasons.items()],
+        [str(outcome) for outcome in graph.outcomes if outcome.changed or outcome.skipped],
+        [str(graph.partition or "The engines, and what else stays in PyTorch, are known once it is compiled.")],
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
 
 
 def _shapes(collective: ScheduledCollective) -> str:

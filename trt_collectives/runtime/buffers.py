@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trt_collectives.errors import CollectiveError
-from trt_collectives.ops.groups import Ranks, actual_ranks
-from trt_collectives.passes.schedule.copy_engine import can_hang
+from trt_collectives.ops.groups import Ranks, actual_ranks, copy_engines_can_hang
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime.core import native, nccl_version
 from trt_collectives.schedule import Schedule
@@ -83,7 +82,9 @@ def _register(
             failures[ranks] = "its ranks chose different windows"
         elif errors:
             failures[ranks] = errors[0]
-        elif any("copy_engine" in entry for entry in layout or ()) and can_hang(len(ranks), nccl_version()):
+        elif any("copy_engine" in entry for entry in layout or ()) and copy_engines_can_hang(
+            len(ranks), nccl_version()
+        ):
             failures[ranks] = "this NCCL can hang in a copy-engine collective of two ranks"
 
     # Registration is collective, so it goes on to the end even after a window has been refused.

@@ -25,22 +25,17 @@ from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.regroup import regroup
 from trt_collectives.graph.shapes import is_contiguous, same_type, tensor_of
 from trt_collectives.graph.sites import Site, is_result, issued, result_index
+from trt_collectives.graph.stock import SHARD_DIM_ALL_TO_ALL, WAITS, functional_name, is_functional_collective
 from trt_collectives.ops import functional
-from trt_collectives.ops.kinds import ALL_GATHER, ALL_TO_ALL, Collective
+from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
+from trt_collectives.ops.raw_c10d import POINT_TO_POINT_ADVICE
 from trt_collectives.passes.canonical import group_arguments
-from trt_collectives.passes.canonical.functionalize import POINT_TO_POINT_ADVICE
 from trt_collectives.passes.canonical.group_arguments import refusal
 from trt_collectives.passes.context import Context
 
 aten = torch.ops.aten
 
-_WAITS = ("wait_tensor", "wait_tensors", "_wrap_tensor_autograd")
 _POINT_TO_POINT = ("isend", "irecv", "batch_p2p_ops")
-_SHARD_DIM_ALL_TO_ALL = "_dtensor::shard_dim_alltoall"
-
-
-def is_functional_collective(node: fx.Node) -> bool:
-    return _short_name(node) not in ("", *_WAITS) or queries.name_of(node) == _SHARD_DIM_ALL_TO_ALL
 
 
 def fuse(module: fx.GraphModule, context: Context) -> None:
@@ -50,7 +45,7 @@ def fuse(module: fx.GraphModule, context: Context) -> None:
             boxed |= group_arguments.attributes_read_by(node)
             _fuse(node)
             context.changed("collectives fused")
-        for wait in [node for node in owner.graph.nodes if _short_name(node) in _WAITS]:
+        for wait in [node for node in owner.graph.nodes if functional_name(node) in WAITS]:
             _remove_wait(wait, context)
         for site in issued(owner.graph):
             if site.call.group.size == 1:
@@ -59,16 +54,11 @@ def fuse(module: fx.GraphModule, context: Context) -> None:
         group_arguments.remove_orphaned_attributes(owner, boxed)
 
 
-def _short_name(node: fx.Node) -> str:
-    namespace, _, name = queries.name_of(node).partition("::")
-    return name if namespace in functional.NAMESPACES else ""
-
-
 def _fuse(node: fx.Node) -> None:
-    name, arguments, edit = _short_name(node), queries.named_arguments(node), Editor(node)
+    name, arguments, edit = functional_name(node), queries.named_arguments(node), Editor(node)
     if name in _POINT_TO_POINT:
         raise refusal(node, POINT_TO_POINT_ADVICE)
-    if queries.name_of(node) == _SHARD_DIM_ALL_TO_ALL:
+    if queries.name_of(node) == SHARD_DIM_ALL_TO_ALL:
         editor.replace(node, _reshard(node, edit, arguments))
         return
 
@@ -145,6 +135,6 @@ def _remove_wait(wait: fx.Node, context: Context) -> None:
 def _replace_with_identity(site: Site) -> None:
     edit = Editor(site.node)
     copies = [edit.call(aten.clone.default, x, memory_format=torch.contiguous_format) for x in site.inputs]
-    if site.call.kind is ALL_GATHER:
+    if site.call.kind.result_rows is not None:
         copies = [edit.reshape(x, [1]) if getattr(tensor_of(x), "ndim", None) == 0 else x for x in copies]
     _replace_outputs(site.node, copies)

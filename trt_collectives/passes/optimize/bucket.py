@@ -26,12 +26,9 @@ from torch import fx
 
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.meta import CLOSES_BUCKET
 from trt_collectives.graph.sites import Site, holds_collectives, is_site
 from trt_collectives.passes.context import Context
-
-# In node.meta: a later collective needed this one's results, which closed its bucket. That collective may since have
-# moved down into a bucket of its own, so without the mark a second run would form other buckets than the first.
-_CLOSES_BUCKET = "trt_collectives.closes_bucket"
 
 
 @dataclass
@@ -56,7 +53,7 @@ def bucket(module: fx.GraphModule, context: Context) -> None:
     if not is_functional:
         context.skip(graph.output_node(), "the graph writes in place")
     buckets = [found.members for found in _plan(graph, context) if len(found.members) > 1] if is_functional else []
-    for members in context.agreed(graph, buckets, list):
+    for members in context.agreed("buckets", graph, buckets, list):
         _coalesce([Site.of(site.node) for site in members])
         context.changed("buckets formed")
 
@@ -80,7 +77,7 @@ def _plan(graph: fx.Graph, context: Context) -> list[_Bucket]:
             continue
 
         for closed in needed:
-            open_buckets.pop(closed).members[-1].node.meta[_CLOSES_BUCKET] = True
+            open_buckets.pop(closed).members[-1].node.meta[CLOSES_BUCKET] = True
         site = Site.of(node)
         _, size = site.byte_bounds()
         if not site.call.kind.uniform or site.call.phase != "whole" or size is None or size > limit:
@@ -100,7 +97,7 @@ def _plan(graph: fx.Graph, context: Context) -> list[_Bucket]:
         current.add(site, size)
         if context.target.buckets_only_in_a_row:
             open_buckets.clear()
-        if _CLOSES_BUCKET not in node.meta:
+        if CLOSES_BUCKET not in node.meta:
             open_buckets[signature] = current
     return buckets
 
@@ -114,8 +111,8 @@ def _coalesce(members: list[Site]) -> None:
     old_results = [result for site in members for result in editor.results(site)]
     following = last.next
     new_results = Editor(following, first).collective(members[0].call, [x for site in members for x in site.inputs])
-    if _CLOSES_BUCKET in last.meta:
-        queries.operand(new_results[0]).meta[_CLOSES_BUCKET] = True
+    if CLOSES_BUCKET in last.meta:
+        queries.operand(new_results[0]).meta[CLOSES_BUCKET] = True
 
     waiting, node = set(old_results), first.next
     while node is not last:

@@ -20,11 +20,11 @@ from torch import fx
 
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.queries import reshapes_above
 from trt_collectives.graph.shapes import is_contiguous, same_type, tensor_of
 from trt_collectives.graph.sites import Site, is_result, issued
 from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.optimize.sink_views import reshapes_above
 
 aten = torch.ops.aten
 
@@ -47,7 +47,9 @@ def merge_reductions(module: fx.GraphModule, context: Context) -> None:
     if not is_functional:
         context.skip(graph.output_node(), "the graph writes in place")
 
-    for scatter, gather in context.agreed(graph, _round_trips(graph, context) if is_functional else [], list):
+    for scatter, gather in context.agreed(
+        "round trips", graph, _round_trips(graph, context) if is_functional else [], list
+    ):
         [gathered] = editor.results(gather)
         editor.replace(gathered, editor.output(scatter.node, 0))
         editor.erase(gather.node)
@@ -56,7 +58,7 @@ def merge_reductions(module: fx.GraphModule, context: Context) -> None:
         context.changed("scatter and gather pairs merged")
 
     # A later rewrite may replace a term of an earlier one, but never the other way round.
-    sums = context.agreed(graph, _sums(graph, context) if is_functional else [], _Sum.sites)
+    sums = context.agreed("sums", graph, _sums(graph, context) if is_functional else [], _Sum.sites)
     rebuilt: dict[fx.Node, fx.Node] = {}
     for candidate in sums:
         rebuilt[candidate.root] = _merge(candidate, rebuilt)

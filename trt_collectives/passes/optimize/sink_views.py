@@ -18,6 +18,7 @@ from torch import fx
 
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.queries import reshapes_above
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, issued
 from trt_collectives.ops.kinds import ALL_REDUCE
@@ -39,15 +40,6 @@ def sink_views(module: fx.GraphModule, context: Context) -> None:
             else:
                 _sink(site, index, chain)
                 context.changed("views moved below an all-reduce")
-
-
-def reshapes_above(node: fx.Node) -> list[fx.Node]:
-    """The chain of reshapes that ends in the node, first to last."""
-    chain = []
-    while node.target in queries.RESHAPES:
-        chain.append(node)
-        node = queries.operand(node)
-    return chain[::-1]
 
 
 def _is_written_between(first: fx.Node, last: fx.Node) -> bool:

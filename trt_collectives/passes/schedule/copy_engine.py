@@ -8,11 +8,11 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import cost
-from trt_collectives.graph.sites import STRATEGY_REASON, Site, is_site, issued, waits_by_start
-from trt_collectives.ops.groups import Ranks
+from trt_collectives.graph.meta import OVERLAPS, STRATEGY_REASON
+from trt_collectives.graph.sites import Site, is_site, issued, waits_by_start
+from trt_collectives.ops.groups import Ranks, copy_engines_can_hang
 from trt_collectives.ops.kinds import ALL_GATHER, REDUCE_SCATTER
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.schedule.overlap import OVERLAPS
 from trt_collectives.passes.schedule.staging import SUMMABLE_DTYPES, obstacle_to_staging, staged_bytes
 from trt_collectives.passes.schedule.strategies import switch_strategy
 
@@ -26,11 +26,6 @@ class _Surroundings:
 
     compute_seconds: float = 0.0
     groups: set[Ranks] = field(default_factory=set)
-
-
-def can_hang(group_size: int, nccl_version: tuple[int, ...]) -> bool:
-    """Before 2.31.2, NCCL can hang in a copy-engine collective of two ranks (NVIDIA/nccl#2290)."""
-    return group_size == 2 and nccl_version < (2, 31, 2)
 
 
 def copy_engine(module: fx.GraphModule, context: Context) -> None:
@@ -80,6 +75,6 @@ def _obstacle(site: Site, surroundings: _Surroundings, context: Context) -> str 
         return "too little compute overlaps it"
     if surroundings.groups - {call.group.ranks}:
         return "another group's collective is in flight"
-    if can_hang(call.group.size, context.target.nccl_version or torch.cuda.nccl.version()):
+    if copy_engines_can_hang(call.group.size, context.target.nccl_version or torch.cuda.nccl.version()):
         return "this NCCL can hang with two ranks"
     return None if context.target.has_windows(call.group.ranks) else "the group has no symmetric memory"

@@ -25,11 +25,12 @@ from torch import fx
 
 from trt_collectives.graph import editor, pointwise, queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.meta import EPILOGUE_REASON, IN_PYTORCH
+from trt_collectives.graph.queries import reshapes_above
 from trt_collectives.graph.shapes import is_contiguous, same_size, same_type, tensor_of
-from trt_collectives.graph.sites import EPILOGUE_REASON, IN_PYTORCH, Site, issued
-from trt_collectives.ops.epilogue import KEEP, MAX_STEPS, NO_EPILOGUE, Epilogue, Step
+from trt_collectives.graph.sites import Site, issued
+from trt_collectives.ops.epilogue import KEEP, MAX_STEPS, Epilogue, Step
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.optimize.sink_views import reshapes_above
 from trt_collectives.passes.schedule.fused_kernel import is_too_large, obstacle_to_fusing
 from trt_collectives.passes.schedule.norms import norm_of
 
@@ -66,20 +67,6 @@ def epilogue(module: fx.GraphModule, context: Context) -> None:
         else:
             context.skip(node, reason)
         site.node.meta[EPILOGUE_REASON] = reason
-
-
-def expand(site: Site) -> None:
-    """Puts a site's epilogue back into the graph as ordinary nodes. The site must have no token."""
-    total, *kept = editor.results(site)
-    users = list(total.users)
-    end = max([total, *kept]).next
-    last, *values = site.call.epilogue.apply(Editor(end, site.node), total, total.meta["val"].dtype, site.extras)
-    for user in users:
-        user.replace_input_with(total, last)
-    for old, new in zip(kept, values, strict=True):
-        editor.replace(old, new)
-    site.update(epilogue=NO_EPILOGUE, extras=[])
-    editor.refresh(site.node)
 
 
 def _obstacle(site: Site, context: Context) -> str | None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from torch import fx
 
-from trt_collectives.graph.sites import STRATEGY_REASON, Site, issued
+from trt_collectives.graph.meta import STRATEGY_REASON
+from trt_collectives.graph.sites import Site, issued
 from trt_collectives.ops.kinds import ALL_REDUCE
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.schedule.staging import SUMMABLE_DTYPES, obstacle_to_staging

@@ -13,34 +13,24 @@ After::
     finish(t2)
 
 Compute that hides a collective is tied to the token before it, and the next collective follows it.
+Each collective also gets the file and line by which profilers show it.
 """
 
 from __future__ import annotations
 
 import operator
+import os
 
 import torch
 from torch import fx
 
 from trt_collectives.graph import cost, editor, queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.meta import IN_PYTORCH, OVERLAPS, PLACEMENT, SERIAL
 from trt_collectives.graph.shapes import tensor_of
-from trt_collectives.graph.sites import (
-    EPILOGUE_REASON,
-    IN_PYTORCH,
-    PLACEMENT,
-    SERIAL,
-    Site,
-    holds_collectives,
-    is_site,
-    result_index,
-    sites,
-    waits_by_start,
-)
-from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TIE, TOKEN, require_known_format
+from trt_collectives.graph.sites import Site, holds_collectives, is_site, waits_by_start
+from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TIE, TOKEN
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.schedule.epilogue import expand
-from trt_collectives.passes.schedule.overlap import OVERLAPS
 from trt_collectives.passes.schedule.place import ENGINE_DTYPES
 from trt_collectives.passes.schedule.staging import SUMMABLE_DTYPES
 
@@ -57,6 +47,8 @@ def order(module: fx.GraphModule, context: Context) -> None:
     between: list[fx.Node] = []
 
     _number(graph)
+    for node in filter(is_site, queries.all_nodes(module)):
+        Site.of(node).update(source=os.path.basename(queries.source_line(node)))
     for node in list(graph.nodes):
         if is_site(node):
             site = Site.of(node)
@@ -79,41 +71,6 @@ def order(module: fx.GraphModule, context: Context) -> None:
     if previous is not None:
         end = next(iter(queries.write_backs(graph)), graph.output_node())
         Editor(end, previous).call(FINISH, token or _token_after(anchors, end), "")
-
-
-def unorder(module: fx.GraphModule, context: Context) -> None:
-    """Undoes this pass and the scheduling before it, so that a lowered program can be lowered again."""
-    graph = module.graph
-    tokens = graph.find_nodes(op="call_function", target=TOKEN)
-    if not tokens:
-        return
-    for token in tokens:
-        require_known_format(queries.named_arguments(token)["format"])
-    for node in graph.find_nodes(op="call_function", target=FINISH):
-        if queries.named_arguments(node)["manifest"]:
-            raise ValueError("the module is already compiled")
-        editor.erase(node)
-    for tie in graph.find_nodes(op="call_function", target=TIE):
-        editor.replace(tie, queries.operand(tie))
-    waits = waits_by_start(graph)
-    for site in sites(graph):
-        site.update(after=[])
-    for token in reversed(tokens):
-        editor.erase(token)
-    for site in sites(graph):
-        queries.erase_if_unused(user for user in site.node.users if result_index(user) == site.result_count)
-    for start, wait in waits.items():
-        editor.replace(wait.node, start)
-    for site in sites(graph):
-        site.update(phase="whole", strategy="direct", slot=-1, staging_bytes=0)
-        editor.refresh(site.node)
-        # Where shapes are not recorded, no pass touches the site, so it can keep its epilogue.
-        if site.call.epilogue and site.tensors() is not None:
-            expand(site)
-    for node in graph.nodes:
-        node.meta.pop(OVERLAPS, None)
-        node.meta.pop(EPILOGUE_REASON, None)
-    context.changed("earlier schedules undone")
 
 
 def _number(graph: fx.Graph) -> None:

@@ -22,13 +22,12 @@ from torch import fx
 
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
-from trt_collectives.graph.sites import PLACEMENT, STRATEGY_REASON, Site, holds_collectives, issued
+from trt_collectives.graph.meta import OVERLAPS, PLACEMENT, STRATEGY_REASON
+from trt_collectives.graph.sites import Site, holds_collectives, issued
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.schedule.scheduler import Flight, Scheduler
 from trt_collectives.passes.schedule.staging import obstacle_to_staging, staged_bytes
 
-# In node.meta: the node runs while a collective is in flight, in the same engine.
-OVERLAPS = "trt_collectives.overlaps"
 # Less compute than this share of the transfer is not worth the copies of a split.
 MIN_HIDDEN_SHARE = 0.1
 

@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.graph.sites import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON, Site, issued
+from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON
+from trt_collectives.graph.sites import Site, issued
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
 from trt_collectives.passes.context import Context, Target
 
@@ -32,7 +33,7 @@ def place(module: fx.GraphModule, context: Context) -> None:
         elif target.emitter is not None:
             context.skip(site.node, reason)
     # On the wire, the emitters need not match an eager body, so the whole group goes in or stays out.
-    for site in context.agreed(module.graph, candidates, lambda site: [site]):
+    for site in context.agreed("placements", module.graph, candidates, lambda site: [site]):
         _assign(site, str(target.emitter), f"the {target.emitter} emitter supports it")
         context.changed("collectives placed in the engine")
 
@@ -60,6 +61,8 @@ def _obstacle(site: Site, target: Target) -> str | None:
         and any(t.dtype in WIDENED_DTYPES for t in tensors)
     ):
         return "it mixes bool or uint8 with other dtypes, which need different reductions"
+    if emitter == "native" and call.kind.native_operation is None:
+        return f"TensorRT has no layer for {call.kind}"
     if not site.has_even_splits():
         if emitter == "native":
             return "the native emitter takes only even splits"

@@ -53,11 +53,13 @@ class Scheduler:
 
         nodes = [n for n in itertools.takewhile(lambda n: n is not end, graph.nodes) if n.op != "placeholder"]
         self._index = {node: index for index, node in enumerate(nodes)}
-        # Weights and what is computed from them alone. They are run on demand, so they never hold up a start.
-        self._constants: dict[fx.Node, bool] = {}
+        # Weights, and what is computed from them alone. Each is scheduled just before its first reader. As ordinary
+        # nodes they would queue behind compute, and a collective of a weight could not start until their turn came.
+        self._constants: set[fx.Node] = set()
         for node in nodes:
             if not node.is_impure() and all(source in self._constants for source in node.all_input_nodes):
-                self._constants[node] = False
+                self._constants.add(node)
+        self._unscheduled_constants = set(self._constants)
 
         variable = [node for node in nodes if node not in self._constants]
         self._needs = {
@@ -141,8 +143,8 @@ class Scheduler:
         pending, found = list(wanted), []
         while pending:
             node = pending.pop()
-            if self._constants.get(node) is False:
-                self._constants[node] = True
+            if node in self._unscheduled_constants:
+                self._unscheduled_constants.remove(node)
                 found.append(node)
                 pending += node.all_input_nodes
         self._steps += sorted(found, key=self._index.__getitem__)

@@ -8,8 +8,9 @@ from collections import Counter
 import torch
 from torch import fx
 
+from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.shapes import element_bounds, value_of
-from trt_collectives.graph.sites import IN_PYTORCH, Site, sites, waits_by_start
+from trt_collectives.graph.sites import Site, sites, waits_by_start
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.schedule.place import WIDENED_DTYPES
@@ -88,12 +89,18 @@ def staging(module: fx.GraphModule, context: Context) -> None:
 
 
 def _symmetric_bytes(site: Site, size: int | None, limit: int) -> int:
-    """A message that outgrows this at run time goes straight to NCCL, on every rank alike."""
+    """The slot for the site's largest message, or for one of ``limit`` bytes if that is smaller.
+
+    ``size`` is what the largest takes. A message that outgrows the slot at run time goes straight to NCCL.
+    """
     _, largest = site.byte_bounds()
     if size is not None and largest is not None and largest <= limit:
         return size
+    # The slot holds the inputs and then the results. A scatter's result is one rank's piece of its input.
     result = limit // site.call.group.size if site.call.kind.splits_input else limit
-    return _aligned(limit) + _aligned(result) + 2 * _ALIGNMENT * (len(site.inputs) - 1)
+    # Each further tensor's input and result start at an aligned address of their own.
+    padding = 2 * _ALIGNMENT * (len(site.inputs) - 1)
+    return _aligned(limit) + _aligned(result) + padding
 
 
 def _mailbox_bytes(ranks: int, limit: int) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from trt_collectives.graph.sites import STRATEGY_REASON, Site
+from trt_collectives.graph.meta import STRATEGY_REASON
+from trt_collectives.graph.sites import Site
 from trt_collectives.passes.context import Context
 
 
@@ -18,7 +19,7 @@ def switch_strategy(
         if obstacle is not None:
             context.skip(site.node, obstacle)
     candidates = [site for site, obstacle in obstacles.items() if obstacle is None]
-    for site in context.agreed(graph, candidates, lambda site: [site]):
+    for site in context.agreed(strategy, graph, candidates, lambda site: [site]):
         site.node.meta[STRATEGY_REASON] = because
         if site.call.strategy == "direct":
             site.update(strategy=strategy)

@@ -1,4 +1,4 @@
-"""Brackets each call of a module, so that a failure inside an engine becomes an exception."""
+"""The guard around each call of a module."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from trt_collectives.errors import CollectiveError
 from trt_collectives.runtime.buffers import NO_RESERVATION
 from trt_collectives.runtime.core import native
 
-_ATTRIBUTE = "_trt_collectives_check"
+_ATTRIBUTE = "_trt_collectives_guard"
 
 
-class ErrorCheck:
-    """Also tells the core whose staging buffers to use during the call."""
+class CallGuard:
+    """Tells the core whose reservation the call uses, and turns a failure inside an engine into an exception."""
 
     def __init__(self) -> None:
         self.reservation = NO_RESERVATION
@@ -22,9 +22,9 @@ class ErrorCheck:
         self.generation = -1
         self._callers: set[int] = set()
 
-    def __reduce__(self) -> tuple[type[ErrorCheck], tuple[()]]:
+    def __reduce__(self) -> tuple[type[CallGuard], tuple[()]]:
         # A copy of a module must not share its buffers.
-        return ErrorCheck, ()
+        return CallGuard, ()
 
     def begin(self, *_: object) -> None:
         # KeyboardInterrupt skips even the hooks that are always called.
@@ -43,13 +43,17 @@ class ErrorCheck:
         return native.end_call()
 
 
-def check_of(module: torch.nn.Module) -> ErrorCheck:
-    """The module's check, installed on first use."""
-    check: ErrorCheck | None = getattr(module, _ATTRIBUTE, None)
-    # An unpickled module has its check, but not the hooks.
-    if check is None or check.end not in module._forward_hooks.values():
-        check = ErrorCheck()
-        setattr(module, _ATTRIBUTE, check)
-        module.register_forward_pre_hook(check.begin, prepend=True)
-        module.register_forward_hook(check.end, always_call=True)
-    return check
+# The name under which pickles of format 1 hold it.
+ErrorCheck = CallGuard
+
+
+def guard_of(module: torch.nn.Module) -> CallGuard:
+    """The module's guard, installed on first use."""
+    guard: CallGuard | None = getattr(module, _ATTRIBUTE, None)
+    # An unpickled module has its guard, but not the hooks.
+    if guard is None or guard.end not in module._forward_hooks.values():
+        guard = CallGuard()
+        setattr(module, _ATTRIBUTE, guard)
+        module.register_forward_pre_hook(guard.begin, prepend=True)
+        module.register_forward_hook(guard.end, always_call=True)
+    return guard

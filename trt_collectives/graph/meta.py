@@ -1,0 +1,16 @@
+"""The keys under which passes leave notes in ``node.meta``. None of them is saved with a program."""
+
+# "plugin", "native" or IN_PYTORCH. Without a placement, a node runs in PyTorch.
+PLACEMENT = "trt_collectives.placement"
+IN_PYTORCH = "pytorch"
+# For the report.
+PLACEMENT_REASON = "trt_collectives.placement_reason"
+STRATEGY_REASON = "trt_collectives.strategy_reason"
+EPILOGUE_REASON = "trt_collectives.epilogue_reason"
+# The index of the collective in the program, as messages and reports number it.
+SERIAL = "trt_collectives.serial"
+# The node runs while a collective is in flight, in the same engine.
+OVERLAPS = "trt_collectives.overlaps"
+# A later collective needed this one's results, which closed its bucket. That collective may since have moved down into
+# a bucket of its own, so without the mark a second run of the pass would form other buckets than the first.
+CLOSES_BUCKET = "trt_collectives.closes_bucket"

@@ -1,0 +1,35 @@
+"""Finds torch's own collectives in a graph, as it is before the canonical passes."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from trt_collectives.graph import queries
+from trt_collectives.graph.sites import is_site
+from trt_collectives.ops import functional
+
+WAITS = ("wait_tensor", "wait_tensors", "_wrap_tensor_autograd")
+SHARD_DIM_ALL_TO_ALL = "_dtensor::shard_dim_alltoall"
+
+
+def functional_name(node: fx.Node) -> str:
+    """Such as ``all_reduce``, for a functional collective or a wait; empty for any other node."""
+    namespace, _, name = queries.name_of(node).partition("::")
+    return name if namespace in functional.NAMESPACES else ""
+
+
+def is_functional_collective(node: fx.Node) -> bool:
+    return functional_name(node) not in ("", *WAITS) or queries.name_of(node) == SHARD_DIM_ALL_TO_ALL
+
+
+def is_in_place_collective(node: fx.Node) -> bool:
+    return queries.name_of(node).startswith("c10d::") and "process_group" in queries.named_arguments(node)
+
+
+def is_stock_collective(node: fx.Node) -> bool:
+    return is_functional_collective(node) or is_in_place_collective(node)
+
+
+def has_collectives(module: fx.GraphModule) -> bool:
+    """Ours or torch's."""
+    return any(is_site(node) or is_stock_collective(node) for node in queries.all_nodes(module))
