@@ -12,6 +12,11 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 // A kernel that has a deadline of its own gets to speak first, since it knows which collective and which peer.
 constexpr std::chrono::milliseconds kTimeForAlarm{250};
 
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusNone;
+}
+
 std::string timed_out(std::chrono::milliseconds timeout) {
   return concat("timed out after ", timeout.count() / 1000.0, " s");
 }
@@ -76,10 +81,14 @@ cudaEvent_t Watchdog::close_batch() {
   Launch& launch = launches_[index % launches_.size()];
   // Behind a stuck collective the driver's queue fills, and then this blocks.
   lock.unlock();
-  const cudaError_t status = cudaEventRecord(launch.done.get(), open_.stream);
+  // A capture that has begun since would swallow the event. The batch then goes unwatched.
+  const bool can_record = !is_capturing(open_.stream);
+  const cudaError_t status = can_record ? cudaEventRecord(launch.done.get(), open_.stream) : cudaSuccess;
   lock.lock();
-  launch.batch = std::exchange(open_, {});
+  const Batch batch = std::exchange(open_, {});
   check(status, "cudaEventRecord");
+  if (!can_record) return nullptr;
+  launch.batch = batch;
   next_ = index + 1;
   return launch.done.get();
 }
@@ -131,7 +140,9 @@ void Watchdog::check_alarm() {
 }
 
 void Watchdog::check_times(std::unique_lock<std::mutex>& lock) {
-  const auto cause = [this] { return timed_out(timeout_) + "; a peer has stalled or died"; };
+  const auto cause = [this] {
+    return timed_out(timeout_) + "; a peer has stalled or died, or one call takes that long";
+  };
   const bool closed_is_late = oldest_ < next_ && device_patience_.waited_for(oldest_) > timeout_ + kTimeForAlarm;
   if (closed_is_late || is_open_batch_stuck(lock)) end_process(oldest_batch(), cause());
   if (blocking_ && host_patience_.waited_for(blocking_count_) > timeout_ + kTimeForAlarm) {
@@ -143,16 +154,17 @@ void Watchdog::check_times(std::unique_lock<std::mutex>& lock) {
 bool Watchdog::is_open_batch_stuck(std::unique_lock<std::mutex>& lock) {
   const uint64_t added = added_;
   if (open_.count == 0 || seen_finished_ == added) return false;
-  if (open_patience_.waited_for(added) <= timeout_ + kTimeForAlarm) return false;
+  // Not sooner, since a query could collide with the start of a capture. From then on, one idle moment clears the
+  // batch.
+  const Clock::duration waited = open_patience_.waited_for(added);
+  if (waited < timeout_ / 2) return false;
   cudaStream_t stream = open_.stream;
   lock.unlock();
   // A query would invalidate a capture that has begun since, and a host that can begin one is not stuck.
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  const bool is_busy = cudaStreamIsCapturing(stream, &capture) == cudaSuccess &&
-                       capture == cudaStreamCaptureStatusNone && cudaStreamQuery(stream) == cudaErrorNotReady;
+  const bool is_busy = !is_capturing(stream) && cudaStreamQuery(stream) == cudaErrorNotReady;
   lock.lock();
   if (!is_busy) seen_finished_ = added;
-  return is_busy && added_ == added && open_.count > 0;
+  return is_busy && waited > timeout_ + kTimeForAlarm && added_ == added && open_.count > 0;
 }
 
 void Watchdog::check_communicators(std::unique_lock<std::mutex>& lock) {

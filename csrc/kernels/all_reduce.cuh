@@ -47,7 +47,7 @@ class AllReduceOnThread {
     if (!is_two_shot_) return sum_terms(packet);
     Packet sum[1] = {};
     const int owner = static_cast<int>(packet / share_);
-    mailbox_.receive(sum, sums_start() + packet, 0, [&](int) { return owner; });
+    mailbox_.receive</*kIsRelayed=*/true>(sum, sums_start() + packet, 0, [&](int) { return owner; });
     return sum[0];
   }
 
@@ -64,7 +64,8 @@ class AllReduceOnThread {
   TRTC_DEVICE Packet sum_terms(uint32_t offset) const {
     const Packet own = own_term(share_start(rank_) + offset);
     Packet terms[kMaxFusedRanks] = {};
-    mailbox_.receive(terms, offset, share_, [&](int rank) { return rank < ranks_ && rank != rank_ ? rank : -1; });
+    mailbox_.receive</*kIsRelayed=*/false>(terms, offset, share_,
+                                           [&](int rank) { return rank < ranks_ && rank != rank_ ? rank : -1; });
     // Starting from 0 would turn a sum of -0 into +0.
     Values<T> totals = unpack<T>(rank_ == 0 ? sendable(own) : terms[0]);
     TRTC_UNROLL

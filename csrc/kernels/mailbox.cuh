@@ -29,7 +29,8 @@ TRTC_DEVICE bool has_arrived(Packet packet) { return packet.words[0] != kEmptyWo
 // One thread's wait for one packet.
 class Deadline {
  public:
-  TRTC_DEVICE void wait_for(int peer, const FusedAllReduce& call) {
+  // A relayed packet is late whenever any rank is, so a thread that waits for the culprit itself should speak first.
+  TRTC_DEVICE void wait_for(int peer, bool is_relayed, const FusedAllReduce& call) {
     yield_to_others();
     if (polls_ < kPollsWithoutClock) {
       if (++polls_ == kPollsWithoutClock) began_ = nanoseconds();
@@ -41,8 +42,7 @@ class Deadline {
 
     Alarm* alarm = call.mailboxes.alarm;
     const auto timeout = static_cast<int64_t>(load_relaxed(&alarm->timeout_nanoseconds));
-    // If this rank's own sum is late, the thread that computes it most likely waits for a peer, and should speak first.
-    if (waited - timeout < (peer == call.mailboxes.rank ? kTimeForWatchdog / 2 : 0)) return;
+    if (waited - timeout < (is_relayed ? kTimeForFirstWitness : 0)) return;
     const Stall stall{call.name.serial, call.name.group, static_cast<uint8_t>(peer), true};
     uint64_t report;
     std::memcpy(&report, &stall, sizeof report);
@@ -56,6 +56,7 @@ class Deadline {
   static constexpr int kPollsWithoutClock = 64;
   // Between two reads of the host's memory.
   static constexpr int64_t kLookInterval = 10'000'000;
+  static constexpr int64_t kTimeForFirstWitness = 150'000'000;
   static constexpr int64_t kTimeForWatchdog = 5'000'000'000;
 
   int polls_ = 0;
@@ -82,7 +83,7 @@ class Mailbox {
 
   // Waits for the packets at first, first + stride and so on, of which the i-th comes from rank sender(i), and leaves
   // their places empty. Those for which sender(i) is negative are left out. All polls are in flight together.
-  template <int kCount, typename Sender>
+  template <bool kIsRelayed, int kCount, typename Sender>
   TRTC_DEVICE void receive(Packet (&packets)[kCount], uint32_t first, uint32_t stride, Sender sender) const {
     Packet* const inbox = call_.mailboxes.of_rank[call_.mailboxes.rank] + buffer_start_;
     for (Deadline deadline;;) {
@@ -96,7 +97,7 @@ class Mailbox {
         if (sender(i) >= 0 && !has_arrived(packets[i])) missing = sender(i);
       }
       if (missing < 0) break;
-      deadline.wait_for(missing, call_);
+      deadline.wait_for(missing, kIsRelayed, call_);
     }
     TRTC_UNROLL
     for (int i = 0; i < kCount; ++i) {

@@ -62,6 +62,7 @@ def test_each_block_becomes_one_op(world, dtype):
         (epilogues.olmo, "rms_norm 1e-05 weight"),
         (lambda x, w: F.rms_norm(x, [WIDTH], None, 0.5) * w, "rms_norm 0.5 round weight"),
         (lambda x, w: F.layer_norm(x.float(), [WIDTH], w.float()).to(x.dtype), "layer_norm 1e-05 weight"),
+        (lambda x, w: F.rms_norm(x, [WIDTH], w.float().type_as(x), -0.0), "rms_norm 0.0 weight"),
         # This 1 + weight is rounded, so it stays in the graph.
         (lambda x, w: F.rms_norm(x, [WIDTH], 1 + w, 0), "rms_norm 0.0 weight"),
         # The product is in float32, which the op does not give.

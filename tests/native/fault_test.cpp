@@ -115,6 +115,21 @@ TEST(double_a_call_that_dawdles_after_its_collectives_is_no_stall) {
   EXPECT(!end_call() && output.read()[0] == world_size(), "");
 }
 
+TEST(double_a_call_may_end_inside_a_capture) {
+  connect_group(world());
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
+  begin_call(kNoReservation);
+  launch(sum_on(world()), input, output, 1);
+  const Graph graph(nullptr, [&] {
+    launch(sum_on(world()), input, output, 1);
+    EXPECT(!end_call(), "");
+  });
+  // The watchdog looks in the meantime.
+  std::this_thread::sleep_for(std::chrono::milliseconds(60));
+  graph.replay();
+  EXPECT(output.read()[0] == world_size(), "");
+}
+
 TEST(double_a_symmetric_bucket_is_not_copied) {
   const Ranks all = world();
   connect_group(all);

@@ -277,19 +277,25 @@ TEST(protocol_replays_in_a_graph) {
   }
 }
 
+// In two shots, rank 0 also waits for the sums of ranks 1 and 2, which are alive.
 TEST(protocol_deadline_names_the_call_and_the_rank_in_a_replayed_graph) {
   for (Algorithm algorithm : kAlgorithms) {
-    Calls calls(2);
-    for (int call = 0; call < 2; ++call) calls.add({DType::Float32, 2, 16, kLlama, call}, algorithm);
+    Calls calls(4);
+    for (int call = 0; call < 2; ++call) calls.add({DType::Float32, 4, 128, kLlama, call}, algorithm);
+    // Each process has an alarm of its own.
+    const auto of_the_others = make_mapped_memory<Alarm>(1);
+    of_the_others[0].timeout_nanoseconds = 60'000'000'000;
+    for (int rank = 1; rank < 4; ++rank) calls.call(1, rank).mailboxes.alarm = of_the_others.get();
     const Graph graph(calls.device.stream(0), [&] { calls.launch(0, 0), calls.launch(1, 0); });
     // After the capture, as a later connect would set it.
-    calls.device.set_timeout(0.3);
+    calls.device.set_timeout(0.5);
     const auto began = std::chrono::steady_clock::now();
     const auto seconds = [&] {
       return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     };
+    for (int rank = 1; rank < 4; ++rank) calls.launch(0, rank);
     graph.replay();
-    calls.launch(0, 1);
+    for (int rank = 1; rank < 3; ++rank) calls.launch(1, rank);
 
     std::optional<Stall> stall;
     while (!(stall = calls.device.take_stall()) && seconds() < 4)
@@ -297,10 +303,10 @@ TEST(protocol_deadline_names_the_call_and_the_rank_in_a_replayed_graph) {
     const double waited = seconds();
     const bool is_running = cudaStreamQuery(calls.device.stream(0)) == cudaErrorNotReady;
     calls.device.set_timeout(10);
-    calls.launch(1, 1);
+    calls.launch(1, 3);
     check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
-    EXPECT(stall && stall->serial == 1 && stall->group == 7 && waited >= 0.3, "after ", waited, " s");
-    EXPECT(stall->missing == 1, "but it names rank ", int{stall->missing});
+    EXPECT(stall && stall->serial == 1 && stall->group == 7 && waited >= 0.5, "after ", waited, " s");
+    EXPECT(stall->missing == 3, "but it names rank ", int{stall->missing});
     EXPECT(is_running, "a late kernel to hold back its outputs");
     calls.expect_right();
   }

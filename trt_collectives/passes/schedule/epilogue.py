@@ -53,6 +53,8 @@ class _Link:
 
 def epilogue(module: fx.GraphModule, context: Context) -> None:
     is_functional = queries.is_functional(module.graph)
+    if is_functional:
+        _drop_reads_of_dtypes(module.graph)
     for node in [site.node for site in issued(module.graph)]:
         # An earlier site's epilogue may have replaced this one's input.
         site = Site.of(node)
@@ -67,6 +69,17 @@ def epilogue(module: fx.GraphModule, context: Context) -> None:
         else:
             context.skip(node, reason)
         site.node.meta[EPILOGUE_REASON] = reason
+
+
+def _drop_reads_of_dtypes(graph: fx.Graph) -> None:
+    """``weight.type_as(total)`` would seem to need the sum."""
+    for node in graph.find_nodes(op="call_function", target=queries.aten.type_as.default):
+        source, dtype = queries.operand(node), pointwise.dtype_of(node)
+        if pointwise.is_cast_or_copy(node):
+            is_same = pointwise.dtype_of(source) == dtype
+            editor.replace(
+                node, source if is_same else Editor(node).call(queries.aten._to_copy.default, source, dtype=dtype)
+            )
 
 
 def _obstacle(site: Site, context: Context) -> str | None:

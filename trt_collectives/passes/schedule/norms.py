@@ -93,7 +93,7 @@ def _built_in(node: fx.Node, terms: Mapping[fx.Node, _Term], value: fx.Node) -> 
     epsilon = torch.finfo(torch.float32).eps if arguments["eps"] is None else arguments["eps"]
     if not pointwise.is_number(epsilon) or epsilon < 0:
         return None
-    step = Step(name, epsilon, weight="" if weight is None else "weight", shifts=shift is not None)
+    step = Step(name, abs(epsilon), weight="" if weight is None else "weight", shifts=shift is not None)
     return Norm(step, [pointwise.before_widening(extra, value) for extra in extras], results[0], {node, *results})
 
 
