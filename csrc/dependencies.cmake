@@ -20,6 +20,8 @@ find_library(CUDART_LIBRARY NAMES libcudart.so.13 libcudart.so.12 NAMES_PER_DIR 
              PATH_SUFFIXES lib lib64 NO_CACHE REQUIRED)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_roots} PATH_SUFFIXES include NO_CACHE REQUIRED)
 find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${nccl_roots} PATH_SUFFIXES lib NO_CACHE REQUIRED)
+message(STATUS "nvcc: ${NVCC}")
+message(STATUS "NCCL: ${NCCL_LIBRARY}")
 
 if(NOT "$ENV{TENSORRT_ROOT}" STREQUAL "")
   # No second guess: headers of another version would build a library with the wrong ABI.

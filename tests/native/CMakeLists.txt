@@ -22,7 +22,14 @@ target_link_libraries(gpu_tests PRIVATE trt_collectives trt_collectives_gpu)
 target_compile_options(gpu_tests PRIVATE -O1)
 add_executable(kernel_benchmark EXCLUDE_FROM_ALL ${root}/benchmarks/kernel.cpp)
 target_link_libraries(kernel_benchmark PRIVATE trt_collectives trt_collectives_gpu)
-add_custom_target(gpu_programs DEPENDS gpu_tests kernel_benchmark)
+# The shim reaches a slot's mailboxes, which the library does not export, so it is linked from the library's objects.
+set(shim_sources timing_shim.cpp shared_device.cpp)
+get_target_property(kernel_objects trt_collectives SOURCES)
+add_library(timing_shim MODULE EXCLUDE_FROM_ALL ${shim_sources} $<TARGET_OBJECTS:trt_collectives>)
+target_link_libraries(timing_shim PRIVATE ${kernel_objects} trt_collectives_headers trt_collectives_gpu Threads::Threads)
+target_link_options(timing_shim PRIVATE LINKER:--no-undefined)
+add_dependencies(timing_shim trt_collectives)
+add_custom_target(gpu_programs DEPENDS gpu_tests kernel_benchmark timing_shim)
 
 # On the double, the kernels' own source is compiled as C++, against the double's kernels/platform.cuh.
 get_target_property(kernels trt_collectives KERNEL_SOURCES)
@@ -58,6 +65,10 @@ target_link_libraries(library_on_double PUBLIC double_headers PRIVATE core_on_do
 target_link_options(library_on_double PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
 target_compile_options(library_on_double PRIVATE -O2)
 set_target_properties(library_on_double PROPERTIES OUTPUT_NAME trt_collectives LIBRARY_OUTPUT_DIRECTORY double)
+
+add_library(timing_shim_on_double MODULE ${shim_sources} $<TARGET_OBJECTS:library_on_double>)
+target_link_libraries(timing_shim_on_double PRIVATE double_headers Threads::Threads)
+target_link_options(timing_shim_on_double PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
 
 add_executable(kernel_benchmark_on_double ${root}/benchmarks/kernel.cpp)
 target_link_libraries(kernel_benchmark_on_double PRIVATE library_on_double)
