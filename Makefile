@@ -18,7 +18,7 @@ MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe 
 BIN = .venv/bin
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-local test-mpi test-gpu open-questions lint bench wheel test-wheel build build-tests clean
+.PHONY: demo test test-local test-mpi test-gpu gpu-check open-questions lint bench wheel test-wheel build build-tests clean
 
 demo: build
 	$(MPIRUN) $(BIN)/python -m trt_collectives demo $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT))
@@ -34,6 +34,10 @@ test-mpi: build-tests
 test-gpu: build-tests
 	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'test-gpu needs a GPU')"
 	TRT_COLLECTIVES_REQUIRE_PLUGINS=1 $(MAKE) --keep-going test open-questions
+
+# Installs nothing. A .venv whose installation failed must not hide the machine's own Python.
+gpu-check:
+	$(if $(wildcard .venv/installed),$(BIN)/python,PATH="$(subst $(CURDIR)/.venv/bin:,,$(PATH))" $(PYTHON)) -m tests.gpu.check
 
 open-questions: build-tests
 	$(BIN)/python -m tests.gpu.open_questions
@@ -60,7 +64,7 @@ build: .venv/installed
 
 build-tests: build
 	$(BIN)/cmake -S tests/native -B build/tests -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
-	$(BIN)/cmake --build build/tests
+	$(BIN)/cmake --build build/tests --target all $(if $(HAS_GPU),gpu_programs)
 
 # The build's requirements go into .venv too, so that later builds are incremental.
 .venv/installed: pyproject.toml constraints.txt
