@@ -44,6 +44,8 @@ def build(runner, machine, folder):
         *(["-GNinja"] if is_new and shutil.which("ninja", path=TOOLS) else []),
         "-DCMAKE_BUILD_TYPE=Release",
         "-DCMAKE_COMPILE_WARNING_AS_ERROR=OFF",
+        # With some linkers, the path in a program outranks LD_LIBRARY_PATH.
+        f"-DCMAKE_BUILD_RPATH={';'.join(machine.library_folders)}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-DTRT_COLLECTIVES_ARCHITECTURES={';'.join(map(str, architectures))}",
     ]

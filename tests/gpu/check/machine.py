@@ -33,10 +33,14 @@ class Machine:
     def most_ranks(self):
         return max(2, min(len(self.gpus), MOST_FUSED_RANKS))
 
+    @property
+    def library_folders(self):
+        return [str(Path(path).parent) for path in self.libraries.values()]
+
     def environment(self):
         """What every job gets."""
         environment = ON_THIS_HOST | {"OMP_NUM_THREADS": "1", "NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN")}
-        if folders := [str(Path(path).parent) for path in self.libraries.values()]:
+        if folders := self.library_folders:
             environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("LD_LIBRARY_PATH")]))
         if any(gpu["architecture"] < 90 for gpu in self.gpus):
             environment["TRT_COLLECTIVES_TEST_NO_FP8"] = "1"
