@@ -44,10 +44,10 @@ class Shim:
     def unique_id(self):
         identifier = ctypes.create_string_buffer(UNIQUE_ID_BYTES)
         self._call("unique_id", identifier)
-        return identifier.raw
+        return identifier.raw.hex()
 
     def connect(self, rank, ranks, identifier):
-        self._call("connect", rank, ranks, identifier)
+        self._call("connect", rank, ranks, bytes.fromhex(identifier))
 
     def reserve_mailboxes(self, product_bytes, roomy_bytes):
         """Returns whether `kernel` can run."""

@@ -1,5 +1,6 @@
 """One process of a timing job."""
 
+import itertools
 import json
 import os
 import sys
@@ -30,16 +31,18 @@ class Worker:
         self.most_elements = max(tokens * width for tokens, width in self.sizes)
         self._bench = Bench(self.device, self.gather, *(MANY if has_gpu and setting != Setting.PROCESSES else FEW))
         self._figures = folder / "figures.jsonl"
+        self._store, self._rounds = None, itertools.count()
         if setting in (Setting.PROCESSES, Setting.GPUS):
-            store = dist.FileStore(str(folder / "store"), ranks)
-            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=ranks)
+            self._store = dist.FileStore(str(folder / "store"), ranks)
+            dist.init_process_group("gloo", store=self._store, rank=self.rank, world_size=ranks)
 
     def gather(self, value):
-        if not dist.is_initialized():
+        """Through the store, since all_gather_object needs NumPy."""
+        if self._store is None:
             return [value]
-        values = [None] * self.ranks
-        dist.all_gather_object(values, value)
-        return values
+        key = f"gather-{next(self._rounds)}"
+        self._store.set(f"{key}-{self.rank}", json.dumps(value))
+        return [json.loads(self._store.get(f"{key}-{rank}")) for rank in range(self.ranks)]
 
     def run(self, contender, tokens, width):
         """Returns whether the values were right."""
