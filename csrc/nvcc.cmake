@@ -16,7 +16,7 @@ function(target_cuda_sources target)
               -ccbin ${CMAKE_CXX_COMPILER} -std=c++17 -O3 -fmad=false -Xcompiler=-fPIC,-fvisibility=hidden
               $<$<BOOL:${CMAKE_COMPILE_WARNING_AS_ERROR}>:-Werror=all-warnings>
               --threads=0 ${gencode} -gencode=arch=compute_${newest},code=compute_${newest}
-              -I${CMAKE_CURRENT_FUNCTION_LIST_DIR} -I${CMAKE_CURRENT_SOURCE_DIR} -isystem ${NCCL_INCLUDE_DIR}
+              -I${CMAKE_CURRENT_FUNCTION_LIST_DIR} -I${CMAKE_CURRENT_SOURCE_DIR} -I${NCCL_INCLUDE_DIR}
       DEPENDS ${source}
       DEPFILE ${object}.d
       COMMAND_EXPAND_LISTS VERBATIM)

@@ -309,7 +309,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
   NCCL_ENTER();
-  if (config->magic != NCCL_API_MAGIC || rank < 0 || rank >= size) violation("a bad configuration or rank");
+  const ncclConfig_t initialized = NCCL_CONFIG_INITIALIZER;
+  if (config->magic != initialized.magic || rank < 0 || rank >= size) violation("a bad configuration or rank");
   *comm = new ncclComm;
   (*comm)->peers = std::make_shared<Peers>(id.internal, size, rank);
   (*comm)->uses_copy_engines = config->CTAPolicy == NCCL_CTA_POLICY_ZERO;
