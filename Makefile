@@ -68,7 +68,7 @@ build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 build-tests: build
-	$(BIN)/cmake -S tests/native -B build/tests -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	$(BIN)/cmake -S tests/cpp -B build/tests -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
 	$(BIN)/cmake --build build/tests --target all $(if $(HAS_GPU),gpu_programs)
 
 # The build's requirements go into .venv too, so that later builds are incremental.

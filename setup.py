@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
-        package = Path(self.get_ext_fullpath("trt_collectives._native")).parent.resolve()
+        package = Path(self.get_ext_fullpath("trt_collectives._cpp")).parent.resolve()
         sources = Path(__file__).parent.resolve() / "csrc"
         # An editable install would build in a temporary folder, and `make` would then compile the kernels again.
         build = str(sources.parent / "build" / "product") if self.editable_mode or self.inplace else self.build_temp
@@ -22,6 +22,6 @@ class BuildWithCMake(build_ext):
 
 
 setup(
-    ext_modules=[Extension("trt_collectives._native", sources=[])],
+    ext_modules=[Extension("trt_collectives._cpp", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from tests.support.launch import ENVIRONMENT, NATIVE_BUILD, ROOT, mpirun_command
+from tests.support.launch import CPP_BUILD, ENVIRONMENT, ROOT, mpirun_command
 
 PYTHON = [sys.executable, "-m"]
 GPU_RANKS = max(torch.cuda.device_count(), 2)
@@ -16,10 +16,10 @@ COMMANDS = {
     "buckets": mpirun_command(2, *PYTHON, "benchmarks.buckets"),
     "compile_share": [*PYTHON, "benchmarks.compile_share"],
     "scaling": [*PYTHON, "benchmarks.scaling"],
-    "enqueue": [NATIVE_BUILD / "enqueue_benchmark"],
+    "enqueue": [CPP_BUILD / "enqueue_benchmark"],
     "overlap": mpirun_command(2, *PYTHON, "benchmarks.overlap"),
     "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),
-    "kernel": [NATIVE_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_double")],
+    "kernel": [CPP_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_double")],
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,4 +1,4 @@
-// trt_collectives._native. It takes addresses rather than tensors, so it does not depend on torch's ABI.
+// trt_collectives._cpp. It takes addresses rather than tensors, so it does not depend on torch's ABI.
 #include <dlfcn.h>
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
@@ -67,7 +67,7 @@ std::string library_path() {
 }  // namespace
 }  // namespace trtc
 
-PYBIND11_MODULE(_native, module) {
+PYBIND11_MODULE(_cpp, module) {
   using namespace trtc;
   const py::call_guard<py::gil_scoped_release> no_gil;
 

@@ -25,7 +25,7 @@ from tests.support.programs import (
 )
 from trt_collectives import CollectiveError, ScheduleMismatch
 from trt_collectives.engine import upstream
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 from trt_collectives.torch_internals import default_store
 
 pytestmark = pytest.mark.ranks(2)
@@ -334,13 +334,13 @@ def test_plugin_fields_of_format_1_still_run(plugin):
         "broadcast": [[2.0] * 3] * 2,
     }
     trt_collectives.connect(group_of(1, 0), dist.group.WORLD)
-    reservation = native.new_reservation()
-    native.allocate_slot(reservation, 0, 1024, None)
-    native.begin_call(reservation)
+    reservation = cpp.new_reservation()
+    cpp.allocate_slot(reservation, 0, 1024, None)
+    cpp.begin_call(reservation)
     for kind, phase, fields in stored_fields(rank()):
         result = torch.empty_like(torch.tensor(expected[kind]))
         outputs = [token] if phase == "start" else [result, token]
         assert plugin_driver.Context(fields).enqueue(buffers([x, token]), buffers(outputs), 0) == 0
         gpu_double.synchronize()
         assert phase == "start" or result.tolist() == expected[kind]
-    assert native.end_call() is None and size() == 2
+    assert cpp.end_call() is None and size() == 2

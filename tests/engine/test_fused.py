@@ -16,7 +16,7 @@ from tests.support.compiler import HAS_GPU, Compiler, delayed, device, engines_o
 from tests.support.epilogues import WIDTH, assert_rounds_like
 from tests.support.programs import Program, all_reduce, assert_same, data, grid, lower_export, rank, size
 from trt_collectives.cli.demo import Logits, shard, small_llama
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 
 FUSED = {"fused_all_reduce": True, "bucket_bytes": 0}
 SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))
@@ -33,7 +33,7 @@ def taking(**expected):
     """Asserts how many collectives take each route. GPUs without peer memory prove nothing of the kernel."""
 
     def counts():
-        return collections.Counter({route: native.launches_on(route) for route in ("nccl", "one_shot", "two_shot")})
+        return collections.Counter({route: cpp.launches_on(route) for route in ("nccl", "one_shot", "two_shot")})
 
     before = counts()
     yield

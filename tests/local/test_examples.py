@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
-from tests.support.launch import NATIVE_BUILD, ROOT, mpirun_command, run
+from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import small_llama
 
 AGREES = "with the unsharded model"
@@ -77,10 +77,10 @@ def test_the_gpu_benchmarks_run_on_the_doubles():
     require_plugins()
     output = output_of(mpirun_command(2, sys.executable, "-m", "benchmarks.gpu"))
     assert output.count("eager ran | stock ran | native ran") == 4 and " us" not in output
-    assert output_of([NATIVE_BUILD / "kernel_benchmark_on_double"]).count("ran on the double") == 9
+    assert output_of([CPP_BUILD / "kernel_benchmark_on_double"]).count("ran on the double") == 9
 
 
 def test_enqueue_does_not_allocate():
     require_plugins()
-    output = output_of([NATIVE_BUILD / "enqueue_benchmark"])
+    output = output_of([CPP_BUILD / "enqueue_benchmark"])
     assert output.count(" 0 allocations") == 8 and re.search(r"fused, with .* 1 launches, 0 copies", output)

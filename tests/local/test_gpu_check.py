@@ -11,10 +11,10 @@ import pytest
 
 from tests.gpu.check import __main__ as command
 from tests.gpu.check import lineup, report, targets
+from tests.gpu.check.cpp_tests import by_sanitizer, ended_by_watchdog
 from tests.gpu.check.findings import Figure, Findings, Outcome, Result, Setting
 from tests.gpu.check.machine import Machine
 from tests.gpu.check.measure import Contender
-from tests.gpu.check.native_tests import by_sanitizer, ended_by_watchdog
 from tests.gpu.check.runner import Ending, Job, Runner
 from tests.gpu.check.worker import Worker
 from tests.support.launch import run

@@ -12,7 +12,7 @@ import torch
 import trt_collectives
 from tests.support import fixtures
 from tests.support.compiler import require_plugins
-from tests.support.launch import NATIVE_BUILD, ROOT, TEST_ENVIRONMENT, mpirun_command, run
+from tests.support.launch import CPP_BUILD, ROOT, TEST_ENVIRONMENT, mpirun_command, run
 from tests.support.programs import all_gather, all_reduce
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
 from trt_collectives.schedule import Schedule
@@ -58,7 +58,7 @@ def test_a_script_destroys_its_process_group_and_exits():
 
 def test_a_profiler_sees_a_range_for_each_collective_with_its_line():
     require_plugins()
-    profiler = {"NVTX_INJECTION64_PATH": str(NATIVE_BUILD / "libprinting_profiler.so")}
+    profiler = {"NVTX_INJECTION64_PATH": str(CPP_BUILD / "libprinting_profiler.so")}
     result = run(mpirun_command(2, *FAULTS, "profiled"), env=profiler)
     assert result.returncode == 0, result.stdout
     # On each rank, in an engine and in a lowered module.

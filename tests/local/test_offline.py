@@ -34,7 +34,7 @@ def communicates(engine):
 
 def test_importing_changes_nothing_and_loads_no_tensorrt():
     check = "import sys, trt_collectives\n"
-    check += "assert not [m for m in sys.modules if 'tensorrt' in m or m == 'trt_collectives._native']"
+    check += "assert not [m for m in sys.modules if 'tensorrt' in m or m == 'trt_collectives._cpp']"
     refused = "try: trt_collectives.enable()\nexcept RuntimeError as error: print(error)"
     result = run([sys.executable, "-c", f"{check}\n{refused}"])
     assert result.returncode == 0, result.stdout

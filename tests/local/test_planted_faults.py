@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.launch import NATIVE_BUILD, ROOT, run
+from tests.support.launch import CPP_BUILD, ROOT, run
 
 KERNELS = ROOT / "csrc" / "kernels"
 WRONG_OR_LATE = ("expected std::abs(got[i] - want[i])", "the deadline passed")
@@ -51,7 +51,7 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
 
     # The faulty object comes first, so the linker leaves the right one in its archive.
     program, source = tmp_path / "tests", tmp_path / "kernels" / "all_reduce.cu"
-    compile_flags, link_flags = (f"@{NATIVE_BUILD}/planted_fault_{step}.txt" for step in ("compile", "link"))
+    compile_flags, link_flags = (f"@{CPP_BUILD}/planted_fault_{step}.txt" for step in ("compile", "link"))
     for command in (
         ["c++", f"-I{tmp_path}", compile_flags, "-c", "-x", "c++", source, "-o", tmp_path / "kernel.o"],
         ["c++", tmp_path / "kernel.o", link_flags, "-o", program],

@@ -36,7 +36,7 @@ LAYERS = [
 ]
 STAGES = ["canonical", "compat", "optimize", "schedule"]
 # They stand outside the order: the package's face, what starts a rank, and the C++ module.
-OTHERS = {"__init__", "__main__", "launch", "moved", "_native"}
+OTHERS = {"__init__", "__main__", "launch", "moved", "_cpp"}
 
 
 def imports(path):
@@ -69,8 +69,8 @@ def test_every_part_of_the_package_has_its_place():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
     used = {name.split(".")[0] for name in used_by(layer)}
-    assert used and used <= {*LAYERS[: LAYERS.index(layer) + 1], *SHARED, "launch", "_native"}
-    assert "_native" not in used or layer == "runtime"
+    assert used and used <= {*LAYERS[: LAYERS.index(layer) + 1], *SHARED, "launch", "_cpp"}
+    assert "_cpp" not in used or layer == "runtime"
 
 
 def test_what_all_layers_share_imports_none_of_them():

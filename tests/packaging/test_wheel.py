@@ -26,7 +26,7 @@ def test_the_wheel_holds_the_product_and_no_double(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name.removeprefix("trt_collectives/") for name in archive.namelist()}
         library = archive.read("trt_collectives/lib/libtrt_collectives.so")
-    assert {"py.typed", "_native.pyi", "include/trt_collectives.h"} <= names
+    assert {"py.typed", "_cpp.pyi", "include/trt_collectives.h"} <= names
     assert not [name for name in names if "test" in name or "double" in name] and b"double_set" not in library
     [sdist] = DIST.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:

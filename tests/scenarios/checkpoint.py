@@ -10,7 +10,7 @@ import trt_collectives
 from tests.support import gpu_double
 from tests.support.compiler import HAS_GPU, Compiler, running_engines
 from trt_collectives.cli.demo import TOKENS, Logits, shard, small_llama
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 
 
 def main(checkpoint=None):
@@ -32,7 +32,7 @@ def main(checkpoint=None):
         plan = [(c.strategy, c.epilogue) for c in trt_collectives.explain(compiled).collectives]
         assert plan == [("fused", "residual+rms_norm")] * sums
         logits = compiled(input_ids)
-        assert native.launches_on("one_shot") + native.launches_on("two_shot") == sums
+        assert cpp.launches_on("one_shot") + cpp.launches_on("two_shot") == sums
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
     print(
         f"rank {dist.get_rank()}, on the doubles: 1 engine, {sums} fused all-reduces with residual+rms_norm; "

@@ -1,4 +1,4 @@
-"""Runs the C++ core on the double of CUDA and NCCL in tests/native/double. It is not a GPU."""
+"""Runs the C++ core on the double of CUDA and NCCL in tests/cpp/double. It is not a GPU."""
 
 import contextlib
 import ctypes
@@ -7,22 +7,22 @@ import sys
 from unittest import mock
 
 import trt_collectives
-from tests.support.launch import NATIVE_BUILD
+from tests.support.launch import CPP_BUILD
 from trt_collectives.runtime import device
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @functools.cache
 def load():
-    """Must come before the first use of the native module, which then binds to this library instead of its own."""
-    path = NATIVE_BUILD / "double" / "libtrt_collectives.so"
+    """Must come before the first use of the C++ module, which then binds to this library instead of its own."""
+    path = CPP_BUILD / "double" / "libtrt_collectives.so"
     assert path.exists(), "build the double first: make build-tests"
     library = ctypes.CDLL(str(path))
     library.double_get.restype = ctypes.c_long
-    assert native.library_path() == str(path), "the shipped library was loaded first"
-    sys.path.append(str(NATIVE_BUILD))
+    assert cpp.library_path() == str(path), "the shipped library was loaded first"
+    sys.path.append(str(CPP_BUILD))
     return library
 
 
@@ -32,7 +32,7 @@ def get(name):
 
 @contextlib.contextmanager
 def settings(**values):
-    """See tests/native/double/control.h."""
+    """See tests/cpp/double/control.h."""
     before = {name: get(name) for name in values}
     try:
         for name, value in values.items():
@@ -61,7 +61,7 @@ def synchronize():
 def as_the_device():
     """Makes the runtime take CPU tensors for those of its GPU."""
     load()
-    launch = native.launch
+    launch = cpp.launch
 
     def launch_and_wait(*args, **kwargs):
         launch(*args, **kwargs)
@@ -69,7 +69,7 @@ def as_the_device():
 
     with (
         mock.patch.multiple(device, is_available=lambda: True, holds=lambda _: True, stream_for=lambda _: 0),
-        mock.patch.object(native, "launch", launch_and_wait),
+        mock.patch.object(cpp, "launch", launch_and_wait),
     ):
         try:
             yield

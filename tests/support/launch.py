@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-NATIVE_BUILD = ROOT / "build" / "tests"
+CPP_BUILD = ROOT / "build" / "tests"
 PROGRESS_VARIABLE = "TRT_COLLECTIVES_TEST_PROGRESS"
 TOOLS = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 ENVIRONMENT = {

@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 import trt_collectives
 from trt_collectives.errors import UsageError
 from trt_collectives.launch import is_launched
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 from trt_collectives.schedule import ScheduledCollective
 
 TOKENS = 16
@@ -167,7 +167,7 @@ def _what_sums(collectives: Sequence[ScheduledCollective]) -> str:
     """What a strategy promises is not what ran: the kernel falls back to NCCL without peer memory, or by size."""
     if fallbacks := [collective for collective in collectives if collective.strategy != "fused"]:
         return f"{len(fallbacks)} of the engine's sums have {fallbacks[0].strategy_reason}"
-    return f"the fused kernel ran {sum(map(native.launches_on, ('one_shot', 'two_shot')))} of {len(collectives)} sums"
+    return f"the fused kernel ran {sum(map(cpp.launches_on, ('one_shot', 'two_shot')))} of {len(collectives)} sums"
 
 
 def _compile(model: torch.nn.Module, input_ids: torch.Tensor) -> Any:

@@ -15,7 +15,7 @@ from trt_collectives import options as global_options
 from trt_collectives.engine import availability
 from trt_collectives.engine.driverless import Build, driverless
 from trt_collectives.options import Options
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 
 _installed = contextlib.ExitStack()
 _is_offline = False
@@ -78,7 +78,7 @@ def _activate(options: Options) -> None:
     if availability.obstacle_to("plugin") is None:
         plugin_emitter.creator()
         # Before 2.15, Torch-TensorRT ignores a failed enqueue.
-        native.end_process_on_unchecked_failure(version.release[:2] < (2, 15))
+        cpp.end_process_on_unchecked_failure(version.release[:2] < (2, 15))
     disable()
     with contextlib.ExitStack() as stack:
         hooks.install(stack, dataclasses.replace(options, connect=False) if _is_offline else options, emitter)

@@ -12,7 +12,7 @@ from torch import fx
 from trt_collectives.engine.layers import Layers, Tensor, trt
 from trt_collectives.graph.meta import SERIAL
 from trt_collectives.ops.kinds import Collective
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 
 # As kFieldFormat in csrc/plugins/fields.h.
 FIELD_FORMAT = 2
@@ -25,10 +25,10 @@ def creator() -> Any:
     """Loads the plugin library into TensorRT's registry, where loading an engine finds it too."""
     registry = trt.get_plugin_registry()
     if registry.get_creator(*_CREATOR) is None:
-        registry.load_library(native.library_path())
+        registry.load_library(cpp.library_path())
     found = registry.get_creator(*_CREATOR)
     if found is None:
-        raise RuntimeError(f"TensorRT could not load {native.library_path()}; run `python -m trt_collectives doctor`")
+        raise RuntimeError(f"TensorRT could not load {cpp.library_path()}; run `python -m trt_collectives doctor`")
     return found
 
 
@@ -39,7 +39,7 @@ def create_plugin(values: Mapping[str, Any]) -> Any:
     fields = [trt.PluginField(name, array, types[array.dtype.name]) for name, array in arrays.items()]
     plugin = creator().create_plugin(_CREATOR[0], trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
     if plugin is None:
-        raise ValueError(native.last_error())
+        raise ValueError(cpp.last_error())
     return plugin
 
 

@@ -1,1 +1,1 @@
-"""Communicators, and the agreement between ranks. The only importer of the native module."""
+"""Communicators, and the agreement between ranks. The only importer of the C++ module."""

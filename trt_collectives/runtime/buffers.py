@@ -10,7 +10,7 @@ from typing import Any
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks, actual_ranks, copy_engines_can_hang
 from trt_collectives.peers.rendezvous import Rendezvous
-from trt_collectives.runtime.core import native, nccl_version
+from trt_collectives.runtime.core import cpp, nccl_version
 from trt_collectives.schedule import Schedule
 
 logger = logging.getLogger("trt_collectives")
@@ -30,7 +30,7 @@ def probe_windows(meeting: Rendezvous) -> dict[Ranks, bool]:
     """Whether each connected group has symmetric memory. NCCL tells only by registering some."""
     unknown = [ranks for ranks in meeting.groups if ranks not in _has_windows]
     probes = {ranks: {slot: 1} for slot, ranks in enumerate(unknown)}
-    reservation = native.new_reservation() if probes else NO_RESERVATION
+    reservation = cpp.new_reservation() if probes else NO_RESERVATION
     failures = _register(meeting, reservation, probes, {})
     _has_windows.update({ranks: ranks not in failures for ranks in unknown})
     return {ranks: _has_windows[ranks] for ranks in meeting.groups}
@@ -56,14 +56,14 @@ def reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
         if collective.strategy == "fused":
             mailboxes.setdefault(ranks, set()).add(slot)
 
-    reservation = native.new_reservation() if plain else NO_RESERVATION
+    reservation = cpp.new_reservation() if plain else NO_RESERVATION
     registered: set[int] = set()
     if meeting is not None:
         failures = _register(meeting, reservation, windows, layouts)
         registered = {slot for ranks, sizes in windows.items() if ranks not in failures for slot in sizes}
         registered -= _open_mailboxes(meeting, reservation, {r: s for r, s in mailboxes.items() if r not in failures})
     for slot in plain.keys() - registered:
-        native.allocate_slot(reservation, slot, plain[slot], None)
+        cpp.allocate_slot(reservation, slot, plain[slot], None)
     return reservation
 
 
@@ -89,7 +89,7 @@ def _register(
 
     # Registration is collective, so it goes on to the end even after a window has been refused.
     supported = {
-        ranks: [native.register_window(reservation, slot) for slot in windows.get(ranks, {})]
+        ranks: [cpp.register_window(reservation, slot) for slot in windows.get(ranks, {})]
         for ranks in meeting.groups
         if ranks not in failures
     }
@@ -106,9 +106,7 @@ def _open_mailboxes(meeting: Rendezvous, reservation: int, windows: Mapping[Rank
 
     The exchange also keeps each rank from sending until all its peers have emptied their mailboxes.
     """
-    opened = {
-        ranks: all(native.open_mailboxes(reservation, slot) for slot in slots) for ranks, slots in windows.items()
-    }
+    opened = {ranks: all(cpp.open_mailboxes(reservation, slot) for slot in slots) for ranks, slots in windows.items()}
     replies = meeting.exchange("mailboxes", opened)
     failed = [ranks for ranks in windows if not all(replies[ranks].values())]
     _announce(dict.fromkeys(failed, "its GPUs cannot all address each other's memory, as the fused kernel needs"))
@@ -124,7 +122,7 @@ def _announce(failures: Mapping[Ranks, str]) -> None:
 def _allocate(reservation: int, ranks: Ranks, sizes: Mapping[int, int]) -> str | None:
     try:
         for slot, size in sizes.items():
-            native.allocate_slot(reservation, slot, size, ranks)
+            cpp.allocate_slot(reservation, slot, size, ranks)
     except CollectiveError as error:
         return str(error)
     return None

@@ -8,7 +8,7 @@ import torch
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.runtime.buffers import NO_RESERVATION
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 
 _ATTRIBUTE = "_trt_collectives_guard"
 
@@ -29,7 +29,7 @@ class CallGuard:
     def begin(self, *_: object) -> None:
         # KeyboardInterrupt skips even the hooks that are always called.
         self._leave()
-        native.begin_call(self.reservation)
+        cpp.begin_call(self.reservation)
         self._callers.add(threading.get_ident())
 
     def end(self, *_: object) -> None:
@@ -40,7 +40,7 @@ class CallGuard:
         if threading.get_ident() not in self._callers:
             return None
         self._callers.remove(threading.get_ident())
-        return native.end_call()
+        return cpp.end_call()
 
 
 # The name under which pickles of format 1 hold it.

@@ -19,7 +19,7 @@ from trt_collectives.ops.groups import (
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import buffers, device
 from trt_collectives.runtime.call_guard import guard_of
-from trt_collectives.runtime.core import EagerCore, native
+from trt_collectives.runtime.core import EagerCore, cpp
 from trt_collectives.schedule import Schedule
 
 # The groups that have a communicator, by their ranks in this job.
@@ -32,7 +32,7 @@ def disconnect() -> None:
     """Frees every communicator and staging buffer. Call it on all ranks, after destroying CUDA graphs that use them."""
     global _generation
     if _connected:
-        native.disconnect()
+        cpp.disconnect()
     _generation += 1
     _connected.clear()
     assignments.clear()
@@ -53,7 +53,7 @@ def open_groups(
     offers = {
         ranks: {
             "connected": ranks in _connected,
-            "id": native.unique_id().hex() if creates and ranks[0] == rank and ranks not in _connected else None,
+            "id": cpp.unique_id().hex() if creates and ranks[0] == rank and ranks not in _connected else None,
         }
         for ranks in meeting.groups
     }
@@ -65,14 +65,14 @@ def open_groups(
                 f"only some ranks of group {list(ranks)} have disconnected; disconnect on all of them"
             )
         if creates and ranks not in _connected:
-            native.connect(ranks, ranks.index(rank), bytes.fromhex(replies[ranks][ranks[0]]["id"]), timeout)
+            cpp.connect(ranks, ranks.index(rank), bytes.fromhex(replies[ranks][ranks[0]]["id"]), timeout)
             _connected.add(ranks)
 
     assignments.update(wanted)
     if creates:
-        native.set_timeout(timeout)
+        cpp.set_timeout(timeout)
         for compiled, actual in wanted.items():
-            native.assign(compiled, actual)
+            cpp.assign(compiled, actual)
             eager.cores[compiled] = EagerCore()
 
 

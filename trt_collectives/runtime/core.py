@@ -15,18 +15,18 @@ from trt_collectives.ops.kinds import REDUCTIONS, Collective
 from trt_collectives.runtime import device
 
 if TYPE_CHECKING:
-    from trt_collectives import _native as native
+    from trt_collectives import _cpp as cpp
 else:
 
     class _LoadOnUse:
-        """Lowering and the eager ops on gloo work even where the native module does not load."""
+        """Lowering and the eager ops on gloo work even where the C++ module does not load."""
 
         def __getattr__(self, name):
             return getattr(_load(), name)
 
-    native = _LoadOnUse()
+    cpp = _LoadOnUse()
 
-__all__ = ["EagerCore", "native", "nccl_version", "plugin_headers_version"]
+__all__ = ["EagerCore", "cpp", "nccl_version", "plugin_headers_version"]
 
 _NCCL_DTYPES = {
     getattr(torch, name): name
@@ -51,9 +51,9 @@ _NCCL_DTYPES = {
 @functools.cache
 def _load() -> object:
     try:
-        return importlib.import_module("trt_collectives._native")
+        return importlib.import_module("trt_collectives._cpp")
     except ImportError as error:
-        raise CollectiveError(f"the native module does not load ({error}); reinstall trt_collectives") from error
+        raise CollectiveError(f"the C++ module does not load ({error}); reinstall trt_collectives") from error
 
 
 def _version(code: int) -> tuple[int, int, int]:
@@ -61,12 +61,12 @@ def _version(code: int) -> tuple[int, int, int]:
 
 
 def nccl_version() -> tuple[int, int, int]:
-    return _version(native.nccl_version())
+    return _version(cpp.nccl_version())
 
 
 def plugin_headers_version() -> tuple[int, int, int] | None:
     """The TensorRT that the plugins were built for; None if they were not built."""
-    code = native.tensorrt_version()
+    code = cpp.tensorrt_version()
     return _version(code) if code else None
 
 
@@ -95,7 +95,7 @@ class EagerCore:
             rows, *row_shape = source.shape or (1,)
             dtype, width = (_NCCL_DTYPES[source.dtype], 1) if call.kind.reduces else ("uint8", source.dtype.itemsize)
             operands.append((source.data_ptr(), address, dtype, rows, math.prod(row_shape) * width))
-        native.launch(
+        cpp.launch(
             operands,
             device.stream_for(inputs[0]),
             width=inputs[0].shape[-1] if inputs[0].dim() else 1,

@@ -10,9 +10,9 @@ import traceback
 
 from tests.gpu.check import ROOT, report
 from tests.gpu.check.build import build
+from tests.gpu.check.cpp_tests import CppTests
 from tests.gpu.check.findings import Outcome
 from tests.gpu.check.machine import Machine, find_machine
-from tests.gpu.check.native_tests import NativeTests
 from tests.gpu.check.runner import Runner
 from tests.gpu.check.timing_jobs import TimingJobs
 
@@ -56,7 +56,7 @@ def check(runner, machine, folder):
     programs = build(runner, machine, folder)
     if not (programs.tests and programs.shim) and not runner.findings.count(Outcome.FAILED):
         runner.note("build", Outcome.FAILED, "it used up the time; another run goes on where it stopped")
-    run_stages(runner, plan(machine, NativeTests(runner, machine, programs), TimingJobs(runner, machine, programs)))
+    run_stages(runner, plan(machine, CppTests(runner, machine, programs), TimingJobs(runner, machine, programs)))
 
 
 def main(seconds=BUDGET_SECONDS, folder=ROOT / "build"):
@@ -70,7 +70,7 @@ def main(seconds=BUDGET_SECONDS, folder=ROOT / "build"):
             advice = "name a Python that has, as in `make gpu-check PYTHON=/path/to/python`, or run `make build` first"
             runner.note("torch loads", Outcome.FAILED, f"{sys.executable} has no torch; {advice}")
         elif machine := find_machine(runner):
-            check(runner, machine, folder / "gpu-check" / "native")
+            check(runner, machine, folder / "gpu-check" / "cpp")
     except KeyboardInterrupt:
         runner.note("all later checks", Outcome.NOT_RUN, "interrupted")
         status = INTERRUPTED_STATUS

@@ -1,4 +1,4 @@
-"""Builds tests/native for this machine."""
+"""Builds tests/cpp for this machine."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def build(runner, machine, folder):
     architectures = sorted({gpu["architecture"] for gpu in machine.gpus}) or [ARCHITECTURE_WITHOUT_A_GPU]
     is_new = not (folder / "CMakeCache.txt").exists()
     configure = [
-        *("cmake", "-S", ROOT / "tests" / "native", "-B", folder),
+        *("cmake", "-S", ROOT / "tests" / "cpp", "-B", folder),
         *(["-GNinja"] if is_new and shutil.which("ninja", path=TOOLS) else []),
         "-DCMAKE_BUILD_TYPE=Release",
         "-DCMAKE_COMPILE_WARNING_AS_ERROR=OFF",

@@ -44,7 +44,7 @@ class Gpu:
 
 
 class Double:
-    """tests/native/double, which takes CPU tensors. It has no clock."""
+    """tests/cpp/double, which takes CPU tensors. It has no clock."""
 
     torch_device = torch.device("cpu")
 

@@ -1,4 +1,4 @@
-"""tests/native/timing_shim.cpp."""
+"""tests/cpp/timing_shim.cpp."""
 
 import ctypes
 from ctypes import byref, c_bool, c_char_p, c_int64, c_size_t, c_uint64, c_void_p

@@ -7,21 +7,21 @@ import torch
 
 from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.fixtures import stored_fields
-from tests.support.launch import NATIVE_BUILD, ROOT, mpirun_command, run
+from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.engine import availability
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
-from trt_collectives.runtime.core import native
+from trt_collectives.runtime.core import cpp
 
 
-def run_native(program, prefix, ranks, folder):
+def run_cpp(program, prefix, ranks, folder):
     lacks_fp8 = program == "gpu_tests" and torch.cuda.get_device_capability() < (9, 0)
     environment = {"TRT_COLLECTIVES_TEST_NO_FP8": "1"} if lacks_fp8 else {}
-    return run(mpirun_command(ranks, NATIVE_BUILD / program, folder, prefix), env=environment)
+    return run(mpirun_command(ranks, CPP_BUILD / program, folder, prefix), env=environment)
 
 
 def assert_passes(*arguments):
-    result = run_native(*arguments)
+    result = run_cpp(*arguments)
     assert result.returncode == 0, result.stdout[-4000:]
     if "FALLBACK" in result.stdout:
         assert arguments[0] == "gpu_tests", result.stdout[-4000:]
@@ -58,7 +58,7 @@ def test_on_a_gpu(prefix, ranks, tmp_path):
     ("test", "message"), [("count", "mismatched"), ("kind", "mismatched"), ("bounds", "past the end")]
 )
 def test_the_double_is_strict(test, message, tmp_path):
-    result = run_native("sanitized_tests", f"violation_of_{test}", 2, tmp_path)
+    result = run_cpp("sanitized_tests", f"violation_of_{test}", 2, tmp_path)
     assert result.returncode != 0 and "VIOLATION" in result.stdout and message in result.stdout
 
 
@@ -74,15 +74,15 @@ BATCH = "all_reduce on group [0, 1] cannot finish, or a later collective of its 
     ],
 )
 def test_a_stall_ends_the_process_and_names_the_collective(test, message, tmp_path):
-    result = run_native("sanitized_tests", test, 2, tmp_path)
+    result = run_cpp("sanitized_tests", test, 2, tmp_path)
     assert result.returncode == 70 and message in result.stdout, result.stdout
 
 
 def test_the_shipped_library_links_nccl_and_neither_tensorrt_nor_python():
-    assert native.library_path() == str(ROOT / "trt_collectives" / "lib" / "libtrt_collectives.so")
-    needed = run(["readelf", "--dynamic", native.library_path()]).stdout
+    assert cpp.library_path() == str(ROOT / "trt_collectives" / "lib" / "libtrt_collectives.so")
+    needed = run(["readelf", "--dynamic", cpp.library_path()]).stdout
     assert "libnccl.so.2" in needed and not any(name in needed for name in ("nvinfer", "libpython", "libtorch"))
-    assert not hasattr(ctypes.CDLL(native.library_path()), "double_set")
+    assert not hasattr(ctypes.CDLL(cpp.library_path()), "double_set")
 
 
 def test_the_real_registry_loads_the_library_and_creates_plugins():

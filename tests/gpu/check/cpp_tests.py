@@ -36,7 +36,7 @@ def by_sanitizer(ending):
     return outcome, reason
 
 
-class NativeTests:
+class CppTests:
     def __init__(self, runner, machine, programs):
         self._runner, self._machine, self._programs = runner, machine, programs
         self._names = runner.ask([programs.tests], seconds=30).split() if programs.tests else []
