@@ -30,6 +30,10 @@ demo-on-doubles: build-tests
 
 test: test-local test-mpi
 
+test-quick: build-tests
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist worksteal -q -m quick
+	$(BIN)/python -m tests.support.launch --ranks 2 -q -m quick tests/ranks tests/engine
+
 test-local: build-tests
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist worksteal
 

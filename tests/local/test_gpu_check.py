@@ -126,7 +126,7 @@ def test_only_ranks_that_share_a_gpu_are_disguised():
 
 @pytest.fixture
 def worker(tmp_path, monkeypatch):
-    """With no native code, and a clock on which each call takes 7 microseconds."""
+    """With no C++ code, and a clock on which each call takes 7 microseconds."""
     monkeypatch.setenv("RANK", "0")
     worker = Worker(Setting.EPILOGUE, 1, False, mock.Mock(), tmp_path)
     worker.device.microseconds = lambda *_: 21.0
