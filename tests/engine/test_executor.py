@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 
 from tests.support import gpu_double
-from tests.support.compiler import engines_of, needs_double
+from tests.support.collective_layers import Guarded
+from tests.support.compiler import engines_of, needs_double, profile
 from tests.support.programs import Program, all_reduce, data, rank, size
 
 pytestmark = [needs_double, pytest.mark.ranks(2)]
@@ -56,12 +57,30 @@ def test_a_buffer_is_spoiled_after_its_last_reader(plugin):
     assert result.equal(torch.full((4,), 4.0).sin()) and (read[0] > 1e30).all()
 
 
-def test_a_write_past_an_output_is_noticed(plugin):
+def test_a_write_past_an_output_is_noticed(plugin, monkeypatch):
     compiled = plugin.compile(Program(all_reduce), [data(4)])
     [layer] = executor_of(compiled).plugins()
-    layer.shapes[0] = [[("constant", 3, 0)]]
+    monkeypatch.setattr(layer, "allocate", lambda _: [Guarded([3], torch.float32), Guarded([1], torch.float32)])
     with pytest.raises(AssertionError, match="wrote outside its buffer"):
         compiled(data(4))
+
+
+def test_a_plugin_that_misstates_a_shape_is_noticed(plugin):
+    compiled = plugin.compile(Program(all_reduce), [data(4)])
+    [layer] = executor_of(compiled).plugins()
+    layer.shapes[0] = [[("constant", 5, 0)]]
+    with pytest.raises(AssertionError, match="misstates its outputs"):
+        compiled(data(4))
+
+
+def test_the_context_refuses_a_shape_outside_the_profile_and_a_null_output(plugin):
+    [module] = engines_of(plugin.compile(Program(all_reduce), [profile((2,), (4,), (6,))]))
+    context, [name], x = module.engine.context, module.input_binding_names, data(4)
+    assert [context.set_input_shape(name, (size,)) for size in (1, 7, 4)] == [False, False, True]
+    context.set_tensor_address(name, x.data_ptr())
+    for output in module.output_binding_names:
+        context.set_tensor_address(output, 0)
+    assert not context.execute_async_v3(0)
 
 
 def test_an_unknown_kind_of_layer_is_an_error(plugin):

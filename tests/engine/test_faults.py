@@ -53,7 +53,7 @@ def test_the_build_does_not_communicate(plugin):
     plugin.check(doubled(), data(4))
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="the network executor needs an eager run to learn its shapes")
+@pytest.mark.skipif(not HAS_GPU, reason="Torch-TensorRT's CUDA graphs need a GPU")
 def test_a_first_collective_under_capture(plugin):
     import torch_tensorrt
 
@@ -268,21 +268,16 @@ def test_refit_lowers_alone_and_as_the_group_agreed(plugin):
         return a + b, (c + d if rank() == 0 else c - d)
 
     model, x = Program(forward, data(4, 4)), data(2, 4)
-    # Only with a driver can TensorRT build a refittable engine.
-    compiled = plugin.compile(model, [x], settings={"immutable_weights": not HAS_GPU}, bucket_bytes=0)
-    if rank() == 1:
-        return
-    if HAS_GPU:
+    compiled = plugin.compile(model, [x], settings={"immutable_weights": False}, bucket_bytes=0)
+    # Only rank 0 gets new weights.
+    if rank() == 0:
         import torch_tensorrt
 
-        refitted = torch_tensorrt.dynamo.refit_module_weights(compiled, trt_collectives.export(model, (x,)))
-        assert len(engines_of(refitted)) == 1
-    else:
-        # What refit does before it needs an engine.
-        settings = copy.deepcopy(engines_of(compiled)[0].settings)
-        program = upstream.REFIT_PRE_LOWERING.get()(trt_collectives.export(model, (x,)), settings)
-        lowered = upstream.REFIT_POST_LOWERING.get()(program.module(), settings)
-        assert lowered.code.count("all_reduce.default(") == len(trt_collectives.explain(compiled).collectives) == 3
+        model = Program(forward, data(4, 4, seed=1))
+        compiled = torch_tensorrt.dynamo.refit_module_weights(compiled, trt_collectives.export(model, (x,)))
+    assert len(engines_of(compiled)) == 1 and len(trt_collectives.explain(compiled).collectives) == 3
+    trt_collectives.connect(compiled)
+    plugin.compare(compiled, model, x, orders=1)
 
 
 @pytest.mark.ranks(4)
@@ -301,20 +296,6 @@ def test_one_set_of_engines_serves_every_replica(plugin):
     trt_collectives.connect(compiled, groups={(0, 1): replica})
     trt_collectives.verify(compiled)
     assert compiled(torch.tensor([float(rank())])).tolist() == ([0, 2] if rank() < 2 else [4, 6])
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="an engine cannot be saved or loaded without a GPU")
-def test_a_compiled_module_is_saved_and_loaded(plugin, tmp_path):
-    import torch_tensorrt
-
-    model, x = models.weight_sharded(), data(32, 48)
-    torch_tensorrt.save(
-        plugin.compile(model, [x], **STRATEGIES["overlap"]), str(tmp_path / "model.pt2"), arg_inputs=[x]
-    )
-    trt_collectives.disconnect()
-    loaded = torch_tensorrt.load(str(tmp_path / "model.pt2")).module()
-    trt_collectives.connect(loaded)
-    plugin.compare(loaded, model, x)
 
 
 def test_plugin_fields_of_format_1_still_run(plugin):

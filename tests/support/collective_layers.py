@@ -47,6 +47,29 @@ def evaluate(expression, constant, size_of, apply):
     return stack.pop()
 
 
+def documented_shape(kind, ranks, shape):
+    """Of a collective with even splits, as NCCL and torch.distributed define it."""
+    rows, *row = shape or [1]
+    return {"all_gather": [rows * ranks, *row], "reduce_scatter": [rows // ranks, *row]}.get(kind, list(shape))
+
+
+def documented_outputs(fields, inputs, count):
+    """The shape and dtype of each of a plugin's outputs, worked out without asking it."""
+    stored = {name: value for name, *_, value in fields}
+    kind, ranks = stored["kind"].decode(), len(np.frombuffer(stored["ranks"], np.int32))
+    [tensors] = np.frombuffer(stored["tensors"], np.int32)
+    received = [int(rows) for rows in np.frombuffer(stored["recv_splits"], np.int64) if rows >= 0]
+    results = [
+        ([sum(received), *x.shape[1:]] if received else documented_shape(kind, ranks, x.shape), x.dtype)
+        for x in inputs[:tensors]
+    ]
+    token = [1], torch.float32
+    if stored["phase"] == b"start":
+        return [token]
+    # An epilogue may also return the sum and the residual, which are like its result.
+    return [*results, *results[:1] * (count - 1 - tensors), token]
+
+
 class PluginLayer:
     """What ``add_plugin_v3`` returns. TensorRT-RTX builds ordinary layers of the same shapes in its place."""
 
@@ -86,7 +109,11 @@ class PluginLayer:
         def size(expression):
             return evaluate(expression, int, lambda i, dim: inputs[i].shape[dim], lambda op, a, b: op[1](a, b))
 
-        return [Guarded(list(map(size, shape)), dtype) for shape, dtype in zip(self.shapes, self.dtypes, strict=True)]
+        answers = [(list(map(size, shape)), dtype) for shape, dtype in zip(self.shapes, self.dtypes, strict=True)]
+        # Only the build, which allocates before the fields exist, goes unchecked.
+        if self.fields is not None:
+            assert answers == documented_outputs(self.fields, inputs, len(answers)), "a plugin misstates its outputs"
+        return [Guarded(*answer) for answer in answers]
 
     def enqueue(self, inputs, outputs):
         """Returns the status, and the workspace to check once the stream has passed."""
@@ -134,6 +161,10 @@ class PluginLayer:
 def _most_like(inputs, dtype, shape):
     """The input from which to make an output's stand-in. Its sizes do not matter, since the plugin gives those."""
     return min((x for x in inputs if DTYPES[x.dtype] == dtype), key=lambda x: abs(len(x.shape) - len(shape)))
+
+
+def native_result_shape(operation, reduction, root, ranks, layer, x):
+    return documented_shape(operation.lower(), layer.num_ranks, x.shape)
 
 
 def native_collective(operation, reduction, root, ranks, layer, x):

@@ -48,7 +48,7 @@ def require_room_for(ranks):
 def running_engines():
     with contextlib.ExitStack() as stack:
         if not HAS_GPU:
-            from tests.support.executor import executing
+            from tests.support.stand_ins import executing
 
             stack.enter_context(executing())
             stack.enter_context(gpu_double.as_the_device())
@@ -139,8 +139,5 @@ class Compiler:
 
     def rebuild_context(self, compiled):
         for engine in engines_of(compiled):
-            if HAS_GPU:
-                engine.enable_profiling()
-                engine.disable_profiling()
-            else:
-                engine.executor.rebuild_context()
+            engine.enable_profiling()
+            engine.disable_profiling()

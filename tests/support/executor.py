@@ -2,47 +2,60 @@
 
 It calls enqueue during the build on one rank only, drops dead layers, merges identical ones, runs
 independent layers in another order on each rank, spoils each buffer after its last reader, checks guard
-bytes, and, like Torch-TensorRT 2.14, returns unwritten outputs after a failed enqueue.
+bytes, and leaves outputs unwritten after a failed enqueue.
 """
 
-import contextlib
+import copy
+import dataclasses
 import functools
 import random
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from tests.support import gpu_double
-from tests.support.collective_layers import PluginLayer, spoil
-from tests.support.network import Network, Recorder
-from trt_collectives.engine import upstream
-from trt_collectives.engine.driverless import driverless
-from trt_collectives.torch_internals import unset_fake_temporarily
-
-FORWARD = upstream.Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.forward")
+from tests.support.collective_layers import PluginLayer, native_result_shape, spoil
 
 
-class Engine:
-    def __init__(self, network):
+def build_plugins(network):
+    for plugin in _plugins_in(network.steps):
+        # The buffers must outlive the work on the stream.
+        outputs, _inputs = plugin.build(time_it=dist.get_rank() == 0)
+        gpu_double.synchronize()
+        for output in outputs:
+            output.check()
+
+
+def on_stream(work):
+    if graph := gpu_double.Graph.capturing:
+        graph.add(work)
+    else:
+        work()
+
+
+def _plugins_in(steps):
+    return [step.function for step in steps if isinstance(step.function, PluginLayer)]
+
+
+class Executor:
+    """One loaded copy of a built network, with plugins and weights of its own."""
+
+    def __init__(self, network, *, is_refittable):
         self.network = network
-        for plugin in self.plugins():
-            # The buffers must outlive the work on the stream.
-            outputs, _inputs = plugin.build(time_it=dist.get_rank() == 0)
-            gpu_double.synchronize()
-            for output in outputs:
-                output.check()
+        steps = [dataclasses.replace(step, function=copy.copy(step.function)) for step in network.steps]
+        self._plugins = _plugins_in(steps)
+        # Weights that are equal now may differ after a refit.
+        self.refittable = [step for step in steps if is_refittable and step.weights_name]
+        for step in self.refittable:
+            step.identity = None
         self._same_as = {}
-        self.steps = self._merged(network.steps)
+        self.steps = self._merged(steps)
+        self._outputs = [self._same_as.get(x, x) for x in network.outputs]
         self.shuffle(seed=0)
-        self.rebuild_context()
         self._last_run = {}
 
-    def __deepcopy__(self, memo):
-        return self
-
     def plugins(self):
-        return [step.function for step in self.network.steps if isinstance(step.function, PluginLayer)]
+        return self._plugins
 
     def rebuild_context(self):
         for plugin in self.plugins():
@@ -78,13 +91,25 @@ class Engine:
             kept += [step] if twin is step else []
         return kept
 
-    def __call__(self, *inputs):
-        graph = gpu_double.Graph.capturing
-        on_stream = graph.add if graph else lambda work: work()
-        outputs = [self._same_as.get(x, x) for x in self.network.outputs]
+    def output_shapes(self, inputs):
+        """From a run in which no collective communicates."""
+        values = dict(zip(self.network.inputs, inputs, strict=True))
+        for step in self.steps:
+            arguments = [values.get(x) for x in step.inputs]
+            if step.kind == "PLUGIN_V3":
+                results = [torch.zeros_like(output.tensor) for output in step.function.allocate(arguments)]
+            elif step.kind == "DIST_COLLECTIVE":
+                results = [arguments[0].new_zeros(native_result_shape(*step.function.args, *arguments))]
+            else:
+                results = [step.function(*arguments)]
+            values |= dict(zip(step.outputs, results, strict=True))
+        return [tuple(values[x].shape) for x in self._outputs]
+
+    def run(self, inputs):
+        """Returns whether every enqueue succeeded, and the outputs."""
+        graph, outputs = gpu_double.Graph.capturing, self._outputs
         last_reader = {tensor: step for step in self.order for tensor in step.inputs}
-        tensors = [x.contiguous() if isinstance(x, torch.Tensor) else torch.tensor([x]) for x in inputs]
-        values = dict(zip(self.network.inputs, tensors, strict=True))
+        values = dict(zip(self.network.inputs, inputs, strict=True))
 
         has_failed = False
         for step in self.order:
@@ -110,39 +135,8 @@ class Engine:
             for tensor in set(step.inputs) - {None, *outputs, *self.network.inputs}:
                 if last_reader[tensor] is step:
                     on_stream(functools.partial(spoil, values.pop(tensor)))
-        return values[outputs[0]] if len(outputs) == 1 else tuple(values[x] for x in outputs)
+        return not has_failed, [values[x] for x in outputs]
 
 
 def _compute_into(result, step, arguments):
     result.copy_(step.function(*arguments))
-
-
-@contextlib.contextmanager
-def executing():
-    """Inside, Torch-TensorRT builds real engines with no GPU, and its modules run their networks here."""
-    recorder, networks = Recorder(), []
-
-    def read_network(stock, interpreter, *args, **kwargs):
-        # torch.compile builds under a fake mode.
-        with unset_fake_temporarily():
-            networks.append((interpreter.builder, Network(interpreter.ctx.net, *recorder.take())))
-        return stock(interpreter, *args, **kwargs)
-
-    def set_up(module):
-        module.builder, network = networks.pop()
-        with unset_fake_temporarily():
-            module.executor = Engine(network)
-
-    with (
-        # The least that has fp8.
-        driverless((8, 9), set_up),
-        recorder.installed(),
-        upstream.BUILDER_CONFIG.wrapped(read_network),
-        FORWARD.wrapped(lambda _, module, *inputs: module.executor(*inputs)),
-        # These would create torch's own NCCL communicator, for the native layers.
-        upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(lambda _: None),
-        upstream.LOAD_TORCHS_NCCL.wrapped(lambda _: None),
-        # Torch-TensorRT collects garbage after each build, which takes longer than a small build does.
-        mock.patch("gc.collect"),
-    ):
-        yield

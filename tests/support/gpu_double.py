@@ -85,6 +85,8 @@ class Graph:
     def __init__(self):
         self._handle = ctypes.c_void_p()
         self._callbacks = []
+        # As in torch's graphs, what is allocated during the capture lives as long as the graph.
+        self.pool = []
 
     def __enter__(self):
         assert load().cudaStreamBeginCapture(None, 0) == 0

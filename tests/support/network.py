@@ -26,6 +26,8 @@ class Step:
     function: Any
     # With the kind and the inputs, what makes two steps identical; None for a step that is never merged.
     identity: Any = None
+    # Of a constant that a refit can replace.
+    weights_name: str | None = None
 
     @property
     def phase(self):
@@ -101,6 +103,9 @@ class Network:
     def id(self, tensor):
         return None if tensor is None else id(self._tensors.setdefault(id(tensor), tensor))
 
+    def tensor(self, tensor_id):
+        return self._tensors[tensor_id]
+
     def dtype(self, tensor_id):
         return DTYPES[self._tensors[tensor_id].dtype]
 
@@ -127,7 +132,9 @@ class Network:
         if kind == "CONSTANT":
             values = self._details[index]
             content = values.reshape(-1).view(torch.uint8).numpy().tobytes()
-            return Step(kind, [], [tensor], lambda: values, identity=(values.dtype, values.shape, content))
+            # What decides a shape is folded into the engine.
+            name = None if layer.get_output(0).is_shape_tensor else f"{layer.name} CONSTANT"
+            return Step(kind, [], [tensor], lambda: values, (values.dtype, values.shape, content), name)
         if kind == "DIST_COLLECTIVE":
             layer.__class__ = trt.IDistCollectiveLayer
             function = functools.partial(native_collective, *self._details[index], layer)

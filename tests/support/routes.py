@@ -1,0 +1,67 @@
+"""Checks the route that collectives take, so that a fallback to plain NCCL cannot pass for a fast path."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.compiler import HAS_GPU, device
+from trt_collectives.runtime.core import native
+
+ROUTES = ("nccl", "window", "one_shot", "two_shot")
+NCCL_WIN_COLL_SYMMETRIC = 1
+PROBE_BYTES = 2 << 20
+
+
+@functools.cache
+def has_symmetric_memory():
+    """Asks NCCL itself, on a communicator of torch's. Every rank must call it."""
+    if not HAS_GPU:
+        return True
+    group = dist.new_group(backend="nccl")
+    dist.all_reduce(torch.zeros(1, device=device()), group=group)
+    communicator = ctypes.c_void_p(group._get_backend(device())._comm_ptr())
+    nccl, memory, window = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p(), ctypes.c_void_p()
+    size = ctypes.c_size_t(PROBE_BYTES)
+    assert nccl.ncclMemAlloc(ctypes.byref(memory), size) == 0
+    # Without symmetric memory, NCCL succeeds and gives no window.
+    assert nccl.ncclCommWindowRegister(communicator, memory, size, ctypes.byref(window), NCCL_WIN_COLL_SYMMETRIC) == 0
+    everywhere = torch.tensor([int(bool(window))], device=device())
+    dist.all_reduce(everywhere, dist.ReduceOp.MIN, group=group)
+    has_windows = bool(everywhere)
+    if window:
+        assert nccl.ncclCommWindowDeregister(communicator, window) == 0
+    assert nccl.ncclMemFree(memory) == 0
+    dist.destroy_process_group(group)
+    return has_windows
+
+
+def require_symmetric_memory():
+    if not has_symmetric_memory():
+        pytest.skip("NCCL has no symmetric memory on these GPUs")
+
+
+@contextlib.contextmanager
+def counting_routes():
+    """Yields a counter, which afterwards holds the launches on each route. Connecting anew restarts the counts."""
+
+    def counts():
+        return collections.Counter({route: native.launches_on(route) for route in ROUTES})
+
+    before, taken = counts(), collections.Counter()
+    yield taken
+    taken.update(counts() - before)
+
+
+@contextlib.contextmanager
+def taking(**expected):
+    """Asserts how many collectives take each route."""
+    if any(count for route, count in expected.items() if route != "nccl"):
+        require_symmetric_memory()
+    with counting_routes() as taken:
+        yield
+    assert taken == collections.Counter(expected)

@@ -1,0 +1,141 @@
+"""Puts the executor under Torch-TensorRT, whose own module, engine class, save, load and refit then run on a CPU."""
+
+import contextlib
+import functools
+import importlib
+import os
+import types
+from unittest import mock
+
+import torch
+
+from tests.support import gpu_double
+from tests.support.executor import build_plugins
+from tests.support.layers import trt
+from tests.support.network import Network, Recorder
+from tests.support.trt_runtime import Built, Refitter, Runtime
+from trt_collectives.engine import upstream
+from trt_collectives.torch_internals import unset_fake_temporarily
+
+CONSTRUCT_NETWORK = upstream.Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter._construct_trt_network_def")
+# The least that has fp8.
+GPU = types.SimpleNamespace(major=8, minor=9, name="network executor")
+REFIT_FLAGS = (trt.BuilderFlag.REFIT, trt.BuilderFlag.REFIT_IDENTICAL)
+
+
+class _TorchOnTheDouble:
+    """``torch`` as Torch-TensorRT's runtime sees it: one device, whose memory is the host's, and one stream."""
+
+    _stream = types.SimpleNamespace(cuda_stream=0, wait_stream=lambda _: None, synchronize=gpu_double.synchronize)
+    cuda = types.SimpleNamespace(
+        current_device=lambda: torch.device("cpu"),
+        get_device_properties=lambda _: GPU,
+        stream=contextlib.nullcontext,
+        synchronize=gpu_double.synchronize,
+        **dict.fromkeys(("Stream", "current_stream", "default_stream"), lambda _, stream=_stream: stream),
+    )
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+    def empty(self, *args, **kwargs):
+        tensor = torch.empty(*args, **kwargs)
+        if graph := gpu_double.Graph.capturing:
+            graph.pool.append(tensor)
+        return tensor
+
+
+def _import_with_the_python_runtime():
+    """The C++ runtime calls TensorRT directly. Torch-TensorRT does without it where its libraries are absent."""
+
+    def is_file(path, stock=os.path.isfile):
+        return not os.path.basename(os.fsdecode(path)).startswith("libtorchtrt") and stock(path)
+
+    with mock.patch("os.path.isfile", is_file):
+        features = importlib.import_module("torch_tensorrt").ENABLED_FEATURES
+    assert not features.torch_tensorrt_runtime, "torch_tensorrt was imported before the executor could stand in"
+
+
+def _bounds(interpreter):
+    [profile] = interpreter.optimization_profiles or [None]
+    network, bounds = interpreter.ctx.net, {}
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        shapes = profile.get_shape(tensor.name) if -1 in tuple(tensor.shape) else [tensor.shape]
+        bounds[tensor.name] = tuple(shapes[0]), tuple(shapes[-1])
+    return bounds
+
+
+@contextlib.contextmanager
+def _building_for(runtime):
+    """The real builder builds each network, and the plan also names the network for ``runtime``."""
+    recorder, real_build, current = Recorder(), trt.Builder.build_serialized_network, types.SimpleNamespace()
+
+    def construct(stock, interpreter):
+        # Refit constructs networks that are never built.
+        recorder.take()
+        current.interpreter = interpreter
+        return stock(interpreter)
+
+    def build(builder, definition, config):
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{GPU.major}{GPU.minor}"), 0)
+        is_refittable = any(map(config.get_flag, REFIT_FLAGS))
+        # The real builder needs a driver for these.
+        for flag in REFIT_FLAGS:
+            config.clear_flag(flag)
+        # torch.compile builds under a fake mode.
+        with unset_fake_temporarily():
+            network = Network(definition, *recorder.take())
+            if (plan := real_build(builder, definition, config)) is None:
+                return None
+            build_plugins(network)
+        return runtime.stamp(bytes(plan), Built(network, builder, _bounds(current.interpreter), is_refittable))
+
+    with (
+        recorder.installed(),
+        CONSTRUCT_NETWORK.wrapped(construct),
+        mock.patch.object(trt.Builder, "build_serialized_network", build),
+        upstream.DEVICE_TO.wrapped(lambda *_: torch.device("cpu")),
+        # Torch-TensorRT collects garbage after each build, which takes longer than a small build does.
+        mock.patch("gc.collect"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _running_on(runtime):
+    engines, modules, layout = (
+        importlib.import_module(f"torch_tensorrt.dynamo.runtime.{name}")
+        for name in ("_TRTEngine", "_TorchTensorRTModule", "_serialized_engine_layout")
+    )
+    executor = property(lambda module: module.engine.cuda_engine.executor)
+    with (
+        mock.patch.multiple(trt, Runtime=lambda _logger: runtime, Refitter=Refitter),
+        mock.patch.object(engines, "torch", _TorchOnTheDouble()),
+        mock.patch.object(layout, "torch", _TorchOnTheDouble()),
+        mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor),
+        mock.patch.object(modules.logger, "filters", [lambda record: "not on a CUDA device" not in record.msg]),
+        # The default cache of compiled kernels is a file that real engines read.
+        mock.patch.object(modules, "RuntimeSettings", functools.partial(modules.RuntimeSettings, runtime_cache=None)),
+        mock.patch.object(modules.TorchTensorRTModule, "executor", executor, create=True),
+        # These need torch's own NCCL communicator. The native layers run over gloo here.
+        mock.patch.object(engines.TRTEngine, "setup_nccl_comm", lambda _: None),
+        upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(lambda _: None),
+        upstream.LOAD_TORCHS_NCCL.wrapped(lambda _: None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def executing():
+    """Inside, Torch-TensorRT builds real engines with no GPU, and the executor runs their networks."""
+    runtime = Runtime()
+    with mock.patch.multiple(
+        torch.cuda,
+        get_device_capability=lambda *_, **__: (GPU.major, GPU.minor),
+        current_device=lambda: 0,
+        mem_get_info=lambda *_, **__: (80 << 30, 80 << 30),
+    ):
+        _import_with_the_python_runtime()
+        with _building_for(runtime), _running_on(runtime):
+            yield

@@ -1,0 +1,222 @@
+"""TensorRT's runtime, engine, execution context and refitter, as NvInferRuntime.h describes them, over the executor."""
+
+import ctypes
+import functools
+import logging
+import math
+import operator
+import pickle
+import uuid
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tests.support.collective_layers import spoil
+from tests.support.executor import Executor, on_stream
+from tests.support.layers import DTYPES
+from tests.support.network import Network
+
+logger = logging.getLogger("tensorrt")
+# What follows this in a plan names the network, and holds the weights that were refitted.
+_TRAILER = b"network executor:"
+
+
+@dataclass
+class Built:
+    network: Network
+    # The network lives only as long as its builder.
+    builder: Any
+    # The least and greatest shape of each input.
+    bounds: dict
+    is_refittable: bool
+
+
+def _tensor_at(address, shape, dtype):
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(shape)
+
+
+def _refuse(reason):
+    """TensorRT logs a misuse and returns false."""
+    logger.error(reason)
+    return False
+
+
+class Runtime:
+    """Loads only the plans that it has stamped, since a network cannot leave its process."""
+
+    def __init__(self):
+        self._built = {}
+
+    def stamp(self, plan, built):
+        key = uuid.uuid4().hex
+        self._built[key] = built
+        return plan + _TRAILER + pickle.dumps((key, {}))
+
+    def deserialize_cuda_engine(self, plan):
+        real_plan, is_stamped, trailer = bytes(plan).rpartition(_TRAILER)
+        key, weights = pickle.loads(trailer) if is_stamped else (None, {})
+        return CudaEngine(self._built[key], real_plan, key, weights) if key in self._built else None
+
+
+class CudaEngine:
+    streamable_weights_size = 0
+    num_optimization_profiles = 1
+
+    def __init__(self, built, real_plan, key, weights):
+        self.built, self._real_plan, self._key, self._weights = built, real_plan, key, {}
+        network = built.network
+        self.inputs = {tensor.name: tensor for tensor in map(network.tensor, network.inputs)}
+        self.outputs = {tensor.name: tensor for tensor in map(network.tensor, network.outputs)}
+        self._tensors = self.inputs | self.outputs
+        if weights:
+            self.replace_weights(weights)
+
+    @functools.cached_property
+    def executor(self):
+        return Executor(self.built.network, is_refittable=self.built.is_refittable)
+
+    def replace_weights(self, weights):
+        self._weights |= weights
+        for step in self.executor.refittable:
+            if step.weights_name in weights:
+                old, content = step.function(), bytearray(weights[step.weights_name])
+                new = torch.frombuffer(content, dtype=old.dtype).view(old.shape) if content else old
+                step.function = lambda new=new: new
+
+    def get_tensor_dtype(self, name):
+        return self._tensors[name].dtype
+
+    def get_tensor_shape(self, name):
+        return tuple(self._tensors[name].shape)
+
+    def is_shape_inference_io(self, name):
+        return name in self.inputs and self.inputs[name].is_shape_tensor
+
+    def get_aliased_input_tensor(self, name):
+        """Only a layer that updates a KV cache aliases, and the executor refuses those."""
+
+    def create_runtime_config(self):
+        return mock.Mock()
+
+    def create_serialization_config(self):
+        return mock.Mock()
+
+    def create_execution_context(self, _config):
+        self.executor.rebuild_context()
+        return ExecutionContext(self)
+
+    def serialize(self):
+        return self._real_plan + _TRAILER + pickle.dumps((self._key, self._weights))
+
+    def serialize_with_config(self, _config):
+        return self.serialize()
+
+
+class ExecutionContext:
+    profiler = None
+
+    def __init__(self, engine):
+        self._engine = engine
+        self._shapes = {name: shape for name in engine.inputs if -1 not in (shape := engine.get_tensor_shape(name))}
+        self._addresses, self._shape_values, self._allocators, self._inferred = {}, {}, {}, {}
+
+    def set_input_shape(self, name, shape):
+        shape, (least, greatest) = tuple(map(operator.index, shape)), self._engine.built.bounds[name]
+        if len(shape) != len(least) or not all(map(operator.le, (*least, *shape), (*shape, *greatest))):
+            self._shapes.pop(name, None)
+            return _refuse(f"the shape {shape} of {name} is not between {least} and {greatest}")
+        self._shapes[name] = shape
+        return True
+
+    def set_tensor_address(self, name, address):
+        self._addresses[name] = address
+        if self._engine.is_shape_inference_io(name):
+            # Torch-TensorRT frees this memory before it enqueues.
+            self._shape_values[name] = self._bound(name, self._shapes[name]).clone()
+        return True
+
+    def set_output_allocator(self, name, allocator):
+        self._allocators[name] = allocator
+        return True
+
+    def infer_shapes(self):
+        return [name for name in self._engine.inputs if name not in self._shapes]
+
+    def get_tensor_shape(self, name):
+        declared = self._engine.get_tensor_shape(name)
+        if name in self._engine.inputs or -1 not in declared or self.infer_shapes():
+            return self._shapes.get(name, declared)
+        # Export asks under a fake mode.
+        with _disable_current_modes():
+            key = repr((self._shapes, self._shape_values))
+            if key not in self._inferred:
+                inputs = self._inputs(lambda name, shape: torch.zeros(shape, dtype=self._dtype(name)))
+                shapes = self._engine.executor.output_shapes(inputs)
+                self._inferred[key] = dict(zip(self._engine.outputs, shapes, strict=True))
+        return self._inferred[key][name]
+
+    def execute_async_v3(self, stream):
+        if unknown := self.infer_shapes():
+            return self._leave_unwritten(f"the shapes of {unknown} are not set")
+        for name, allocator in self._allocators.items():
+            shape = self.get_tensor_shape(name)
+            size = max(1, math.prod(shape)) * self._dtype(name).itemsize
+            self._addresses[name] = allocator.reallocate_output_async(name, 0, size, 256, stream)
+            allocator.notify_shape(name, shape)
+        # Even an empty output needs an address.
+        if unbound := [name for name in self._engine.outputs if not self._addresses.get(name)]:
+            return self._leave_unwritten(f"neither an address nor an allocator is set for the outputs {unbound}")
+
+        has_succeeded, results = self._engine.executor.run(self._inputs(self._bound))
+        for name, result in zip(self._engine.outputs, results, strict=True):
+            output = self._bound(name, self.get_tensor_shape(name))
+            assert output.shape == result.shape, f"TensorRT and the executor differ in the shape of {name}"
+            on_stream(functools.partial(output.copy_, result))
+        return has_succeeded
+
+    def _leave_unwritten(self, reason):
+        """Fresh memory may hold the right values by chance."""
+        inputs = {self._addresses.get(name) for name in self._engine.inputs}
+        for name in self._engine.outputs:
+            if self._addresses.get(name) not in {None, 0, *inputs} and -1 not in self.get_tensor_shape(name):
+                spoil(self._bound(name, self.get_tensor_shape(name)))
+        return _refuse(reason)
+
+    def _inputs(self, make):
+        return [
+            self._shape_values[name] if name in self._shape_values else make(name, self._shapes[name])
+            for name in self._engine.inputs
+        ]
+
+    def _dtype(self, name):
+        return DTYPES[self._engine.get_tensor_dtype(name)]
+
+    def _bound(self, name, shape):
+        return _tensor_at(self._addresses[name], shape, self._dtype(name))
+
+
+class Refitter:
+    def __init__(self, engine, _logger):
+        assert engine.built.is_refittable, "the engine was built without a refit flag"
+        self._engine, self._given = engine, {}
+        self._present = {step.weights_name: step.function() for step in engine.executor.refittable}
+
+    def get_all_weights(self):
+        return list(self._present)
+
+    def set_named_weights(self, name, weights, _location):
+        present = self._present.get(name)
+        if present is None or (present.dtype, present.numel()) != (DTYPES[weights.dtype], weights.size):
+            return _refuse(f"the engine has no weights named {name} of this type and count")
+        self._given[name] = weights.numpy().tobytes()
+        return True
+
+    def refit_cuda_engine(self):
+        self._engine.replace_weights(self._given)
+        return True
