@@ -31,15 +31,11 @@ def rank_0_of_two(scenario):
             peer.kill()
 
 
-@pytest.mark.parametrize(
-    ("scenario", "causes"), [("killed", ("NCCL reports", "timed out")), ("stalled", ("timed out after 3 s",))]
-)
-def test_the_survivor_names_the_collective_and_ends(scenario, causes):
+@pytest.mark.parametrize(("scenario", "cause"), [("killed", "NCCL reports"), ("stalled", "timed out after 3 s")])
+def test_the_survivor_names_the_collective_and_ends(scenario, cause):
     result = rank_0_of_two(scenario)
     assert result.returncode == 70 and "returned" not in result.stdout, result.stdout
-    assert "all_reduce on group [0, 1] cannot finish" in result.stdout and any(
-        cause in result.stdout for cause in causes
-    )
+    assert "all_reduce on group [0, 1] cannot finish" in result.stdout and cause in result.stdout, result.stdout
 
 
 def test_a_failure_that_nothing_checks_ends_the_process():

@@ -17,23 +17,24 @@ from tests.support.programs import Program, all_gather, all_reduce, data, rank
 MODEL = Program(lambda x: all_gather(all_reduce(x * 2)))
 
 
-def lowered():
+def lowered(timeout):
     module = trt_collectives.lower(trt_collectives.export(MODEL, (data(4),)))
     trt_collectives.connect(module)
     module(data(4)).cpu()
-    trt_collectives.connect(module, timeout=3)
+    trt_collectives.connect(module, timeout=timeout)
     return module
 
 
 def killed():
-    module = lowered()
+    # Far longer than the test waits, so that only NCCL's error can end the survivor.
+    module = lowered(timeout=3600)
     if rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     print("returned", module(data(4)).cpu())
 
 
 def stalled():
-    module = lowered()
+    module = lowered(timeout=3)
     if rank() == 1:
         time.sleep(60)
     print("returned", module(data(4)).cpu())
