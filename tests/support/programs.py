@@ -5,6 +5,7 @@ import functools
 
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
@@ -150,21 +151,37 @@ def run_passes(module, *passes, target=None, **options):
     return {outcome.name: outcome for outcome in context.outcomes}
 
 
+def _example_of(number):
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+def _layout(value):
+    if isinstance(value, list | tuple):
+        return list(map(_layout, value))
+    if not isinstance(value, torch.Tensor):
+        return _example_of(value)
+    sizes, strides = (list(map(_example_of, numbers)) for numbers in (value.shape, value.stride()))
+    # A stride means nothing where no step is taken along it.
+    return value.dtype, sizes, [stride for size, stride in zip(sizes, strides, strict=True) if size > 1 and all(sizes)]
+
+
 def assert_metadata_is_right(module):
-    from trt_collectives.graph.editor import _evaluate
+    """Compares what each node records with a run of the whole graph that knows only its inputs."""
 
-    def layout(value):
-        if isinstance(value, list | tuple):
-            return list(map(layout, value))
-        hints = [
-            int(getattr(size, "node", None).hint) if isinstance(size, torch.SymInt) else size for size in value.shape
-        ]
-        return value.dtype, hints
+    def fresh(value):
+        if not isinstance(value, torch.Tensor):
+            return _example_of(value)
+        sizes, strides = (list(map(_example_of, numbers)) for numbers in (value.shape, value.stride()))
+        return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
 
+    interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = [fresh(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")]
+        interpreter.run(*inputs, enable_io_processing=False)
     for node in module.graph.nodes:
         recorded = node.meta.get("val")
         if node.op == "call_function" and isinstance(recorded, torch.Tensor | list):
-            assert layout(recorded) == layout(_evaluate(node.target, node.args, node.kwargs)), node
+            assert _layout(recorded) == _layout(interpreter.env[node]), node
         if sites.is_site(node):
             assert recorded is not None
 
