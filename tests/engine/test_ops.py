@@ -31,11 +31,23 @@ def every_kind(x):
 def typed(dtype, of_rank):
     values = data(12, 3, of_rank=of_rank)
     if dtype.is_floating_point:
-        return values.round().to(dtype)
-    if dtype == torch.int64:
-        return (values * 2**40).long() + of_rank
+        return values.to(dtype)
+    if dtype in (torch.int32, torch.int64):
+        # More bits than a float32 holds.
+        return (values * 2 ** (26 if dtype == torch.int32 else 40)).to(dtype) + of_rank
     # Large enough that 8-bit sums and products wrap.
     return values > -0.5 if dtype == torch.bool else (values * 50).long().to(dtype)
+
+
+def rounding_bound(reduction, inputs):
+    """How far each element may be from the correctly rounded result, in whatever order the ranks are combined."""
+    magnitude = reduce_ranks(reduction, [x.double().abs() for x in inputs])
+    # NCCL's average scales each term first, so it rounds more than once even on two ranks.
+    rounds_repeatedly = reduction == "avg" or (reduction in ("sum", "product") and len(inputs) > 2)
+    if not (inputs[0].is_floating_point() and rounds_repeatedly):
+        return torch.zeros_like(magnitude)
+    limits = torch.finfo(inputs[0].dtype)
+    return len(inputs) * limits.eps * (magnitude + limits.smallest_normal)
 
 
 def check_every_op_and_reduction(compiler, dtype):
@@ -47,15 +59,20 @@ def check_every_op_and_reduction(compiler, dtype):
 
     # gloo lacks several of these, so the right values come from every rank's input.
     inputs = [typed(dtype, peer) for peer in range(size())]
-    reduced = [reduce_ranks(op, inputs) for op in reductions]
-    expected = [x for whole in reduced for x in (whole, whole.chunk(size())[rank()])]
-    expected += [torch.cat(inputs), torch.cat([x.chunk(size())[rank()] for x in inputs]), inputs[1]]
+
+    def whole_and_own_part(compute):
+        wholes = [compute(op, inputs) for op in reductions]
+        return [x for whole in wholes for x in (whole, whole.chunk(size())[rank()])]
+
+    moved = [torch.cat(inputs), torch.cat([x.chunk(size())[rank()] for x in inputs]), inputs[1]]
+    expected, bounds = whole_and_own_part(reduce_ranks) + moved, whole_and_own_part(rounding_bound) + [0] * len(moved)
 
     actual = compiler.compile(Program(forward), [inputs[rank()]])(inputs[rank()])
-    assert [x.dtype for x in actual] == [dtype] * len(expected)
-    # NCCL's average of three scales each term by a rounded third.
-    tolerance = 4 * torch.finfo(dtype).eps if dtype.is_floating_point and size() == 3 else 0
-    torch.testing.assert_close([x.double() for x in actual], [x.double() for x in expected], rtol=0, atol=tolerance)
+    assert [(x.dtype, x.shape) for x in actual] == [(dtype, x.shape) for x in expected]
+    # A float64 would drop the low bits of an int64.
+    exact = torch.float64 if dtype.is_floating_point else torch.int64
+    for index, (result, right, bound) in enumerate(zip(actual, expected, bounds, strict=True)):
+        assert ((result.to(exact) - right.to(exact)).double().abs() <= bound).all(), f"output {index}"
 
 
 # Each way of compiling has every dtype on one number of ranks. The C++ tests have every dtype on every number.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed._functional_collectives as collectives
+from torch.utils._pytree import tree_leaves
 
 import trt_collectives
 from tests.support import models
@@ -61,9 +62,19 @@ def shard_reused(x):
     ],
 )
 def test_merge_reductions(function, remaining):
-    x = data(12, 2).round()
-    assert len(kinds(check(function, x, merge_reductions=True, bucket_bytes=0))) == remaining
-    assert len(kinds(check(function, x, bucket_bytes=0))) >= 2
+    x = data(12, 2)
+    merged, unmerged = (
+        trt_collectives.lower(trace(function, x), bucket_bytes=0, **options)
+        for options in ({"merge_reductions": True}, {})
+    )
+    assert len(kinds(merged)) == remaining and len(kinds(unmerged)) >= 2
+    for lowered in (merged, unmerged):
+        given = x.clone()
+        for actual, expected in zip(tree_leaves(lowered(given)), tree_leaves(function(x)), strict=True):
+            # Only the order of a sum may differ, which costs a few roundings at the size of its terms.
+            bound = 4 * torch.finfo(expected.dtype).eps * float(expected.abs().max())
+            torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
+        assert given.equal(x)
 
 
 @pytest.mark.ranks(2, 3)
