@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
+from tests.support.compiler import STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
 from tests.support.programs import size
+from tests.support.routes import require_planned_windows, require_symmetric_memory
 from trt_collectives.passes.schedule import overlap
 
 
@@ -17,9 +18,14 @@ def uses_a_window_if_it_can(collective):
     sums_floats = collective.reduction == "sum" and "float" in collective.dtypes[0]
     # Several tensors share a window only on the copy engines, which take no all-reduce.
     fits_a_window = sums_floats and (len(collective.dtypes) == 1 or collective.kind == "reduce_scatter")
-    # Real GPUs may have no symmetric memory.
-    can = not HAS_GPU and (collective.kind == "all_gather" or fits_a_window)
+    can = collective.kind == "all_gather" or fits_a_window
     return collective.strategy != "direct" or not can
+
+
+class WindowCheckingCompiler(Compiler):
+    def compile(self, *args, **kwargs):
+        require_planned_windows(compiled := super().compile(*args, **kwargs))
+        return compiled
 
 
 # The options, and what shows that they took effect.
@@ -39,9 +45,11 @@ def compiler(request, monkeypatch):
     if request.param == "overlap":
         # These models have too little compute to hide anything behind.
         monkeypatch.setattr(overlap, "_is_worthwhile", lambda *_: True)
+    else:
+        require_symmetric_memory()
     options, took_effect = FORCED[request.param]
     with delayed("side"):
-        yield Compiler(backend="plugin", expected_of_each=took_effect, **options)
+        yield WindowCheckingCompiler(backend="plugin", expected_of_each=took_effect, **options)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The fused all-reduce through the real plugin, and the kernel's own source."""
 
-import collections
 import contextlib
 import copy
 import logging
@@ -15,8 +14,8 @@ from tests.support import epilogues, gpu_double
 from tests.support.compiler import HAS_GPU, Compiler, delayed, device, engines_of, needs_double, profile
 from tests.support.epilogues import WIDTH, assert_rounds_like
 from tests.support.programs import Program, all_reduce, assert_same, data, grid, lower_export, rank, size
+from tests.support.routes import require_symmetric_memory, taking
 from trt_collectives.cli.demo import Logits, shard, small_llama
-from trt_collectives.runtime.core import native
 
 FUSED = {"fused_all_reduce": True, "bucket_bytes": 0}
 SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))
@@ -26,21 +25,6 @@ SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))
 def fused():
     with contextlib.nullcontext() if HAS_GPU else gpu_double.settings(kernel_jitter=1):
         yield Compiler(backend="plugin", **FUSED)
-
-
-@contextlib.contextmanager
-def taking(**expected):
-    """Asserts how many collectives take each route. GPUs without peer memory prove nothing of the kernel."""
-
-    def counts():
-        return collections.Counter({route: native.launches_on(route) for route in ("nccl", "one_shot", "two_shot")})
-
-    before = counts()
-    yield
-    taken = counts() - before
-    if HAS_GPU and taken.keys() == {"nccl"} != expected.keys():
-        pytest.skip("the group has no peer memory, so it fell back to NCCL")
-    assert taken == collections.Counter(expected)
 
 
 def epilogues_of(compiled):
@@ -111,6 +95,7 @@ def test_random_epilogues_that_differ_between_ranks(fused, seed):
 
 @pytest.mark.ranks(4)
 def test_two_groups_beside_other_strategies(fused):
+    require_symmetric_memory()
     row, column = grid()
 
     def forward(x):
@@ -120,8 +105,9 @@ def test_two_groups_beside_other_strategies(fused):
     options = {"symmetric": True, "fused_all_reduce_max_bytes": 1024}
     compiled = fused.compile(Program(forward), [data(4, WIDTH)], **options)
     assert all(epilogues_of(compiled)[2:])
-    assert HAS_GPU or trt_collectives.explain(compiled).collectives[-1].strategy == "symmetric"
-    fused.compare(compiled, forward, data(4, WIDTH))
+    assert trt_collectives.explain(compiled).collectives[-1].strategy == "symmetric"
+    with taking(one_shot=2 * 3, window=3, nccl=3):
+        fused.compare(compiled, forward, data(4, WIDTH), orders=3)
 
 
 @needs_double

@@ -9,9 +9,10 @@ import torch
 import trt_collectives
 from tests.fixtures import models_v1 as models
 from tests.support import gpu_double
-from tests.support.compiler import HAS_GPU, engines_of
+from tests.support.compiler import HAS_GPU, device, engines_of
 from tests.support.fixtures import stored_module, stored_program, stored_refit
 from tests.support.programs import assert_like_eager, assert_same, group_of, rank
+from tests.support.routes import counting_routes, require_symmetric_memory
 from trt_collectives import CollectiveError
 from trt_collectives.engine import upstream
 from trt_collectives.engine.compilation import RECORD_FORMAT
@@ -81,9 +82,14 @@ def test_a_pickled_connected_module_runs_unconnected(x):
 
 
 def test_a_pickled_connected_module_gets_new_buffers(x):
+    require_symmetric_memory()
     module = stored_module("connected_module", rank())
     before = None if HAS_GPU else gpu_double.get("window_collectives")
     assert_runs_before_and_after_connecting(module, models.sum_and_gather(), x)
+    with counting_routes() as taken:
+        # The core takes only tensors of its device.
+        module.to(device())(x.to(device()))
+    assert taken["window"] > 0
     assert HAS_GPU or gpu_double.get("window_collectives") > before
 
 

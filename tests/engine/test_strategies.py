@@ -22,8 +22,10 @@ from tests.support.programs import (
     reduce_scatter,
     size,
 )
+from tests.support.routes import counting_routes, require_planned_windows, require_symmetric_memory, taking
 
 WIDTH = 48
+NEED_WINDOWS = ("symmetric", "copy_engine")
 
 
 def every_path():
@@ -55,11 +57,15 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_strategy_with_a_delayed_rank_and_with_graph_replays(plugin, strategy):
+    if strategy in NEED_WINDOWS:
+        require_symmetric_memory()
     model = every_path()
     compiled = plugin.compile(model, [batch()], **STRATEGIES[strategy])
-    avoids_nccls_hang = strategy == "copy_engine" and size() == 2
+    is_nccl_mended = HAS_GPU and torch.cuda.nccl.version() >= (2, 31, 2)
+    avoids_nccls_hang = strategy == "copy_engine" and size() == 2 and not is_nccl_mended
+    assert (strategy in used(compiled)) != avoids_nccls_hang
+    require_planned_windows(compiled)
     if not HAS_GPU:
-        assert (strategy in used(compiled)) != avoids_nccls_hang
         before = gpu_double.get("window_collectives"), gpu_double.get("copy_engine_collectives")
 
     for seed, stream in enumerate(("side", "main")):
@@ -114,15 +120,15 @@ def test_overlap_keeps_one_order_across_groups(plugin):
         assert "overlap" in used(plugin.check(Program(forward), batch() / 8, **STRATEGIES["overlap"]))
 
 
-@needs_double
 @pytest.mark.ranks(2)
 def test_the_size_rule_applies_to_each_call(plugin):
     model = Program(lambda x: all_reduce(x * 2))
     compiled = plugin.compile(model, [profile((1, 64), (4, 64), (64, 64))], symmetric=True, symmetric_max_bytes=1024)
-    for rows, through_window in ((1, 1), (4, 1), (5, 0), (64, 0)):
-        before = gpu_double.get("window_collectives")
-        plugin.compare(compiled, model, data(rows, 64), orders=1)
-        assert gpu_double.get("window_collectives") - before == through_window
+    for rows, route in ((1, "window"), (4, "window"), (5, "nccl"), (64, "nccl")):
+        before = None if HAS_GPU else gpu_double.get("window_collectives")
+        with taking(**{route: 1}):
+            plugin.compare(compiled, model, data(rows, 64), orders=1)
+        assert HAS_GPU or gpu_double.get("window_collectives") - before == (route == "window")
 
 
 @needs_double
@@ -191,6 +197,8 @@ def test_a_bucket_is_one_layer_and_a_parallel_block_one_collective(plugin):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_saved_lowered_program_gets_its_buffers_from_connect(strategy, tmp_path):
     """The eager bodies run on the core too, with no TensorRT."""
+    if strategy in NEED_WINDOWS:
+        require_symmetric_memory()
     model = every_path()
     lowered = trt_collectives.lower(trt_collectives.export(model, (batch(),)), **STRATEGIES[strategy])
     torch.export.save(torch.export.export(lowered, (batch(),)), tmp_path / "model.pt2")
@@ -199,7 +207,9 @@ def test_a_saved_lowered_program_gets_its_buffers_from_connect(strategy, tmp_pat
     trt_collectives.connect(loaded)
     counter = {"direct": "ncclAllReduce", "overlap": "cudaStreamWaitEvent", "symmetric": "window_collectives"}
     before = HAS_GPU or gpu_double.get(counter.get(strategy, "copy_engine_collectives"))
-    assert_close(loaded(batch()), expected)
+    with counting_routes() as taken:
+        assert_close(loaded(batch()), expected)
+    assert taken["nccl"] > 0 and (taken["window"] > 0) == (strategy in NEED_WINDOWS)
     assert HAS_GPU or gpu_double.get(counter.get(strategy, "copy_engine_collectives")) > before
 
 

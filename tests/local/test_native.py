@@ -1,6 +1,7 @@
 """The C++ tests under mpirun, and the shipped library in TensorRT's real registry."""
 
 import ctypes
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ def assert_passes(*arguments):
     assert result.returncode == 0, result.stdout[-4000:]
     if "FALLBACK" in result.stdout:
         assert arguments[0] == "gpu_tests", result.stdout[-4000:]
+        probe = run(mpirun_command(arguments[2], sys.executable, "-m", "tests.scenarios.symmetric_memory"))
+        assert "symmetric memory: False" in probe.stdout, result.stdout[-4000:] + probe.stdout
         pytest.skip("these GPUs have no peer memory, so some tests passed on plain NCCL only")
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import trt_collectives
 from tests.support.compiler import HAS_GPU, device
 from trt_collectives.runtime.core import native
 
@@ -65,3 +66,15 @@ def taking(**expected):
     with counting_routes() as taken:
         yield
     assert taken == collections.Counter(expected)
+
+
+def require_planned_windows(module):
+    """From now on, each call of the module must use a window for every collective that is not planned as direct."""
+    planned = sum(collective.strategy != "direct" for collective in trt_collectives.explain(module).collectives)
+    counts_before = []
+
+    def check(*_):
+        assert native.launches_on("window") - counts_before.pop() == planned, "a collective fell back to plain NCCL"
+
+    module.register_forward_pre_hook(lambda *_: counts_before.append(native.launches_on("window")))
+    module.register_forward_hook(check)
