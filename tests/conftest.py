@@ -20,12 +20,16 @@ def pytest_configure(config):
     config.pluginmanager.register(Lockstep())
 
 
-@pytest.fixture(autouse=True, scope="session")
-def speed():
-    from tests.support.fast_export import fast_export
+@pytest.fixture(autouse=True)
+def speed(request):
+    from tests.support.fast_export import assert_export_is_stock, fast_export
 
-    with fast_export():
+    if request.node.get_closest_marker("stock_export"):
+        assert_export_is_stock()
         yield
+    else:
+        with fast_export():
+            yield
 
 
 @pytest.fixture(autouse=True)

@@ -70,6 +70,7 @@ def test_sequence_parallel_block(compiler):
 
 
 @pytest.mark.ranks(2, 3)
+@pytest.mark.stock_export
 def test_sequence_parallel_block_with_dynamic_length(plugin):
     sharded = models.sequence_parallel(models.Block(), models.mesh(device().type))
     compiled = plugin.compile(sharded, [profile((2, 2, 12), (2, 3, 12), (2, 7, 12))])
@@ -141,6 +142,7 @@ def test_a_graph_of_raw_c10d_ops(plugin):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.stock_export
 def test_variance_with_dynamic_shapes_stays_in_one_engine(plugin):
     def forward(x):
         variance, mean = torch.var_mean(x, 1, keepdim=True)

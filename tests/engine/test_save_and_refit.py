@@ -44,6 +44,7 @@ def normalized(seed):
 
 
 @pytest.mark.parametrize("retrace", [True, False])
+@pytest.mark.stock_export
 def test_a_compiled_module_is_saved_and_loaded(plugin, tmp_path, retrace):
     model, x = models.weight_sharded(), data(32, 48)
     loaded = saved_and_loaded(plugin.compile(model, [x], **STRATEGIES["overlap"]), x, tmp_path, retrace=retrace)
@@ -55,6 +56,7 @@ def test_a_compiled_module_is_saved_and_loaded(plugin, tmp_path, retrace):
         loaded(x)
 
 
+@pytest.mark.stock_export
 def test_a_loaded_module_writes_to_its_input(plugin, tmp_path):
     model, x = Program(lambda x: x.add_(all_reduce(x * 2)).sin()), data(4)
     loaded = saved_and_loaded(plugin.compile(model, [x.clone()]), x.clone(), tmp_path)

@@ -95,6 +95,7 @@ def test_a_group_name_from_another_job():
         trt_collectives.lower(module)
 
 
+@pytest.mark.stock_export
 def test_a_model_without_collectives_is_captured_as_stock_captures_it(world):
     def forward(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (torch.nn.functional.linear(x, x).relu_(),))

@@ -55,6 +55,7 @@ def test_views_sink_below_an_all_reduce(world, reshape, mode):
     torch.testing.assert_close(module(data(6, 3)), reshape(data(6, 3) @ data(6, 3).t()) + 1)
 
 
+@pytest.mark.stock_export
 def test_the_two_user_form_of_megatron(world):
     model = models.megatron()
     program = torch.export.export(model, (data(2, 3, 12),)).run_decompositions()

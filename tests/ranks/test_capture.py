@@ -16,6 +16,7 @@ LENGTH = ({1: torch.export.Dim("length", min=2, max=64)},)
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("parallelize", [models.tensor_parallel, models.sequence_parallel])
+@pytest.mark.stock_export
 def test_parallel_styles_with_dynamic_shapes(parallelize):
     block = parallelize(models.Block(), models.mesh())
     before = dict(block.named_parameters())

@@ -154,6 +154,7 @@ def test_like_eager(function):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("function", [writes_through_an_alias, gathers, exchanges_lists, waits_later])
+@pytest.mark.stock_export
 def test_with_dynamic_shapes(function):
     def resized(x):
         pieces = pieces_like(x)

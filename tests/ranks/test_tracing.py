@@ -42,6 +42,7 @@ def test_a_collective_on_a_constant_is_neither_run_nor_folded():
     assert_same(lowered(data(4)), data(4) * 5 / 6)
 
 
+@pytest.mark.stock_export
 def test_collectives_that_nothing_waits_for_or_uses_are_kept():
     def forward(x, flag):
         functional.all_reduce(x, "sum", name())
@@ -102,6 +103,7 @@ def test_overlap_with_an_op_that_has_several_results():
     assert_like_eager(lowered, forward, data(4), data(1, 2, 64, 16))
 
 
+@pytest.mark.stock_export
 def test_numpy_splits_and_a_write_to_a_parameter():
     def forward(x, weight):
         dist.broadcast(weight, 0)

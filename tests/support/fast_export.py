@@ -1,8 +1,10 @@
 """Takes fixed costs out of torch's export, which weigh on a suite of small models. No graph changes.
 
-Only pytest's own processes use this. The demo, the examples and the benchmarks run on torch as it is.
+Only pytest's own processes use this. Tests marked ``stock_export``, the demo, the examples and the benchmarks
+run on torch as it is.
 """
 
+import collections.abc
 import contextlib
 import functools
 import sys
@@ -13,21 +15,33 @@ import torch._export.utils
 import torch._ops
 from torch.export import exported_program
 
+KEY_LISTS = ("_BACKEND_KEYS_TO_OVERRIDE", "_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE")
+
 
 def _for_our_devices(keys):
     return [key for key in keys if key.name.removeprefix("Autograd") in ("CPU", "CUDA", "Meta")]
 
 
+@functools.cache
+def _find_composite_ops(_module_count, stock=torch._export.utils._materialize_cpp_cia_ops):
+    """torch scans its whole dispatcher for each namespace, on each export. Only an import adds to what it finds."""
+    return stock()
+
+
+def assert_export_is_stock():
+    assert torch._export.utils._materialize_cpp_cia_ops.__module__ == "torch._export.utils"
+    assert all(
+        getattr(exported_program, name) != _for_our_devices(getattr(exported_program, name)) for name in KEY_LISTS
+    )
+    assert torch._ops.Callable is collections.abc.Callable
+
+
 @contextlib.contextmanager
 def fast_export():
     exporter = torch._export.utils
-    find_composite_ops = exporter._materialize_cpp_cia_ops
-    # torch scans its whole dispatcher for each namespace, on each export. Only an import adds to what it finds.
-    once_per_import = functools.cache(lambda _module_count: find_composite_ops())
-    key_lists = ("_BACKEND_KEYS_TO_OVERRIDE", "_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE")
-    fewer_keys = {name: _for_our_devices(getattr(exported_program, name)) for name in key_lists}
+    fewer_keys = {name: _for_our_devices(getattr(exported_program, name)) for name in KEY_LISTS}
     with (
-        mock.patch.object(exporter, "_materialize_cpp_cia_ops", lambda: once_per_import(len(sys.modules))),
+        mock.patch.object(exporter, "_materialize_cpp_cia_ops", lambda: _find_composite_ops(len(sys.modules))),
         # Each export overrides the kernels of hundreds of ops, for a dozen kinds of device.
         mock.patch.multiple(exported_program, **fewer_keys),
         # Each override evaluates annotations, which this Callable caches.
