@@ -23,6 +23,8 @@ class Pass:
     switches: tuple[str, ...] = ()
     # Whether it also runs on a model that has no collectives.
     is_for_any_model: bool = False
+    # Refit needs the graph that was compiled, so it leaves the pass out for an engine with an older record.
+    since_record_format: int = 1
 
 
 PASSES = (
@@ -39,6 +41,7 @@ PASSES = (
     Pass("bucket", "optimize", is_observable=True, switches=("bucket_bytes",)),
     # In compile, Torch-TensorRT's own passes run here. Only after them is it known which nodes will be in an engine.
     Pass("place", "schedule", is_optional=False, is_observable=True),
+    Pass("empty_results", "schedule", since_record_format=2),
     Pass("fused_kernel", "schedule", is_observable=True, switches=("fused_all_reduce",)),
     Pass("epilogue", "schedule", switches=("fused_all_reduce",)),
     Pass("overlap", "schedule", switches=("overlap", "copy_engine")),

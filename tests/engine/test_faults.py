@@ -35,6 +35,7 @@ def doubled():
     return Program(lambda x: all_reduce(x * 2) + 1)
 
 
+@pytest.mark.quick
 def test_before_connect_and_after_disconnect(plugin):
     compiled = plugin.compile(doubled(), [data(4)], connect=False)
     for _ in range(2):
@@ -232,6 +233,7 @@ def test_a_copy_of_a_module_gets_buffers_of_its_own():
     assert_same(copied(x), model(x))
 
 
+@pytest.mark.quick
 def test_compile_verifies_before_it_builds(plugin):
     with pytest.raises(ScheduleMismatch, match="reduction: sum against max"):
         plugin.compile(Program(lambda x: all_reduce(x, "max" if rank() else "sum")), [data(4)])

@@ -86,6 +86,7 @@ def test_all_ranks_get_the_same_bits_between_graph_replays(fused):
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("seed", range(SEEDS or 1))
+@pytest.mark.quick
 def test_random_epilogues_that_differ_between_ranks(fused, seed):
     model, inputs = epilogues.random_epilogues(1000 * size() + seed)
     compiled = fused.compile(model, inputs, merge_reductions=False)
@@ -112,6 +113,7 @@ def test_two_groups_beside_other_strategies(fused):
 
 @needs_double
 @pytest.mark.ranks(2)
+@pytest.mark.quick
 def test_a_call_is_one_launch_for_each_sum_no_copy_and_one_event(fused):
     compiled = fused.compile(epilogues.stack(layers=3), [data(2, WIDTH)])
     expected = {"cudaLaunchKernel": 3, "cudaMemcpyAsync": 0, "ncclAllReduce": 0, "cudaEventRecord": 1}

@@ -26,6 +26,7 @@ def llama_and_its_shards():
 
 
 @pytest.mark.ranks(2, 4)
+@pytest.mark.quick
 def test_tensor_parallel_llama(compiler):
     whole, sharded = llama_and_its_shards()
     compiled = compiler.compile(sharded, [tokens(2, 5)])

@@ -114,6 +114,7 @@ def test_dynamic_shapes_across_the_profile(compiler):
         compiler.compare(compiled, model, data(12, columns))
 
 
+@pytest.mark.quick
 def test_empty_and_scalar_tensors(compiler):
     def forward(x):
         empty, scalar = x[:0], x.sum()
@@ -123,6 +124,15 @@ def test_empty_and_scalar_tensors(compiler):
     inputs = torch.stack([data(4, 3, of_rank=peer) for peer in range(size())])
     sums = inputs.sum((1, 2))
     torch.testing.assert_close(actual, (*[torch.empty(0, 3)] * 5, sums.sum(), sums[1], sums, inputs.sum(0)))
+
+
+@pytest.mark.ranks(2)
+def test_no_empty_tensor_leaves_an_engine(plugin):
+    def forward(x):
+        nothing = all_gather(x[:0]) * 2 + 1
+        return nothing, all_reduce(torch.cat([nothing, x.sin().lgamma()]))
+
+    plugin.check(Program(forward), data(4, 3), engines=2)
 
 
 @pytest.mark.ranks(2, 3)

@@ -9,6 +9,7 @@ from tests.support.compiler import HAS_GPU, Compiler, engines_of
 from tests.support.programs import Program, all_gather, all_reduce, broadcast, data, grid, group_of, rank, size
 
 
+@pytest.mark.quick
 def test_independent_collectives_of_one_size(compiler):
     model = Program(lambda x: [all_reduce(x * scale) for scale in range(1, 7)])
     compiler.check(model, data(4), bucket_bytes=0)
@@ -117,6 +118,7 @@ def test_a_group_of_one_is_the_identity(compiler):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.quick
 def test_writes_reach_the_callers_tensors(compiler):
     def forward(x, y):
         dist.all_reduce(x)

@@ -64,6 +64,7 @@ def test_a_loaded_module_writes_to_its_input(plugin, tmp_path):
     plugin.compare(loaded, model, x, orders=1)
 
 
+@pytest.mark.quick
 def test_a_loaded_module_takes_other_sizes(plugin, tmp_path):
     model, rows = Program(lambda x: all_gather(x * 2)), profile((2, 3), (4, 3), (8, 3))
     loaded = saved_and_loaded(plugin.compile(model, [rows]), rows, tmp_path, retrace=False)

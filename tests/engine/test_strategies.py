@@ -56,6 +56,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.quick
 def test_each_strategy_with_a_delayed_rank_and_with_graph_replays(plugin, strategy):
     if strategy in NEED_WINDOWS:
         require_symmetric_memory()

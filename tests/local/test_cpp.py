@@ -44,6 +44,7 @@ def test_many_launches_under_the_sanitizers(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["kernel", "protocol", "fields"])
+@pytest.mark.quick
 def test_on_one_rank_under_the_sanitizers(prefix, tmp_path):
     if prefix == "fields":
         require_plugins()
@@ -88,6 +89,7 @@ def test_the_shipped_library_links_nccl_and_neither_tensorrt_nor_python():
     assert not hasattr(ctypes.CDLL(cpp.library_path()), "double_set")
 
 
+@pytest.mark.quick
 def test_the_real_registry_loads_the_library_and_creates_plugins():
     require_plugins()
     from trt_collectives.engine import plugin_emitter

@@ -110,6 +110,7 @@ NOT_A_NORM = "nor a norm over the last dimension that computes in float32 and gi
         (lambda x, y: x.add_(y), "the graph writes in place"),
     ],
 )
+@pytest.mark.quick
 def test_what_only_looks_alike_is_left_with_a_reason(world, after, reason):
     site = fused_sites(lambda x, y: after(all_reduce(x), y), half(WIDTH, WIDTH), half(WIDTH, WIDTH))[0]
     assert not site.call.epilogue and reason in site.node.meta[EPILOGUE_REASON]
@@ -168,6 +169,7 @@ def test_nine_ranks_get_the_epilogue_without_the_kernel():
     assert (site.call.strategy, site.call.epilogue.name) == ("direct", "residual")
 
 
+@pytest.mark.quick
 def test_the_report_names_what_was_fused_and_says_why_not(world):
     def forward(x):
         hidden = F.rms_norm(all_reduce(x) + x, [WIDTH])

@@ -24,6 +24,7 @@ def mixed():
     return trt_collectives.export(Program(forward), (data(2, 3),))
 
 
+@pytest.mark.quick
 def test_the_table_says_where_each_collective_runs_and_why(world):
     lines = [" ".join(line.split()) for line in str(trt_collectives.explain(mixed(), backend="native")).splitlines()]
     assert lines[0] == "3 collective(s) on 2 group(s): 1 in native layers, 2 in PyTorch"
@@ -34,6 +35,7 @@ def test_the_table_says_where_each_collective_runs_and_why(world):
     assert "sink_views: 1 views moved below an all-reduce" in lines
 
 
+@pytest.mark.quick
 def test_every_graph_of_a_module_is_covered(world):
     second = trt_collectives.export(Program(lambda x: all_gather(x @ x)), (data(4, 4),))
     both = torch.nn.Sequential(mixed().module(), torch.nn.ReLU(), torch.nn.Sequential(second.module()))

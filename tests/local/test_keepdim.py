@@ -4,6 +4,8 @@ import torch
 from tests.support.programs import assert_like_eager, data, op_names, run_passes, trace
 from trt_collectives.passes import pipeline
 
+pytestmark = pytest.mark.quick
+
 prims = torch.ops.prims
 
 

@@ -42,6 +42,7 @@ def test_importing_changes_nothing_and_loads_no_tensorrt():
 
 
 @pytest.mark.stock_export
+@pytest.mark.quick
 def test_a_lone_collective_is_in_an_engine_despite_min_block_size(world, caplog):
     with caplog.at_level(logging.INFO, "trt_collectives"):
         compiled, [engine] = build(all_reduce, min_block_size=50)

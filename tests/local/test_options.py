@@ -9,6 +9,8 @@ import trt_collectives
 from trt_collectives import Options
 from trt_collectives.options import to_plain
 
+pytestmark = pytest.mark.quick
+
 
 def test_an_unknown_name_lists_the_valid_ones():
     with pytest.raises(TypeError, match=r"unknown option 'overlapp'; the options are backend, verify, .*overlap"):

@@ -23,6 +23,8 @@ from trt_collectives.graph.sites import sites
 from trt_collectives.pass_table import PASSES
 from trt_collectives.passes.context import Target
 
+pytestmark = pytest.mark.quick
+
 MIB = 1 << 20
 
 

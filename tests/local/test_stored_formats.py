@@ -13,6 +13,8 @@ from trt_collectives.graph.queries import all_nodes
 from trt_collectives.options import to_plain
 from trt_collectives.schedule import schedule_of
 
+pytestmark = pytest.mark.quick
+
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 
 

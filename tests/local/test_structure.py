@@ -17,6 +17,8 @@ from trt_collectives.ops import raw_c10d
 from trt_collectives.pass_table import PASSES
 from trt_collectives.runtime.call_guard import CallGuard
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = ROOT / "trt_collectives"
 SHARED = {"errors", "options", "pass_table", "torch_internals"}
 # Each may import those before it, and no other.

@@ -30,6 +30,7 @@ def test_each_block_rounds_where_eager_rounds(dtype):
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("seed", range(SEEDS or 3))
+@pytest.mark.quick
 def test_random_epilogues_that_differ_between_ranks(seed):
     model, inputs = epilogues.random_epilogues(100 * size() + seed)
     lowered = lower_export(model, *inputs, **FUSED)

@@ -84,6 +84,7 @@ def test_any_dtype_moves_and_scalars_gather(dtype):
     assert gathered.tolist() == list(range(size())) and sent.item() == 1
 
 
+@pytest.mark.quick
 def test_coalesced_forms():
     def forward(x, y):
         results = functional.all_reduce_coalesced([x, y], "sum", name())
@@ -132,6 +133,7 @@ def test_a_graph_without_metadata_and_with_keyword_arguments():
     assert_like_eager(lowered, all_gather, data(3))
 
 
+@pytest.mark.quick
 def test_ranks_may_wait_in_opposite_orders():
     def forward(x, y):
         pending = [functional.all_gather_into_tensor(value, size(), name()) for value in (x, y)]
@@ -200,6 +202,7 @@ def test_lower_leaves_its_argument_alone_and_keeps_the_signature():
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.quick
 def test_random_programs(seed):
     model, inputs = random_program(100 * size() + seed, in_place=seed % 2 == 1, steps=14)
     options = {"overlap": seed % 3 == 0, "merge_reductions": True}

@@ -141,6 +141,7 @@ def both_ways(function, *inputs):
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
+@pytest.mark.quick
 def test_like_eager(function):
     x = data(12, 2)
     traced, exported = both_ways(function, x)

@@ -79,6 +79,7 @@ def test_merge_reductions(function, remaining):
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("collective", [all_reduce, all_gather, reduce_scatter, broadcast])
+@pytest.mark.quick
 def test_buckets(collective):
     def forward(x):
         return [collective(x[:, :columns].contiguous()).relu() * x.sum() for columns in (1, 0, 3, 2, 3)]

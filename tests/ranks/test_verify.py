@@ -37,6 +37,7 @@ def lowered(function):
         (lambda x: (all_reduce(x[1:]), broadcast(x)), "in size: 12 against.* 11"),
     ],
 )
+@pytest.mark.quick
 def test_every_member_sees_the_first_difference(odd_one, difference):
     module = lowered(odd_one if rank() == size() - 1 else lambda x: (all_reduce(x), broadcast(x)))
     with pytest.raises(ScheduleMismatch, match=difference) as caught:

@@ -12,6 +12,7 @@ from typing import Any
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.options import Options, to_plain
+from trt_collectives.pass_table import PASSES
 from trt_collectives.peers.agreement import Accepted, Agreement, ReplayedAgreement
 from trt_collectives.schedule import Schedule
 
@@ -55,7 +56,9 @@ class Record:
             _subject_of(key, version): {tuple(ranks): set(map(tuple, keys)) for ranks, keys in proposals}
             for key, proposals in plain["agreed"].items()
         }
-        return Record(Options(**plain["options"]), plain["emitter"], accepted, version)
+        newer = [each.name for each in PASSES if each.since_record_format > version]
+        options = Options(**plain["options"] | {"skip_passes": [*plain["options"]["skip_passes"], *newer]})
+        return Record(options, plain["emitter"], accepted, version)
 
     def agreement(self, as_issued: Schedule) -> Agreement:
         if self.accepted is None:

@@ -36,6 +36,10 @@ def _check_sizes(inputs: Sequence[torch.Tensor], largest: Sequence[int]) -> None
                 )
 
 
+def _empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, device=device)
+
+
 def _nothing(*_: object) -> None:
     return None
 
@@ -46,6 +50,8 @@ TOKEN = define("token(Tensor[] anchors, int format) -> Tensor", _token, _token)
 TIE = define(
     "tie(Tensor x, Tensor token) -> Tensor", lambda x, _: x.clone(), lambda x, _: torch.empty_like(x), foldable=True
 )
+# A tensor with no elements. Unlike aten's, this op has no converter.
+EMPTY = define("empty(int[] size, ScalarType dtype, Device device) -> Tensor", _empty, _empty, foldable=True)
 # Keeps the last token alive. In a compiled module the manifest says what the engines hold.
 FINISH = define("finish(Tensor token, str manifest) -> ()", _nothing, _nothing)
 # The greatest size of each dimension of each input, or -1. Not every runtime checks its profile.
