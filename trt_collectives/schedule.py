@@ -106,7 +106,9 @@ class Schedule:
         return f"{len(self.collectives)} collective(s) on {len(self.groups())} group(s): {', '.join(counts) or 'none'}"
 
     def to_plain(self) -> dict[str, Any]:
-        collectives = [vars(collective) for collective in self.collectives]
+        # Not vars(), which in an older pickle lacks the fields that were added since.
+        names = [field.name for field in dataclasses.fields(ScheduledCollective)]
+        collectives = [{name: getattr(collective, name) for name in names} for collective in self.collectives]
         return vars(self) | {"format": PROGRAM_FORMAT, "collectives": collectives}
 
     @staticmethod

@@ -41,14 +41,14 @@ def stalled():
 
 
 def unchecked():
-    """An engine that is called around its module's check."""
+    """An engine that is called around its module's guard."""
     compiled = Compiler().compile(MODEL, [data(4)], connect=False)
     print("returned", engines_of(compiled)[0](data(4)))
 
 
 def profiled():
     Compiler().compile(MODEL, [data(4)])(data(4))
-    lowered()
+    lowered(timeout=120)
 
 
 def exits_with_a_graph_alive():

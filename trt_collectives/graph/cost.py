@@ -9,9 +9,9 @@ import torch
 from torch import fx
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
-from trt_collectives.graph.shapes import tensor_of, typical_elements, value_of
+from trt_collectives.graph.shapes import typical_elements, value_of
 from trt_collectives.graph.sites import Site
-from trt_collectives.torch_internals import OpOverload, outside_tracing
+from trt_collectives.torch_internals import OpOverload, outside_tracing, tree_leaves
 
 aten = torch.ops.aten
 
@@ -43,7 +43,7 @@ def compute_seconds(node: fx.Node) -> float:
     if any(value_of(each) is None for each in (node, *node.all_input_nodes)):
         return 0.0
     flops = _count_flops(op, _typical(arguments), tuple((name, _typical(x)) for name, x in keywords.items()))
-    tensors = [tensor for tensor in map(tensor_of, (node, *node.all_input_nodes)) if tensor is not None]
+    tensors = [x for x in tree_leaves(list(map(value_of, (node, *node.args)))) if isinstance(x, torch.Tensor)]
     return max(flops / FLOPS, sum(map(_typical_bytes, tensors)) / MEMORY_BYTES_PER_SECOND)
 
 
