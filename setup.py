@@ -15,6 +15,8 @@ class BuildWithCMake(build_ext):
         # An editable install would build in a temporary folder, and `make` would then compile the kernels again.
         build = str(sources.parent / "build" / "product") if self.editable_mode or self.inplace else self.build_temp
         configure = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"]
+        # The folder may remember tools from a build environment that pip has since deleted.
+        configure += ["-UCMAKE_MAKE_PROGRAM", "-Upybind11_DIR"]
         configure += os.environ.get("CMAKE_ARGS", "").split()
         self.spawn(["cmake", "-S", str(sources), "-B", build, *configure])
         self.spawn(["cmake", "--build", build])
