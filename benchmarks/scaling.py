@@ -1,4 +1,4 @@
-"""Time and peak memory of lower() at 60 and 600 layers, with every pass on."""
+"""Time and peak memory of lower() at 60 and 600 layers, with merging, overlap and windows on."""
 
 import gc
 import time
