@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import trt_collectives
+from tests.scenarios.process_faults import TwoLines
 from tests.support import fixtures
 from tests.support.compiler import require_plugins
 from tests.support.launch import CPP_BUILD, ROOT, TEST_ENVIRONMENT, mpirun_command, run
-from tests.support.programs import all_gather, all_reduce
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
 from trt_collectives.schedule import Schedule
 
@@ -58,9 +58,9 @@ def test_a_profiler_sees_a_range_for_each_collective_with_its_line():
     result = run(mpirun_command(2, *FAULTS, "profiled"), env=profiler)
     assert result.returncode == 0, result.stdout
     # On each rank, in an engine and in a lowered module.
-    for function in (all_reduce, all_gather):
-        name = f"{function.__name__} at programs.py:{function.__code__.co_firstlineno + 1}"
-        assert result.stdout.count(f"range {name} ended") == 4, result.stdout
+    first_line = TwoLines.forward.__code__.co_firstlineno + 1
+    for line, kind in enumerate(("all_reduce", "all_gather"), first_line):
+        assert result.stdout.count(f"range {kind} at process_faults.py:{line} ended") == 4, result.stdout
 
 
 def test_saved_programs_run_in_a_larger_job(tmp_path):

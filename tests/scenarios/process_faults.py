@@ -46,9 +46,17 @@ def unchecked():
     print("returned", engines_of(compiled)[0](data(4)))
 
 
+class TwoLines(torch.nn.Module):
+    def forward(self, x):
+        summed = all_reduce(x)
+        return all_gather(summed)
+
+
 def profiled():
-    Compiler().compile(MODEL, [data(4)])(data(4))
-    lowered(timeout=120)
+    Compiler().compile(TwoLines(), [data(4)])(data(4))
+    module = trt_collectives.lower(trt_collectives.export(TwoLines(), (data(4),)))
+    trt_collectives.connect(module)
+    module(data(4))
 
 
 def exits_with_a_graph_alive():
