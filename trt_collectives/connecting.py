@@ -31,7 +31,7 @@ def connect(
     groups: Mapping[Sequence[int], dist.ProcessGroup] | None = None,
     timeout: timedelta | float | None = None,
 ) -> None:
-    """Creates the communicators that the arguments use; for a module, also its buffers and its error check.
+    """Creates the communicators that the arguments use; for a module, also its buffers and its call guard.
 
     Collective over those groups alone, and repeatable. ``groups={(0, 1): pg}`` runs what was compiled
     for ranks 0 and 1 on ``pg``. Without a GPU there is nothing to create, and only ``groups`` takes effect.
