@@ -18,6 +18,7 @@ from tests.support.programs import (
     kinds,
     lower_export,
     op_names,
+    rank,
     reduce_scatter,
     size,
     trace,
@@ -51,6 +52,7 @@ def shard_reused(x):
         (lambda x: all_reduce(x.view(-1)).view(12, 2) + all_reduce(x.sin()[None]).squeeze(0), 1),
         (lambda x: all_reduce(all_reduce(x) + all_reduce(x * 2)) + all_reduce(x * 3), 2),
         (lambda x: (all_reduce(x) + all_reduce(x * 2)).half() + all_reduce(x.half()), 2),
+        (lambda x: (all_reduce(x) + x.t().contiguous().t() + all_reduce(x * 2)).view(-1), 1),
         (lambda x: all_gather(reduce_scatter(x, "max")), 1),
         (lambda x: all_gather(reduce_scatter(x)) + all_reduce(x * 2), 1),
         (lambda x: all_reduce(x, "max") + all_reduce(x * 2, "max"), 2),
@@ -75,6 +77,28 @@ def test_merge_reductions(function, remaining):
             bound = 4 * torch.finfo(expected.dtype).eps * float(expected.abs().max())
             torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
         assert given.equal(x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("dtype", "large"), [(torch.bfloat16, 512), (torch.float16, 40000), (torch.float32, 2**30)])
+def test_a_merge_keeps_local_sums_and_half_precision_exact(dtype, large):
+    def local_terms_cancel(x):
+        return (x * large + x * -large) + all_reduce(x / 2) + all_reduce(x / 2)
+
+    def bracketed_between(x):
+        return all_reduce(x / 2) + (x * large + x * -large) + all_reduce(x / 2)
+
+    def ranks_cancel(x):
+        return all_reduce(x * (large if rank() else -large)) + all_reduce(x / 2)
+
+    def would_overflow(x):
+        return all_reduce(x * (large if rank() else -large)) + all_reduce(x * (large if rank() else -large))
+
+    x, is_half = torch.ones(4, dtype=dtype), dtype.itemsize == 2
+    for function in (local_terms_cancel, bracketed_between, *[ranks_cancel, would_overflow] * is_half):
+        lowered = trt_collectives.lower(trace(function, x), merge_reductions=True)
+        assert lowered(x).equal(function(x)), function.__name__
+        assert [len(site.inputs) for site in sites(lowered.graph)] == [2 if is_half else 1]
 
 
 @pytest.mark.ranks(2, 3)

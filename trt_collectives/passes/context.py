@@ -43,6 +43,8 @@ class Target:
     buckets_only_in_a_row: bool = False
     # Likewise: a bucket may go through a symmetric window.
     windows_for_buckets: bool = False
+    # Likewise: sums of any precision merge, and their other terms are then added one by one.
+    flattens_sums: bool = False
 
 
 @dataclass

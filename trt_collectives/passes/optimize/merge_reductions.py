@@ -3,11 +3,15 @@
 =================================================  ==============================
 Before                                             After
 =================================================  ==============================
-``x + all_reduce(a) + y + all_reduce(b)``          ``all_reduce(a + b) + x + y``
+``x + all_reduce(a) + y + all_reduce(b)``          ``all_reduce(a + b) + (x + y)``
 ``all_gather(reduce_scatter(a))``                  ``all_reduce(a)``
 =================================================  ==============================
 
 Both depend on how this rank uses the results, so the group has to agree on each.
+
+The other terms of a sum keep their order and grouping. Sums in half precision are left alone: ``a + b`` can overflow or
+swallow ``b`` where the ranks' values of ``a`` would have cancelled first. Adding in float32 would send as many bytes as
+the two all-reduces do, and ``bucket`` already gives those one call.
 """
 
 from __future__ import annotations
@@ -61,7 +65,12 @@ def merge_reductions(module: fx.GraphModule, context: Context) -> None:
     sums = context.agreed("sums", graph, _sums(graph, context) if is_functional else [], _Sum.sites)
     rebuilt: dict[fx.Node, fx.Node] = {}
     for candidate in sums:
-        rebuilt[candidate.root] = _merge(candidate, rebuilt)
+        _sum_inputs(candidate)
+        total = _flattened(candidate, rebuilt) if context.target.flattens_sums else _without_earlier_terms(candidate)
+        editor.replace(candidate.root, total)
+        rebuilt[candidate.root] = total
+        for site in candidate.sites()[:-1]:
+            editor.erase(site.node)
         context.changed("sums of all-reduces merged")
 
 
@@ -115,9 +124,17 @@ def _sums(graph: fx.Graph, context: Context) -> list[_Sum]:
             if (site := _summing_site(term, root, context)) is not None:
                 by_group.setdefault(site.call.group, []).append((term, site))
         reduced = max(by_group.values(), key=len, default=[])
-        if len(reduced) > 1:
+        if len(reduced) < 2:
+            continue
+        if _is_half_precision(root.meta["val"].dtype) and not context.target.flattens_sums:
+            context.skip(root, "in half precision, another order of summing could overflow or cancel")
+        else:
             sums.append(_Sum(root, terms, sorted(reduced, key=lambda pair: pair[1].node)))
     return sums
+
+
+def _is_half_precision(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and torch.finfo(dtype).bits < 32
 
 
 def _summing_site(term: fx.Node, root: fx.Node, context: Context) -> Site | None:
@@ -138,18 +155,38 @@ def _summing_site(term: fx.Node, root: fx.Node, context: Context) -> Site | None
     return None
 
 
-def _merge(candidate: _Sum, rebuilt: dict[fx.Node, fx.Node]) -> fx.Node:
-    # The last all-reduce stays, since every input exists by then.
-    *earlier, (kept_term, kept) = candidate.reduced
+def _sum_inputs(candidate: _Sum) -> None:
+    """Gives the last all-reduce, by which time every input exists, the sum of them all."""
+    kept = candidate.sites()[-1]
     edit = Editor(kept.node)
     *others, own = [Site.of(site.node).inputs[0] for site in candidate.sites()]
     addends = [x if edit.same_shape(x, own) else edit.reshape(x, edit.shape(own)) for x in others]
     kept.update(inputs=[functools.reduce(functools.partial(edit.call, aten.add.Tensor), [*addends, own])])
 
-    merged = {term for term, _ in candidate.reduced}
-    rest = [rebuilt.get(term, term) for term in candidate.terms if term not in merged]
-    total = functools.reduce(functools.partial(Editor(candidate.root).call, aten.add.Tensor), rest, kept_term)
-    editor.replace(candidate.root, total)
-    for _, site in earlier:
-        editor.erase(site.node)
+
+def _without_earlier_terms(candidate: _Sum) -> fx.Node:
+    """The same tree of additions, less the terms that the last all-reduce now includes."""
+    *earlier, kept = (term for term, _ in candidate.reduced)
+    # What is left of each addition that loses a term or has the kept one; None for nothing.
+    left: dict[fx.Node, fx.Node | None] = dict.fromkeys(earlier)
+    has_kept, above = {kept}, set()
+    for node in (*earlier, kept):
+        while node is not candidate.root and (node := next(iter(node.users))) not in above:
+            above.add(node)
+    for addition in sorted(above):
+        # The kept term comes first, because a sum takes the layout of its first operand.
+        operands = sorted(addition.all_input_nodes, key=lambda x: x not in has_kept)
+        if operands[0] in has_kept:
+            has_kept.add(addition)
+        remaining = [new for old in operands if (new := left.get(old, old)) is not None]
+        is_sum = len(remaining) == 2
+        left[addition] = Editor(addition).call(aten.add.Tensor, *remaining) if is_sum else next(iter(remaining), None)
+    total = left[candidate.root]
+    assert total is not None
     return total
+
+
+def _flattened(candidate: _Sum, rebuilt: dict[fx.Node, fx.Node]) -> fx.Node:
+    merged = [term for term, _ in candidate.reduced]
+    rest = [rebuilt.get(term, term) for term in candidate.terms if term not in merged]
+    return functools.reduce(functools.partial(Editor(candidate.root).call, aten.add.Tensor), rest, merged[-1])
