@@ -113,6 +113,7 @@ class Compilation:
             nccl_version=nccl_version() if self._emitter == "plugin" else None,
             buckets_only_in_a_row=has_rules_of_format_1,
             windows_for_buckets=has_rules_of_format_1,
+            flattens_sums=has_rules_of_format_1,
         )
 
     def _make_canonical(self, module: fx.GraphModule, context: Context) -> Schedule:
