@@ -28,7 +28,10 @@ class Name(NamedTuple):
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        return mock.patch.object(*self._locate(), replacement)
+        return self.replaced(replacement)
+
+    def replaced(self, value: object) -> contextlib.AbstractContextManager[Any]:
+        return mock.patch.object(*self._locate(), value)
 
     def _locate(self) -> tuple[object, str]:
         *parents, leaf = self.path.split(".")
@@ -52,6 +55,15 @@ BACKEND_POST_LOWERING = Name("dynamo.backend.backends", "post_lowering")
 BACKEND_COMPILE_MODULE = Name("dynamo.backend.backends", "compile_module")
 REFIT_PRE_LOWERING = Name("dynamo._refit", "pre_export_lowering")
 REFIT_POST_LOWERING = Name("dynamo._refit", "post_lowering")
+
+# On the way from a model to its graph.
+EXAMPLE_INPUTS = Name("dynamo._tracer", "get_torch_inputs")
+DYNAMIC_SHAPES_OF_ARGS = Name("dynamo._tracer", "get_dynamic_shapes_args")
+DYNAMIC_SHAPES_OF_INPUT = Name("dynamo._tracer", "get_dynamic_shapes")
+BACKEND = Name("dynamo.backend.backends", "aot_torch_tensorrt_aten_backend")
+OPS_THAT_BACKEND_DROPS = Name("dynamo.lowering.passes.fold_get_attr_item_calls", "_IDENTITY_FUNCTIONS")
+LIFT_BUFFERS = Name("dynamo._compiler", "lift_mutated_buffers")
+INLINE_BUFFERS = Name("dynamo._compiler", "inline_lifted_buffers_into_gm")
 
 # Conversion.
 REGISTER_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "dynamo_tensorrt_converter")
