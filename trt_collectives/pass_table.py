@@ -29,9 +29,11 @@ class Pass:
 
 PASSES = (
     Pass("unorder", "canonical", is_optional=False),
+    Pass("twin_groups", "canonical", is_optional=False),
     Pass("functionalize", "canonical"),
     Pass("fuse", "canonical", is_optional=False),
     Pass("keepdim", "compat", is_for_any_model=True),
+    Pass("returned_clones", "compat", is_for_any_model=True, since_record_format=2),
     Pass("masked_writes", "compat"),
     Pass("bound_slices", "compat"),
     Pass("remove_copies", "optimize"),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 from unittest import mock
@@ -13,16 +15,20 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import fx
 from torch._C._distributed_c10d import Store, _resolve_process_group
+from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed import distributed_c10d
 from torch.export import ExportedProgram
+from torch.fx.experimental import _config
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 tensor_metadata = _extract_tensor_metadata
 
@@ -147,16 +153,106 @@ def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[
     return {op: if_needed(_get_decomp_for_cia(op)) for op in _collect_all_valid_cia_ops()}
 
 
-@contextlib.contextmanager
-def keeping_unused(op: Callable[..., Any]) -> Iterator[None]:
-    """For a while, dead-code elimination spares calls of the op."""
-    effectful = fx.node._side_effectful_functions
-    added = {op} - effectful
-    effectful |= added
+def is_higher_order(op: object) -> bool:
+    return isinstance(op, HigherOrderOperator)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Each write raises it."""
+    return tensor._version
+
+
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
+
+
+def size_oblivious() -> contextlib.AbstractContextManager[object]:
+    """In it, a trace does not assume that a dynamic size is more than 1."""
+    return cast(contextlib.AbstractContextManager[object], cast(Any, _config).patch(backed_size_oblivious=True))
+
+
+def first_op_of(call: Callable[[], object]) -> tuple[OpOverload, dict[str, Any]]:
+    """The first operator that a call dispatches, and its arguments by name. The call ends there, before it runs."""
+
+    class Reached(Exception):
+        pass
+
+    class Stop(TorchDispatchMode):
+        def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if op.namespace == "prim":
+                return op(*args)
+            names = [argument.name for argument in op._schema.arguments]
+            raise Reached(op, dict(zip(names, args, strict=False)) | (kwargs or {}))
+
     try:
+        with torch._C.DisableTorchFunction(), cast(Any, Stop)():
+            call()
+    except Reached as reached:
+        return reached.args[0], reached.args[1]
+    raise AssertionError("the call dispatched no operator")
+
+
+@contextlib.contextmanager
+def seeing_untraced_ops(see: Callable[[OpOverload], None]) -> Iterator[None]:
+    """Reports the ops that reach a traced tensor itself. All do on a thread that lacks the trace's modes."""
+
+    def reporting(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def dispatch(owner: Any, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+            if op.namespace != "prim" and op not in FunctionalTensor.metadata_fns:
+                see(op)
+            return stock(owner, op, *args, **kwargs)
+
+        return dispatch
+
+    name = "__torch_dispatch__"
+    with (
+        mock.patch.object(FakeTensor, name, classmethod(reporting(vars(FakeTensor)[name].__func__))),
+        mock.patch.object(FunctionalTensor, name, reporting(vars(FunctionalTensor)[name])),
+    ):
         yield
-    finally:
-        effectful -= added
+
+
+def seeing_c10d_calls(see: Callable[[str], None]) -> contextlib.AbstractContextManager[object]:
+    """Reports each function of ``torch.distributed`` by name, as it begins by finding that this rank is a member."""
+    is_outsider = distributed_c10d._rank_not_in_group
+
+    def reporting(group: Any) -> bool:
+        if is_outsider(group):
+            return True
+        see(sys._getframe(1).f_code.co_name)
+        return False
+
+    return mock.patch.object(distributed_c10d, "_rank_not_in_group", reporting)
+
+
+@contextlib.contextmanager
+def allowing_autograd_collectives() -> Iterator[None]:
+    """``torch.distributed.nn.functional`` refuses any trace, though it only wraps calls of ``torch.distributed``."""
+    from torch.distributed.nn import functional
+
+    # For gloo, torch spells this one as scatters.
+    def all_to_all(group: Any, outputs: list[torch.Tensor], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        dist.all_to_all(outputs, list(inputs), group=group)
+        return tuple(outputs)
+
+    with (
+        mock.patch.object(functional, "_not_supported_under_compile", lambda *_, **__: None),
+        mock.patch.object(functional._AlltoAll, "apply", all_to_all),
+    ):
+        yield
+
+
+def around_export(wrapper: Callable[..., ExportedProgram]) -> contextlib.AbstractContextManager[object]:
+    """Sends ``torch.export.export``, even where it was imported by name, to ``wrapper(stock, model, args, ...)``."""
+    from torch.export import _trace
+
+    stock = _trace._export
+
+    def export(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = None, **options: Any) -> Any:
+        run = functools.partial(wrapper, stock) if options.get("pre_dispatch") else stock
+        return run(model, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
+
+    return mock.patch.object(_trace, "_export", export)
 
 
 def decompose_in_cpp(op: OpOverload, *args: Any) -> Any:
@@ -171,17 +267,14 @@ def export_below_subclasses(
     from torch.distributed.tensor._ops import utils as layouts
     from torch.export._trace import _export
     from torch.export.exported_program import _override_composite_implicit_decomp
-    from torch.fx.experimental import _config
 
     # DTensor asks this of every layout that it considers, which would rule out sizes below that of the mesh.
     def is_shardable(shape: Any, *args: Any, stock: Any = layouts.is_tensor_shardable, **kwargs: Any) -> Any:
         return stock([size if (hint := size_hint(size)) is None else hint for size in shape], *args, **kwargs)
 
-    # So that a dynamic size may be 1.
-    size_oblivious = cast(Any, _config).patch(backed_size_oblivious=True)
     with (
         _override_composite_implicit_decomp(composites),
-        size_oblivious,
+        size_oblivious(),
         mock.patch.object(layouts, "is_tensor_shardable", is_shardable),
     ):
         program: ExportedProgram = _export(

@@ -1,8 +1,12 @@
 """What cannot be captured or lowered gets an error that names it and says what to do."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import broadcast_object_list
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -14,6 +18,7 @@ from tests.support.programs import (
     data,
     fake_world,
     functional,
+    kinds,
     lower_export,
     reduce_scatter,
     trace,
@@ -22,6 +27,27 @@ from trt_collectives import CaptureError, CollectiveError
 from trt_collectives.graph import queries
 
 HERE = r"at .*test_refusals.py:\d+: "
+OBJECTS = ".*Python objects outside forward"
+THREAD = r"at .*test_refusals.py:\d+ runs on the thread .* Call it on the thread of forward"
+GLOBAL = torch.zeros(16)
+
+
+def on_a_thread(function):
+    """As with a bare thread, an error there is not passed on."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(function)
+
+
+def swallows_the_refusal(x):
+    with contextlib.suppress(RuntimeError):
+        dist.all_gather_object([None] * 4, 1)
+    return x + 1
+
+
+def assigns_data_before_a_branch(x):
+    y = x * 2
+    y.data = x * 3
+    return torch.cond(x.sum() > 0, lambda y: all_reduce(y), lambda y: all_reduce(y, "max"), (y,))
 
 
 @pytest.mark.parametrize(
@@ -34,12 +60,42 @@ HERE = r"at .*test_refusals.py:\d+: "
         (lambda x: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0)), f"all_reduce {HERE}.*scale the tensor"),
         (lambda x: dist.broadcast(x, src=9), f"broadcast {HERE}give either src or group_src"),
         (lambda x: dist.all_gather([x], x), f"all_gather {HERE}the list has 1 tensors, but the group has 4"),
+        (lambda x: dist.group.WORLD.send([x], 1, 0), f"ProcessGroup.send {HERE}.*pipeline stage"),
+        (lambda x: dist.group.WORLD.reduce(x, 0), f"ProcessGroup.reduce {HERE}use all_reduce"),
+        (lambda x: dist.all_gather_object([None] * 4, 1), f"all_gather_object {HERE}{OBJECTS}"),
+        (lambda x: dist.gather_object(1, dst=1), f"gather_object {HERE}{OBJECTS}"),
+        (lambda x: broadcast_object_list([1], 1, device=x.device), f"broadcast_object_list {HERE}{OBJECTS}"),
+        (lambda x: dist.scatter_object_list([1], src=1), f"scatter_object_list {HERE}{OBJECTS}"),
+        (lambda x: dist.send_object_list([all_reduce(x)], 1), f"send_object_list {HERE}{OBJECTS}"),
+        (lambda x: dist.recv_object_list([1], 1), f"recv_object_list {HERE}{OBJECTS}"),
+        (lambda x: dist.monitored_barrier(), f"monitored_barrier {HERE}.*outside forward"),
+        (swallows_the_refusal, f"all_gather_object {HERE}"),
+        (lambda x: on_a_thread(lambda: dist.all_reduce(x)), f"allreduce {THREAD}"),
+        (lambda x: on_a_thread(lambda: dist.all_reduce(torch.ones(1))), f"allreduce {THREAD}"),
+        (lambda x: on_a_thread(lambda: all_reduce(x)), "all_reduce.* runs on the thread"),
+        (lambda x: (all_reduce(x), on_a_thread(lambda: x.add_(1))), f"add_.Tensor {THREAD}"),
+        (lambda x: setattr(x * 2, "data", all_reduce(x)), f"assignment to .data {HERE}.*use copy_"),
+        (assigns_data_before_a_branch, f"assignment to .data {HERE}"),
+        (lambda x: dist.all_gather_single(GLOBAL, x), "write at .*test_refusals.py:.* register it as a buffer"),
     ],
 )
 def test_export(world, function, message):
     with pytest.raises(CaptureError, match=message):
         trt_collectives.export(Program(function), (data(4),))
     assert torch._C._len_torch_function_stack() == 0
+
+
+def test_an_older_thread_may_communicate_but_not_with_traced_tensors(world):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+
+        def heartbeat(x):
+            pool.submit(lambda: dist.all_reduce(torch.ones(1))).result()
+            return all_reduce(x)
+
+        assert kinds(lower_export(heartbeat, data(4))) == ["all_reduce"]
+        with pytest.raises(CaptureError, match=THREAD):
+            lower_export(lambda x: pool.submit(lambda: dist.all_reduce(x)).exception(), data(4))
 
 
 def test_fully_shard_and_dtensors_at_the_boundary(world):

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import threading
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
+from torch.fx.traceback import annotate, preserve_node_meta
 
+from trt_collectives import torch_internals
+from trt_collectives.capture.interception import C10D, GroupMethod, communicates, users_line
 from trt_collectives.errors import CaptureError
-from trt_collectives.graph.queries import is_users_file
+from trt_collectives.graph.meta import AWAITS, STARTED
 from trt_collectives.graph.shapes import is_contiguous, same_shape
-from trt_collectives.ops import functional, library
-from trt_collectives.ops.groups import Group
-from trt_collectives.ops.in_place import InPlace, reduction_name
+from trt_collectives.ops import functional, library, raw_c10d
+from trt_collectives.ops.groups import Group, process_group_of
+from trt_collectives.ops.in_place import InPlace, reduction_name, unboxed_reduce_op
 from trt_collectives.ops.kinds import Collective
-from trt_collectives.ops.raw_c10d import POINT_TO_POINT_ADVICE
-from trt_collectives.torch_internals import OpOverload, around_calls, qualified_name, schema_of
+from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
+from trt_collectives.torch_internals import OpOverload, qualified_name, schema_of
 
 # Each takes the call's arguments in order, less the group and async_op, and with the reduce op as a name.
 _RECIPES: dict[Any, Callable[..., None]] = {
@@ -40,36 +39,45 @@ _RECIPES: dict[Any, Callable[..., None]] = {
     ),
 }
 _ADVICE = {
-    **dict.fromkeys(("send", "recv", "isend", "irecv"), POINT_TO_POINT_ADVICE),
+    **dict.fromkeys(("send", "recv", "isend", "irecv", "recv_anysource"), raw_c10d.POINT_TO_POINT_ADVICE),
     "reduce": "use all_reduce instead",
     "gather": "use all_gather instead",
-    "gather_single": "use all_gather_single instead",
+    **dict.fromkeys(("gather_single", "gather_into_tensor"), "use all_gather_single instead"),
     "scatter": "use broadcast and a slice, or all_to_all, instead",
 }
-_C10D = dist.distributed_c10d.__name__
+_work_numbers = itertools.count()
 
 
-class _FinishedWork:
+class _Work:
     """What an asynchronous call returns while tracing. The graph has the collective where it was issued."""
 
+    def __init__(self) -> None:
+        self.number = next(_work_numbers)
+
     def wait(self, timeout: object = None) -> bool:
+        with preserve_node_meta(), annotate({AWAITS: self.number}):
+            TOKEN([], PROGRAM_FORMAT)
         return True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise CaptureError(f"Work.{name} at {_users_line()}: a graph can only wait() for a collective")
+        raise CaptureError(f"Work.{name} at {users_line()}: a graph can only wait() for a collective")
 
 
 class _Tracing:
-    """The Builder of ops.in_place, for the tensors of a running trace."""
+    """The Builder of ops.in_place, for the tensors of a running trace. ``until`` is as in ``graph.meta.STARTED``."""
+
+    def __init__(self, process_group: dist.ProcessGroup, until: str | int) -> None:
+        self._started = process_group.group_name, until
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
     def collective(self, call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         op, args = library.pack(call, inputs)
-        return list(op(*args))
+        with preserve_node_meta(), annotate({STARTED: self._started}):
+            return list(op(*args))
 
     def shape(self, tensor: torch.Tensor) -> list[Any]:
         return list(tensor.shape)
@@ -78,65 +86,50 @@ class _Tracing:
         return same_shape(first.shape, second.shape)
 
 
-class _Intercept(TorchFunctionMode):
-    def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Dynamo traces the bodies of control flow, through this mode, and has its own rules for collectives.
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **(kwargs or {}))
-        return self._handle(func, args, kwargs or {})
-
-
-def intercepting(
-    model: torch.nn.Module, handle: Callable[..., Any], barrier: Callable[[dist.ProcessGroup], Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Passes each torch function that the model calls on this thread to ``handle(func, args, kwargs)``."""
-    thread, stock_barrier = threading.get_ident(), dist.ProcessGroup.barrier
-
-    def on_barrier(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        return barrier(group) if threading.get_ident() == thread else stock_barrier(group, *args, **kwargs)
-
-    @contextlib.contextmanager
-    def during_call() -> Iterator[None]:
-        with _Intercept(handle), mock.patch.object(dist.ProcessGroup, "barrier", on_barrier):
-            yield
-
-    # Entered around export, the mode would come after export's own, which refuses asynchronous calls.
-    return around_calls(model, during_call)
-
-
-def communicates(func: Any) -> bool:
-    namespace = getattr(func, "namespace", None) or getattr(func, "__module__", None) or ""
-    return namespace == _C10D or "c10d" in namespace or namespace.endswith(("trt_collectives", "_dtensor"))
-
-
-def trace_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if getattr(func, "__module__", None) != _C10D:
+def trace_call(device: torch.device, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """``device`` is where a barrier runs."""
+    is_method = isinstance(func, GroupMethod)
+    if not is_method and getattr(func, "__module__", None) != C10D:
         return _trace_other_call(func, args, kwargs)
-    name = func.__name__
-    recipe = _RECIPES.get(getattr(dist, name, None))
-    if recipe is None:
-        raise CaptureError(f"torch.distributed.{name} at {_users_line()}: {_ADVICE.get(name, 'it cannot be captured')}")
+    try:
+        if func.__name__ in _ADVICE:
+            raise ValueError(_ADVICE[func.__name__])
+        return _trace_method(device, func, args, kwargs) if is_method else _trace_function(func, args, kwargs)
+    except ValueError as error:
+        owner = "ProcessGroup" if is_method else "torch.distributed"
+        raise CaptureError(f"{owner}.{func.__name__} at {users_line()}: {error}") from error
 
+
+def _trace_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Work | None:
+    recipe = _RECIPES.get(getattr(dist, func.__name__, None))
+    if recipe is None:
+        raise ValueError("it cannot be captured")
     bound = inspect.signature(func).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = bound.arguments
-    process_group, is_async = arguments.pop("group"), arguments.pop("async_op")
+    process_group, work = arguments.pop("group"), _Work() if arguments.pop("async_op") else None
     if process_group == dist.GroupMember.NON_GROUP_MEMBER:
         return None
-    try:
-        group = Group.of(process_group)
-        if "op" in arguments:
-            arguments["op"] = _reduction(arguments["op"])
-        if "src" in arguments:
-            arguments["src"] = _root(group, arguments["src"], arguments.pop("group_src"))
-        recipe(InPlace(_Tracing(), group), *arguments.values())
-    except ValueError as error:
-        raise CaptureError(f"torch.distributed.{name} at {_users_line()}: {error}") from error
-    return _FinishedWork() if is_async else None
+    if "op" in arguments:
+        arguments["op"] = _reduction(arguments["op"])
+    if "src" in arguments:
+        arguments["src"] = _root(Group.of(process_group), arguments["src"], arguments.pop("group_src"))
+    recipe(_collectives_of(process_group, work), *arguments.values())
+    return work
+
+
+def _trace_method(device: torch.device, method: GroupMethod, args: Sequence[Any], kwargs: dict[str, Any]) -> _Work:
+    """Whichever of a method's overloads is called, torch turns it into one raw op."""
+    work = _Work()
+    if method.__name__ == "barrier":
+        _collectives_of(args[0], work).barrier(device)
+        return work
+    op, arguments = torch_internals.first_op_of(lambda: method.stock(*args, **kwargs))
+    del arguments["process_group"]
+    if "reduce_op" in arguments:
+        arguments["reduce_op"] = _reduction(unboxed_reduce_op(arguments["reduce_op"]))
+    raw_c10d.RECIPES[qualified_name(op).removeprefix("c10d::")](_collectives_of(args[0], work), *arguments.values())
+    return work
 
 
 def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -148,15 +141,16 @@ def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         inputs = arguments.get("inputs") or [arguments.get("input")]
         if kind is not None and all(map(is_contiguous, inputs)):
             reduction = _reduction(getattr(dist.ReduceOp, arguments["reduce_op"].upper())) if kind.reduces else "none"
-            call = functional.describe(kind, arguments, Group.of(arguments["group_name"]), reduction)
-            results = _Tracing().collective(call, inputs)
+            process_group = process_group_of(arguments["group_name"])
+            call = functional.describe(kind, arguments, Group.of(process_group), reduction)
+            results = _Tracing(process_group, "use").collective(call, inputs)
             return results if "inputs" in arguments else results[0]
     return func(*args, **kwargs)
 
 
-def trace_barrier(process_group: dist.ProcessGroup, device: torch.device) -> _FinishedWork:
-    InPlace(_Tracing(), Group.of(process_group)).barrier(device)
-    return _FinishedWork()
+def _collectives_of(process_group: dist.ProcessGroup | None, work: _Work | None) -> InPlace:
+    until = "return" if work is None else work.number
+    return InPlace(_Tracing(process_group_of(process_group), until), Group.of(process_group))
 
 
 def _listed(tensors: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -181,8 +175,3 @@ def _root(group: Group, global_rank: int | None, position: int | None) -> int:
         assert position is not None
         return position
     raise ValueError(f"give either src or group_src, of a member of group {list(group.ranks)}")
-
-
-def _users_line() -> str:
-    frames = [frame for frame in traceback.extract_stack() if is_users_file(frame.filename)]
-    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "an unknown line"

@@ -1,4 +1,4 @@
-"""Keeps a trace's fake tensors out of the user's model."""
+"""The tensors that a model keeps, and what forward does to them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,12 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from trt_collectives.capture.interception import users_line
 from trt_collectives.errors import CaptureError
-from trt_collectives.torch_internals import is_fake
+from trt_collectives.graph.shapes import same_shape
+from trt_collectives.torch_internals import around_calls, is_fake, shares_storage, tree_leaves, tree_map
+
+_OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 @contextlib.contextmanager
@@ -37,3 +41,56 @@ def refuse_fake_constants(program: ExportedProgram) -> None:
                 f"the constant {name} has no data: the model keeps it in a cache outside its modules, which tracing "
                 "has filled. Clear that cache, and run the model once before capturing it"
             )
+
+
+def is_write_to_a_constant(error: BaseException) -> bool:
+    """Export takes every tensor for a constant that is not an input, a parameter or a buffer."""
+    return isinstance(error, RuntimeError) and "mutating a non-functional tensor" in str(error)
+
+
+@contextlib.contextmanager
+def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
+    """Lets forward write to the plain tensors that modules keep, alone or in lists and dicts."""
+    # By the tensor's identity, so that one which is kept in several places stays one.
+    places: dict[int, tuple[torch.nn.Module, str]] = {}
+    holders: list[tuple[dict[str, Any], str]] = []
+
+    def traced(value: Any) -> Any:
+        return getattr(*places[id(value)]) if id(value) in places else value
+
+    @contextlib.contextmanager
+    def with_traced_tensors() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for table, name in holders:
+                stack.callback(table.__setitem__, name, table[name])
+                table[name] = tree_map(traced, table[name])
+            yield
+
+    with restored_afterwards(model), contextlib.ExitStack() as stack:
+        for module in model.modules():
+            for name, value in list(vars(module).items()):
+                tensors = [] if name in _OF_ANY_MODULE else [x for x in tree_leaves(value) if type(x) is torch.Tensor]
+                if tensors and tensors[0] is value and id(value) not in places:
+                    del vars(module)[name]
+                elif tensors:
+                    holders.append((vars(module), name))
+                for index, tensor in enumerate(tensors):
+                    if id(tensor) not in places:
+                        buffer = name if tensor is value else f"{name}_{index}_as_buffer"
+                        module.register_buffer(buffer, tensor)
+                        places[id(tensor)] = module, buffer
+        stack.enter_context(around_calls(model, with_traced_tensors))
+        yield
+
+
+def trace_assignment_to_data(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """``tensor.data = new``, which goes past the dispatcher and so past the trace."""
+    layouts = [(x.storage_offset(), *x.shape, *x.stride()) for x in (tensor, new)]
+    # As after `tensor.data += ...`.
+    changes_nothing = shares_storage(tensor, new) and tensor.dtype == new.dtype and same_shape(*layouts)
+    if not changes_nothing:
+        raise refusal_of_assignment_to_data(users_line())
+
+
+def refusal_of_assignment_to_data(line: str) -> CaptureError:
+    return CaptureError(f"the assignment to .data at {line}: a graph cannot hold it; rebind the name, or use copy_")

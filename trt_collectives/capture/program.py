@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,15 +14,18 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
-from trt_collectives.capture import distributed_calls, dtensor, model_state
+from trt_collectives.capture import data_parallel, distributed_calls, dtensor, interception, model_state
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
-from trt_collectives.graph.stock import has_collectives, is_in_place_collective
+from trt_collectives.graph.stock import has_collectives, is_in_place_collective, keeping_bodies_with_collectives
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
 from trt_collectives.ops.raw_c10d import run_in_c10d
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
+
+_SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
+_is_exporting = contextvars.ContextVar("is_exporting", default=False)
 
 
 def export(
@@ -56,15 +61,39 @@ def export_with(
 
     dtensor.refuse_fully_sharded(model)
     dtensor.refuse_at_boundary("inputs", (args, kwargs))
-    program = None
-    if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, queries.all_nodes(model))):
-        model = _without_raw_ops(model)
-    elif not dtensor.dtensor_attributes(model):
-        # Dynamo would trace the hooks that watch for collectives.
-        program = stock() if stock_options.get("strict") else _export_unless_distributed(model, stock)
-    if program is None or _has_dtensors(program):
-        program = _export_distributed(model, tuple(args), kwargs, dynamic_shapes)
-    return _fused(program)
+    with _exporting(), keeping_bodies_with_collectives(), data_parallel.unwrapped(model):
+        program = None
+        if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, queries.all_nodes(model))):
+            model = _without_raw_ops(model)
+        elif not dtensor.dtensor_attributes(model):
+            # Dynamo would trace the hooks that watch for collectives.
+            program = stock() if stock_options.get("strict") else _export_unless_distributed(model, stock)
+        if program is None or _has_dtensors(program):
+            program = _export_distributed(model, tuple(args), kwargs, dynamic_shapes)
+        return _fused(program)
+
+
+def export_plainly(
+    stock_export: Callable[..., ExportedProgram], model: torch.nn.Module, *args: Any, **options: Any
+) -> ExportedProgram:
+    """Stands in for ``torch.export.export``: torch's own program, or ours for a DTensor model on which torch fails."""
+    if _is_exporting.get() or not dist.is_initialized():
+        return stock_export(model, *args, **options)
+    try:
+        with model_state.restored_afterwards(model):
+            return stock_export(model, *args, **options)
+    except Exception as error:
+        if not dtensor.dtensor_attributes(model) and not dtensor.was_raised_in_dtensor(error):
+            raise
+    return export_with(stock_export, model, *args, **options)
+
+
+def decompose(stock: Callable[..., ExportedProgram], program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+    """``run_decompositions`` traces again, and must neither drop a collective nor rule out one row for each rank."""
+    if not has_collectives(program.graph_module) and not _has_dtensors(program):
+        return stock(program, *args, **kwargs)
+    with keeping_bodies_with_collectives(), torch_internals.size_oblivious():
+        return stock(program, *args, **kwargs)
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -74,7 +103,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         if not has_grad_regions:
             return program
     composites = torch_internals.composite_decompositions(dtensor.holds_dtensor)
-    decomposed: ExportedProgram = program.run_decompositions(composites)
+    decomposed: ExportedProgram = decompose(ExportedProgram.run_decompositions, program, composites)
     return decomposed
 
 
@@ -82,45 +111,77 @@ def without_dtensors(program: ExportedProgram) -> ExportedProgram:
     return functional(program) if _has_dtensors(program) else program
 
 
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    before = _is_exporting.set(True)
+    try:
+        yield
+    finally:
+        _is_exporting.reset(before)
+
+
 class _Distributed(Exception):
     """Stops an ordinary export at the first collective."""
 
 
 def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], ExportedProgram]) -> ExportedProgram | None:
-    communicated = False
-
-    def stop(*_: object) -> NoReturn:
-        nonlocal communicated
-        communicated = True
-        raise _Distributed
+    communicated = escaped_the_trace = False
 
     def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if distributed_calls.communicates(func) or dtensor.holds_dtensor(args):
-            stop()
+        nonlocal communicated, escaped_the_trace
+        if interception.communicates(func) or dtensor.holds_dtensor(args):
+            communicated = True
+            raise _Distributed
+        escaped_the_trace |= func == _SET_DATA
         return func(*args, **kwargs)
 
     try:
-        with model_state.restored_afterwards(model), distributed_calls.intercepting(model, watch, stop):
+        with model_state.restored_afterwards(model), interception.intercepting(model, watch, interception.communicates):
             program = stock()
     except Exception as error:
         if communicated or dtensor.was_raised_in_dtensor(error):
             return None
         raise
-    return None if communicated else program
+    # The watch does not see the collectives in the bodies of control flow.
+    return None if communicated or (escaped_the_trace and has_collectives(program.graph_module)) else program
 
 
 def _export_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    trace = functools.partial(_trace_distributed, model, args, kwargs, dynamic_shapes)
+    try:
+        return trace()
+    except RuntimeError as error:
+        if not model_state.is_write_to_a_constant(error):
+            raise
+    # Not from the start, because forward may read a constant's values, and cannot read a buffer's.
+    try:
+        with model_state.attributes_as_buffers(model):
+            return trace()
+    except RuntimeError as error:
+        if not model_state.is_write_to_a_constant(error):
+            raise
+        raise CaptureError(
+            f"the write at {interception.users_line(error)} goes to a tensor that no module keeps; "
+            "make it in forward, pass it as an input, or register it as a buffer"
+        ) from error
+
+
+def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
     tensors = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     device = next((tensor.device for tensor in (*tensors, *model.parameters())), torch.get_default_device())
-    barrier = functools.partial(distributed_calls.trace_barrier, device=device)
+
+    def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func == _SET_DATA:
+            return model_state.trace_assignment_to_data(*args)
+        return distributed_calls.trace_call(device, func, args, kwargs)
+
     # DTensor has no rule for linear or attention, but Torch-TensorRT converts them best whole.
     composites = torch_internals.composite_decompositions(dtensor.holds_dtensor)
     composites[torch.ops.aten.chunk.default] = _chunk
     with (
         model_state.restored_afterwards(model),
         dtensor.with_local_shards(model),
-        distributed_calls.intercepting(model, distributed_calls.trace_call, barrier),
-        torch_internals.keeping_unused(torch.ops.higher_order.cond),
+        interception.intercepting(model, trace, lambda _: True),
     ):
         program = torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)
     model_state.refuse_fake_constants(program)
@@ -156,7 +217,7 @@ def _fused(program: ExportedProgram) -> ExportedProgram:
     module = program.graph_module
     if has_collectives(module):
         with torch_internals.renaming_outputs_of(program):
-            pipeline.run(pipeline.named("functionalize", "fuse"), module, Context())
+            pipeline.run(pipeline.named("twin_groups", "functionalize", "fuse"), module, Context())
         for node in [node for node in module.graph.nodes if holds_collectives(node) and not node.users]:
             # Otherwise the next decomposition would drop it, collectives and all.
             result = editor.output(node, 0)

@@ -14,3 +14,10 @@ OVERLAPS = "trt_collectives.overlaps"
 # A later collective needed this one's results, which closed its bucket. That collective may since have moved down into
 # a bucket of its own, so without the mark a second run of the pass would form other buckets than the first.
 CLOSES_BUCKET = "trt_collectives.closes_bucket"
+
+# Capture leaves these two in ``node.meta["custom"]``, and the pass ``twin_groups`` removes them.
+# On a site: its process group's name, and until when eager PyTorch would have it in flight. That is until the call's
+# "return", until the first "use" of a result, or until the wait for the Work of this number.
+STARTED = "trt_collectives.started"
+# On a node that only marks the place of such a wait: that number.
+AWAITS = "trt_collectives.awaits"

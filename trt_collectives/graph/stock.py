@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+from unittest import mock
+
 from torch import fx
 
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import is_site
 from trt_collectives.ops import functional
+from trt_collectives.torch_internals import is_higher_order
 
 WAITS = ("wait_tensor", "wait_tensors", "_wrap_tensor_autograd")
 SHARD_DIM_ALL_TO_ALL = "_dtensor::shard_dim_alltoall"
@@ -33,3 +38,14 @@ def is_stock_collective(node: fx.Node) -> bool:
 def has_collectives(module: fx.GraphModule) -> bool:
     """Ours or torch's."""
     return any(is_site(node) or is_stock_collective(node) for node in queries.all_nodes(module))
+
+
+def keeping_bodies_with_collectives() -> contextlib.AbstractContextManager[object]:
+    """In it, dead-code elimination spares a loop, a branch or any other higher-order op that holds a collective."""
+    stock = fx.Node.is_impure
+
+    def is_impure(node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+        has_bodies = is_higher_order(node.target) and node.graph.owning_module is not None
+        return stock(node, *args, **kwargs) or (has_bodies and any(map(has_collectives, queries.subgraphs(node))))
+
+    return mock.patch.object(fx.Node, "is_impure", is_impure)

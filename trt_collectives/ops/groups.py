@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch.distributed as dist
 
@@ -29,10 +30,14 @@ class Group:
     @staticmethod
     def of(process_group: dist.ProcessGroup | str | None) -> Group:
         """From a process group, its name, or None for the world."""
-        if isinstance(process_group, str):
-            process_group = torch_internals.process_group_named(process_group)
-        ranks = tuple(dist.get_process_group_ranks(process_group))
+        ranks = tuple(dist.get_process_group_ranks(process_group_of(process_group)))
         return Group(ranks, ranks.index(dist.get_rank()))
+
+
+def process_group_of(argument: dist.ProcessGroup | str | None) -> dist.ProcessGroup:
+    if isinstance(argument, str):
+        return torch_internals.process_group_named(argument)
+    return cast(dist.ProcessGroup, dist.group.WORLD) if argument is None else argument
 
 
 # Compiled ranks to the ranks that run them in this job. Filled by connect().

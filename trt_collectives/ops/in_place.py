@@ -46,6 +46,11 @@ def reduction_name(op: Any) -> str | None:
     return next((name for name in REDUCTIONS + BITWISE_REDUCTIONS if op == getattr(dist.ReduceOp, name.upper())), None)
 
 
+def unboxed_reduce_op(boxed: Any) -> Any:
+    """From the form in which a raw ``c10d`` op takes it."""
+    return dist.ReduceOp.RedOpType(boxed.op())
+
+
 class InPlace:
     """The collectives of one group."""
 

@@ -12,8 +12,8 @@ from torch import fx
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import value_of
-from trt_collectives.ops.groups import Group
-from trt_collectives.ops.in_place import reduction_name
+from trt_collectives.ops.groups import Group, process_group_of
+from trt_collectives.ops.in_place import reduction_name, unboxed_reduce_op
 from trt_collectives.torch_internals import unwrap_script_object
 
 
@@ -22,6 +22,10 @@ def refusal(node: fx.Node, problem: str) -> CaptureError:
 
 
 def group_of(node: fx.Node, argument: Any) -> Group:
+    return Group.of(process_group_in(node, argument))
+
+
+def process_group_in(node: fx.Node, argument: Any) -> dist.ProcessGroup:
     """From a name, an attribute, or a look-up in a device mesh."""
     if isinstance(argument, fx.Node) and queries.name_of(argument) == "_dtensor::mesh_get_process_group":
         mesh, dim = queries.named_arguments(argument).values()
@@ -33,13 +37,14 @@ def group_of(node: fx.Node, argument: Any) -> Group:
     if not isinstance(group, str | dist.ProcessGroup):
         raise refusal(node, "its process group is not a constant of the graph")
     try:
-        return Group.of(group)
+        Group.of(group)
     except (RuntimeError, ValueError, KeyError) as error:
         raise refusal(
             node,
             f"its process group {group!r} does not exist in this process. A group's name means nothing in another "
             "job; capture with trt_collectives.export, which stores the ranks",
         ) from error
+    return process_group_of(group)
 
 
 def reduction_of(node: fx.Node, argument: Any) -> str:
@@ -47,7 +52,7 @@ def reduction_of(node: fx.Node, argument: Any) -> str:
     if isinstance(argument, fx.Node):
         if argument.op != "get_attr":
             raise refusal(node, "its reduce op is not a constant of the graph")
-        op: Any = dist.ReduceOp.RedOpType(_constant(argument).op())
+        op: Any = unboxed_reduce_op(_constant(argument))
     else:
         op = getattr(dist.ReduceOp, str(argument).upper(), None)
     name = reduction_name(op)

@@ -1,0 +1,159 @@
+"""Sees each way in which a model can communicate while it is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from trt_collectives import torch_internals
+from trt_collectives.errors import CaptureError
+from trt_collectives.graph.queries import is_users_file
+
+# Takes a function, its arguments and its keywords.
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
+
+C10D = dist.distributed_c10d.__name__
+_GROUP_METHODS = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "barrier"),
+    *("allgather", "allgather_coalesced", "allgather_into_tensor_coalesced", "_allgather_base"),
+    *("all_gather_single", "all_gather_single_coalesced"),
+    *("reduce_scatter", "reduce_scatter_tensor_coalesced", "_reduce_scatter_base"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("alltoall", "alltoall_base", "all_to_all_single"),
+    *("reduce", "gather", "gather_single", "gather_into_tensor", "scatter", "send", "recv", "recv_anysource"),
+)
+_NOT_FOR_GRAPHS = {
+    **dict.fromkeys(
+        ("all_gather_object", "gather_object", *(f"{x}_object_list" for x in ("broadcast", "scatter", "send", "recv"))),
+        "a graph holds only tensors. Exchange Python objects outside forward, or put their values into a tensor",
+    ),
+    "monitored_barrier": "it waits on the host; call it outside forward, or use barrier",
+}
+# Their frames stand between the user's call and ours.
+_WRAPPING_MODULES = sys.stdlib_module_names | {"typing_extensions"}
+
+
+class GroupMethod:
+    """A method of ``ProcessGroup``, as a handler gets it. Its first argument is the group."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+        self.stock: Callable[..., Any] = getattr(dist.ProcessGroup, name)
+
+
+def communicates(func: Any) -> bool:
+    if isinstance(func, GroupMethod):
+        return True
+    namespace = getattr(func, "namespace", None) or getattr(func, "__module__", None) or ""
+    return namespace == C10D or "c10d" in namespace or namespace.endswith(("trt_collectives", "_dtensor"))
+
+
+def users_line(error: BaseException | None = None) -> str:
+    """The innermost line of the user's code, in the error's traceback or else on this thread's stack."""
+    frames = (
+        reversed(list(traceback.walk_tb(error.__traceback__)))
+        if error
+        else traceback.walk_stack(inspect.currentframe())
+    )
+    for frame, line in frames:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if is_users_file(frame.f_code.co_filename) and package not in _WRAPPING_MODULES:
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown line"
+
+
+def intercepting(
+    model: torch.nn.Module, handle: Handler, must_be_traced: Callable[[Any], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Passes to ``handle`` each torch function and each method of a process group that the model calls.
+
+    A trace misses what other threads do, so the model is refused if one runs an op that ``must_be_traced``.
+    """
+    # Entered around export, the mode would come after export's own, which refuses asynchronous calls.
+    return torch_internals.around_calls(model, lambda: _Call(handle, must_be_traced).watched())
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, handle: Handler) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Dynamo traces the bodies of control flow, through this mode, and has its own rules for collectives.
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        return self._handle(func, args, kwargs or {})
+
+
+class _Call:
+    """One call of the model."""
+
+    def __init__(self, handle: Handler, must_be_traced: Callable[[Any], bool]) -> None:
+        self._handle, self._must_be_traced = handle, must_be_traced
+        self._thread, self._older_threads = threading.current_thread(), set(threading.enumerate())
+        self._refusal: CaptureError | None = None
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        methods: dict[str, Any] = {name: self._stand_in_for(GroupMethod(name)) for name in _GROUP_METHODS}
+        try:
+            with (
+                _Mode(self._on_call),
+                mock.patch.multiple(dist.ProcessGroup, **methods),
+                torch_internals.seeing_c10d_calls(self._on_c10d_function),
+                torch_internals.seeing_untraced_ops(self._on_untraced_op),
+                torch_internals.allowing_autograd_collectives(),
+            ):
+                yield
+        finally:
+            # The model or a thread may have swallowed it, and gone on without the collective.
+            if self._refusal is not None:
+                raise self._refusal
+
+    def _on_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._handle(func, args, kwargs)
+        except CaptureError as refusal:
+            self._refusal = self._refusal or refusal
+            raise
+
+    def _stand_in_for(self, method: GroupMethod) -> Callable[..., Any]:
+        def on_method(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is self._thread:
+                return self._on_call(method, args, kwargs)
+            tensors = [x for x in torch_internals.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            # A thread that was there before and has no traced tensor has business of its own, such as a heartbeat.
+            if threading.current_thread() not in self._older_threads or any(map(torch_internals.is_fake, tensors)):
+                self._refuse_thread(method.__name__)
+            return method.stock(*args, **kwargs)
+
+        return on_method
+
+    def _on_c10d_function(self, name: str) -> None:
+        if name in _NOT_FOR_GRAPHS and threading.current_thread() is self._thread:
+            self._refuse(f"torch.distributed.{name} at {users_line()}: {_NOT_FOR_GRAPHS[name]}")
+
+    def _on_untraced_op(self, op: Any) -> None:
+        if threading.current_thread() is not self._thread and self._must_be_traced(op):
+            self._refuse_thread(str(op))
+
+    def _refuse_thread(self, what: str) -> NoReturn:
+        self._refuse(
+            f"{what} at {users_line()} runs on the thread {threading.current_thread().name!r}, which a trace does not "
+            "follow. Call it on the thread of forward; async_op=True and overlap=True run a collective beside compute"
+        )
+
+    def _refuse(self, message: str) -> NoReturn:
+        refusal = CaptureError(message)
+        self._refusal = self._refusal or refusal
+        raise refusal

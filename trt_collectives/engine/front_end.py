@@ -1,0 +1,73 @@
+"""Mends the way from a model to its graph, in torch and in Torch-TensorRT, while the package is enabled."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from trt_collectives import torch_internals
+from trt_collectives.capture import data_parallel, model_state, program
+from trt_collectives.engine import upstream, written_buffers
+from trt_collectives.graph import queries
+from trt_collectives.graph.stock import keeping_bodies_with_collectives
+
+aten = torch.ops.aten
+_CONTAINERS = (dict, list, tuple)
+
+
+def install(stack: contextlib.ExitStack) -> None:
+    """Closing the stack restores stock behaviour."""
+    decompose = functools.wraps(stock := ExportedProgram.run_decompositions)(
+        lambda *args, **kwargs: program.decompose(stock, *args, **kwargs)
+    )
+    # Also in a graph without collectives, since torch.compile leaves an asynchronous one between two graphs.
+    without_clone = upstream.OPS_THAT_BACKEND_DROPS.get() - {aten.clone.default}
+    for patch in (
+        keeping_bodies_with_collectives(),
+        torch_internals.around_export(program.export_plainly),
+        mock.patch.object(ExportedProgram, "run_decompositions", decompose),
+        upstream.EXAMPLE_INPUTS.wrapped(_example_inputs),
+        upstream.DYNAMIC_SHAPES_OF_ARGS.wrapped(_dynamic_shapes_of_args),
+        upstream.DYNAMIC_SHAPES_OF_INPUT.wrapped(_dynamic_shapes_of_input),
+        upstream.OPS_THAT_BACKEND_DROPS.replaced(without_clone),
+        upstream.BACKEND.wrapped(_backend),
+        upstream.LIFT_BUFFERS.wrapped(written_buffers.lift),
+        upstream.INLINE_BUFFERS.wrapped(written_buffers.inline),
+    ):
+        stack.enter_context(patch)
+
+
+def _example_inputs(stock: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT's own takes no dict or list among positional inputs."""
+    if isinstance(inputs, dict) or not any(isinstance(each, _CONTAINERS) for each in inputs):
+        return stock(inputs, *args, **kwargs)
+    return torch_internals.tree_map(lambda leaf: leaf if leaf is None else stock([leaf], *args, **kwargs)[0], inputs)
+
+
+def _dynamic_shapes_of_input(stock: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(value, _CONTAINERS):
+        return stock(value, *args, **kwargs)
+    return torch_internals.tree_map(lambda leaf: leaf if leaf is None else stock(leaf, *args, **kwargs), value)
+
+
+def _dynamic_shapes_of_args(stock: Callable[..., Any], model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """They are keyed by the names in the signature of forward, which must be the one that export will see."""
+    with data_parallel.unwrapped(model):
+        return stock(model, *args, **kwargs)
+
+
+def _backend(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return stock(module, *args, **kwargs)
+    except AssertionError as error:
+        assignments = [node for node in module.graph.nodes if node.target is aten.shallow_copy_data_]
+        if not assignments:
+            raise
+        raise model_state.refusal_of_assignment_to_data(queries.source_line(assignments[0])) from error
