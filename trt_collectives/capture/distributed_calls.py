@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +49,13 @@ _ADVICE = {
 _work_numbers = itertools.count()
 
 
+@contextlib.contextmanager
+def _noting(key: str, note: object) -> Iterator[None]:
+    """On the nodes that are traced meanwhile. Entered in the other order, these two leave it on later nodes too."""
+    with annotate({key: note}), preserve_node_meta():
+        yield
+
+
 class _Work:
     """What an asynchronous call returns while tracing. The graph has the collective where it was issued."""
 
@@ -55,7 +63,7 @@ class _Work:
         self.number = next(_work_numbers)
 
     def wait(self, timeout: object = None) -> bool:
-        with preserve_node_meta(), annotate({AWAITS: self.number}):
+        with _noting(AWAITS, self.number):
             TOKEN([], PROGRAM_FORMAT)
         return True
 
@@ -76,7 +84,7 @@ class _Tracing:
 
     def collective(self, call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         op, args = library.pack(call, inputs)
-        with preserve_node_meta(), annotate({STARTED: self._started}):
+        with _noting(STARTED, self._started):
             return list(op(*args))
 
     def shape(self, tensor: torch.Tensor) -> list[Any]:
