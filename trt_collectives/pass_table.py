@@ -30,6 +30,7 @@ class Pass:
 PASSES = (
     Pass("unorder", "canonical", is_optional=False),
     Pass("twin_groups", "canonical", is_optional=False),
+    Pass("take_over", "canonical", is_optional=False),
     Pass("functionalize", "canonical"),
     Pass("fuse", "canonical", is_optional=False),
     Pass("keepdim", "compat", is_for_any_model=True),

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import fx
 from torch._C._distributed_c10d import Store, _resolve_process_group
+from torch._export.verifier import TrainingIRVerifier as TrainingIRVerifier
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor

@@ -19,6 +19,7 @@ from tests.support.programs import (
     size,
     wait,
 )
+from trt_collectives.engine.edges import unbindable_dtypes
 from trt_collectives.ops.kinds import REDUCTIONS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
@@ -67,7 +68,9 @@ def check_every_op_and_reduction(compiler, dtype):
     moved = [torch.cat(inputs), torch.cat([x.chunk(size())[rank()] for x in inputs]), inputs[1]]
     expected, bounds = whole_and_own_part(reduce_ranks) + moved, whole_and_own_part(rounding_bound) + [0] * len(moved)
 
-    actual = compiler.compile(Program(forward), [inputs[rank()]])(inputs[rank()])
+    # With a GPU, Torch-TensorRT has its C++ runtime.
+    outside = {"engines": 0, "in_pytorch": len(expected), "bucket_bytes": 0} if dtype in unbindable_dtypes() else {}
+    actual = compiler.compile(Program(forward), [inputs[rank()]], **outside)(inputs[rank()])
     assert [(x.dtype, x.shape) for x in actual] == [(dtype, x.shape) for x in expected]
     # A float64 would drop the low bits of an int64.
     exact = torch.float64 if dtype.is_floating_point else torch.int64

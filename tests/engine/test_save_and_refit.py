@@ -56,12 +56,35 @@ def test_a_compiled_module_is_saved_and_loaded(plugin, tmp_path, retrace):
         loaded(x)
 
 
+class Accumulator(torch.nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.weight = torch.nn.Parameter(data(4, seed=seed), requires_grad=False)
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        self.total += all_reduce(x * self.weight)
+        return x.add_(self.total), x.sin()
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"retrace": False}, {"retrace": False, "use_legacy_exporter": False}], ids=lambda how: str(how)
+)
 @pytest.mark.stock_export
-def test_a_loaded_module_writes_to_its_input(plugin, tmp_path):
-    model, x = Program(lambda x: x.add_(all_reduce(x * 2)).sin()), data(4)
-    loaded = saved_and_loaded(plugin.compile(model, [x.clone()]), x.clone(), tmp_path)
+def test_a_loaded_module_writes_to_its_input_and_its_buffer(plugin, tmp_path, how):
+    model, x = Accumulator(), data(4)
+    loaded = saved_and_loaded(plugin.compile(Accumulator(), [x.clone()]), x.clone(), tmp_path, **how)
     trt_collectives.connect(loaded)
-    plugin.compare(loaded, model, x, orders=1)
+    for _ in range(2):
+        plugin.compare(loaded, model, x, orders=1)
+
+
+def test_a_module_that_writes_to_its_buffer_is_refitted(plugin):
+    model, x = Accumulator(seed=2), data(4)
+    module = refitted(plugin.compile(Accumulator(seed=1), [x.clone()], settings=REFITTABLE), Accumulator(seed=2), x)
+    trt_collectives.connect(module)
+    for _ in range(2):
+        plugin.compare(module, model, x, orders=1)
 
 
 @pytest.mark.quick

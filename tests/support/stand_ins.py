@@ -13,7 +13,7 @@ from tests.support import gpu_double
 from tests.support.executor import build_plugins
 from tests.support.layers import trt
 from tests.support.network import Network, Recorder
-from tests.support.trt_runtime import Built, Refitter, Runtime
+from tests.support.trt_runtime import Built, CudaEngine, Refitter, Runtime
 from trt_collectives.engine import upstream
 from trt_collectives.torch_internals import unset_fake_temporarily
 
@@ -123,6 +123,22 @@ def _running_on(runtime):
         upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(lambda _: None),
         upstream.LOAD_TORCHS_NCCL.wrapped(lambda _: None),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def with_dtypes_of_the_cpp_runtime():
+    """Inside ``executing``. That runtime maps each binding's dtype to torch's on loading, by a table in trt_util.cpp."""
+    table = (trt.float32, trt.float16, trt.int32, trt.int64, trt.int8, trt.bool, trt.bfloat16)
+
+    def load(engine, *args, stock=CudaEngine.__init__):
+        stock(engine, *args)
+        for dtype in map(engine.get_tensor_dtype, engine.inputs | engine.outputs):
+            if dtype not in table:
+                raise RuntimeError(f"Unsupported TensorRT data type {dtype}")
+
+    features = upstream.FEATURES.get()._replace(torch_tensorrt_runtime=True)
+    with upstream.FEATURES.replaced(features), mock.patch.object(CudaEngine, "__init__", load):
         yield
 
 

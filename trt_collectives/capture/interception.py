@@ -55,6 +55,8 @@ def communicates(func: Any) -> bool:
     if isinstance(func, GroupMethod):
         return True
     namespace = getattr(func, "namespace", None) or getattr(func, "__module__", None) or ""
+    if namespace.endswith("tensorrt"):
+        return bool(func.__name__.startswith("fused_nccl_"))
     return namespace == C10D or "c10d" in namespace or namespace.endswith(("trt_collectives", "_dtensor"))
 
 

@@ -18,7 +18,7 @@ from trt_collectives.capture import data_parallel, distributed_calls, dtensor, i
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
-from trt_collectives.graph.stock import has_collectives, is_in_place_collective, keeping_bodies_with_collectives
+from trt_collectives.graph.stock import has_collectives, is_in_place_collective, keeping_unused_collectives
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
 from trt_collectives.ops.raw_c10d import run_in_c10d
 from trt_collectives.passes import pipeline
@@ -61,7 +61,7 @@ def export_with(
 
     dtensor.refuse_fully_sharded(model)
     dtensor.refuse_at_boundary("inputs", (args, kwargs))
-    with _exporting(), keeping_bodies_with_collectives(), data_parallel.unwrapped(model):
+    with _exporting(), keeping_unused_collectives(), data_parallel.unwrapped(model):
         program = None
         if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, queries.all_nodes(model))):
             model = _without_raw_ops(model)
@@ -92,7 +92,7 @@ def decompose(stock: Callable[..., ExportedProgram], program: ExportedProgram, *
     """``run_decompositions`` traces again, and must neither drop a collective nor rule out one row for each rank."""
     if not has_collectives(program.graph_module) and not _has_dtensors(program):
         return stock(program, *args, **kwargs)
-    with keeping_bodies_with_collectives(), torch_internals.size_oblivious():
+    with keeping_unused_collectives(), torch_internals.size_oblivious():
         return stock(program, *args, **kwargs)
 
 
@@ -217,7 +217,7 @@ def _fused(program: ExportedProgram) -> ExportedProgram:
     module = program.graph_module
     if has_collectives(module):
         with torch_internals.renaming_outputs_of(program):
-            pipeline.run(pipeline.named("twin_groups", "functionalize", "fuse"), module, Context())
+            pipeline.run(pipeline.named("twin_groups", "take_over", "functionalize", "fuse"), module, Context())
         for node in [node for node in module.graph.nodes if holds_collectives(node) and not node.users]:
             # Otherwise the next decomposition would drop it, collectives and all.
             result = editor.output(node, 0)

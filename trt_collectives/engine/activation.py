@@ -72,7 +72,7 @@ def _activate(options: Options) -> None:
     emitter = availability.choose_emitter(options.backend)
 
     # These need TensorRT, which importing the package must not.
-    from trt_collectives.engine import front_end, hooks, plugin_emitter
+    from trt_collectives.engine import entry_points, front_end, hooks, plugin_emitter
 
     # Whatever the emitter, since a saved engine may hold plugins.
     if availability.obstacle_to("plugin") is None:
@@ -83,6 +83,7 @@ def _activate(options: Options) -> None:
     with contextlib.ExitStack() as stack:
         hooks.install(stack, dataclasses.replace(options, connect=False) if _is_offline else options, emitter)
         front_end.install(stack)
+        entry_points.install(stack)
         _installed.push(stack.pop_all())
     global_options.set_enabled(options)
 

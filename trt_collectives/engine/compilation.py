@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import fx
 
-from trt_collectives.engine import native_communicator, upstream
+from trt_collectives.engine import edges, native_communicator, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.effects import Effects, keeping_collectives
 from trt_collectives.engine.record import Record
@@ -111,6 +111,7 @@ class Compilation:
             world_size=dist.get_world_size() if dist.is_initialized() else None,
             converts=lambda node: bool(support.is_node_supported({}, node)),
             nccl_version=nccl_version() if self._emitter == "plugin" else None,
+            unbindable_dtypes=() if has_rules_of_format_1 else edges.unbindable_dtypes(),
             buckets_only_in_a_row=has_rules_of_format_1,
             windows_for_buckets=has_rules_of_format_1,
             flattens_sums=has_rules_of_format_1,

@@ -14,9 +14,9 @@ from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, model_state, program
-from trt_collectives.engine import upstream, written_buffers
+from trt_collectives.engine import autocast, edges, upstream, written_buffers
 from trt_collectives.graph import queries
-from trt_collectives.graph.stock import keeping_bodies_with_collectives
+from trt_collectives.graph.stock import keeping_unused_collectives
 
 aten = torch.ops.aten
 _CONTAINERS = (dict, list, tuple)
@@ -30,7 +30,7 @@ def install(stack: contextlib.ExitStack) -> None:
     # Also in a graph without collectives, since torch.compile leaves an asynchronous one between two graphs.
     without_clone = upstream.OPS_THAT_BACKEND_DROPS.get() - {aten.clone.default}
     for patch in (
-        keeping_bodies_with_collectives(),
+        keeping_unused_collectives(),
         torch_internals.around_export(program.export_plainly),
         mock.patch.object(ExportedProgram, "run_decompositions", decompose),
         upstream.EXAMPLE_INPUTS.wrapped(_example_inputs),
@@ -38,6 +38,9 @@ def install(stack: contextlib.ExitStack) -> None:
         upstream.DYNAMIC_SHAPES_OF_INPUT.wrapped(_dynamic_shapes_of_input),
         upstream.OPS_THAT_BACKEND_DROPS.replaced(without_clone),
         upstream.BACKEND.wrapped(_backend),
+        upstream.PRE_LOWERING.wrapped(autocast.pre_lower),
+        upstream.REFIT_PRE_LOWERING.wrapped(autocast.pre_lower),
+        upstream.HAS_CONVERTER.wrapped(edges.has_converter),
         upstream.LIFT_BUFFERS.wrapped(written_buffers.lift),
         upstream.INLINE_BUFFERS.wrapped(written_buffers.inline),
     ):

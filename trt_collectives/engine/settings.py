@@ -21,6 +21,12 @@ def refuse_unsafe(settings: Any) -> None:
         reason = "autocast calibration runs the model, and its collectives, during compilation; cast the model instead"
     elif getattr(settings, "tune_build_routes", None):
         reason = "tune_build_routes runs trial engines, and their collectives, on each rank at a different time"
+    elif settings.enable_cross_compile_for_windows:
+        reason = "cross_compile_for_windows builds for a system that has no NCCL"
+    elif settings.engine_capability.name != "STANDARD":
+        reason = f"engine_capability={settings.engine_capability.name} builds for a runtime that has no NCCL"
+    elif settings.device.device_type.name == "DLA":
+        reason = "device names a DLA, but collectives run on a GPU"
     else:
         return
     raise ValueError(f"this setting cannot be used with collectives: {reason}")
@@ -44,11 +50,18 @@ def adapt(settings: Any) -> None:
 
 def require_one_engine(settings: Any, module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> None:
     """Does what ``require_full_compilation`` asks, and turns that setting off."""
-    outside = [node for node in module.graph.nodes if node.op == "call_function" and not converts(node)]
-    if outside:
-        # A collective takes its token with it, and is the better explanation.
-        node = max(outside, key=lambda node: PLACEMENT_REASON in node.meta)
-        reason = node.meta.get(PLACEMENT_REASON, "Torch-TensorRT has no converter for it")
-        raise ValueError(f"require_full_compilation is set, but {node.target} stays in PyTorch: {reason}")
+    if obstacle := obstacle_to_one_engine(module, converts):
+        raise ValueError(f"require_full_compilation is set, but {obstacle}")
     # With it, Torch-TensorRT 2.15 returns a bare engine, with no outer graph to carry out the effects.
     settings.require_full_compilation = False
+
+
+def obstacle_to_one_engine(module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> str | None:
+    outside = [node for node in module.graph.nodes if node.op == "call_function" and not converts(node)]
+    if not outside:
+        return None
+    # A collective takes its token with it, and is the better explanation.
+    node = max(outside, key=lambda node: PLACEMENT_REASON in node.meta)
+    return (
+        f"{node.target} stays in PyTorch: {node.meta.get(PLACEMENT_REASON, 'Torch-TensorRT has no converter for it')}"
+    )

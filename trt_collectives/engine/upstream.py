@@ -35,12 +35,13 @@ class Name(NamedTuple):
 
     def _locate(self) -> tuple[object, str]:
         *parents, leaf = self.path.split(".")
+        module = f"torch_tensorrt.{self.module}".rstrip(".")
         try:
-            owner = functools.reduce(getattr, parents, importlib.import_module(f"torch_tensorrt.{self.module}"))
+            owner = functools.reduce(getattr, parents, importlib.import_module(module))
             getattr(owner, leaf)
         except (ImportError, AttributeError) as error:
             raise RuntimeError(
-                f"this Torch-TensorRT has no torch_tensorrt.{self.module}.{self.path}, which trt_collectives needs; "
+                f"this Torch-TensorRT has no {module}.{self.path}, which trt_collectives needs; "
                 "install Torch-TensorRT 2.14"
             ) from error
         return owner, leaf
@@ -64,10 +65,34 @@ BACKEND = Name("dynamo.backend.backends", "aot_torch_tensorrt_aten_backend")
 OPS_THAT_BACKEND_DROPS = Name("dynamo.lowering.passes.fold_get_attr_item_calls", "_IDENTITY_FUNCTIONS")
 LIFT_BUFFERS = Name("dynamo._compiler", "lift_mutated_buffers")
 INLINE_BUFFERS = Name("dynamo._compiler", "inline_lifted_buffers_into_gm")
+CLASSIFY_FOR_AUTOCAST = Name("dynamo.lowering.passes.nodeclassifier", "NodeClassifier.run")
+
+# Other entry points.
+FEATURES = Name("", "ENABLED_FEATURES")
+SAVE = Name("", "save")
+PROGRAM_WITHOUT_RETRACING = Name("dynamo._exporter", "ExportedProgram")
+VERIFY_REFIT = Name("dynamo._refit", "check_module_output")
+WHOLE_MODULE_CUDA_GRAPH = Name(
+    "dynamo.runtime._CudaGraphsTorchTensorRTModule", "CudaGraphsTorchTensorRTModule.__init__"
+)
+DECIDE_ON_REFIT = Name("", "MutableTorchTensorRTModule.update_refit_condition")
+BUILD_BARE_ENGINE = Name("dynamo._compiler", "interpret_module_to_result")
+CONVERT_TO_ENGINE = (
+    Name("dynamo", "convert_exported_program_to_serialized_trt_engine"),
+    Name("_compile", "dynamo_convert_exported_program_to_serialized_trt_engine"),
+)
+# Only where FEATURES has that frontend.
+TORCHSCRIPT_COMPILERS = (
+    Name("ts", "compile"),
+    Name("ts", "convert_method_to_trt_engine"),
+    Name("_compile", "torchscript_compile"),
+    Name("_compile", "ts_convert_method_to_trt_engine"),
+)
 
 # Conversion.
 REGISTER_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "dynamo_tensorrt_converter")
 CONVERTERS = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_CONVERTERS")
+HAS_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "ConverterRegistry.__contains__")
 CONVERTER_TABLE = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_ATEN_CONVERTERS")
 OPERATOR_SUPPORT = Name("dynamo.partitioning._adjacency_partitioner", "OpSupportTester")
 TO_TRT_TENSOR = Name("dynamo.conversion.converter_utils", "get_trt_tensor")

@@ -13,11 +13,14 @@ import torch
 from torch import fx
 
 from trt_collectives import torch_internals
+from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.stock import has_collectives
 
 # In a module's meta: the buffers whose new values end its outputs.
 _WRITTEN = "_copyback_mutation_buffers"
+# The same, once they are ours to carry out.
+_TAKEN = "trt_collectives.written_buffers"
 
 
 class _Lifted(list[tuple[str, str, torch.Tensor]]):
@@ -34,7 +37,14 @@ def lift(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs
         return module, buffers
     lifted = _Lifted(buffers)
     lifted.convention, lifted.written, module.meta[_WRITTEN] = convention, module.meta[_WRITTEN], []
+    module.meta[_TAKEN] = lifted.written
     return module, lifted
+
+
+def names_in(module: fx.GraphModule) -> list[str]:
+    """The buffers that a module writes to with a copy, whether or not they have been lifted."""
+    targets = map(queries.operand, queries.write_backs(module.graph))
+    return [*module.meta.get(_TAKEN, ()), *(str(target.target) for target in targets if target.op == "get_attr")]
 
 
 def inline(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, lifted: Any) -> fx.GraphModule:

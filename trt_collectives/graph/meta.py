@@ -1,6 +1,7 @@
 """The keys under which passes leave notes in ``node.meta``. None of them is saved with a program."""
 
-# "plugin", "native" or IN_PYTORCH. Without a placement, a node runs in PyTorch.
+# "plugin", "native" or IN_PYTORCH. Without a placement, a node of ours runs in PyTorch, and any other where
+# Torch-TensorRT puts it.
 PLACEMENT = "trt_collectives.placement"
 IN_PYTORCH = "pytorch"
 # For the report.

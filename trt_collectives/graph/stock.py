@@ -1,4 +1,4 @@
-"""Finds torch's own collectives in a graph, as it is before the canonical passes."""
+"""Finds the collectives of torch and of Torch-TensorRT in a graph, as it is before the canonical passes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from trt_collectives.torch_internals import is_higher_order
 
 WAITS = ("wait_tensor", "wait_tensors", "_wrap_tensor_autograd")
 SHARD_DIM_ALL_TO_ALL = "_dtensor::shard_dim_alltoall"
+_OF_TORCH_TENSORRT = "tensorrt::fused_nccl_"
 
 
 def functional_name(node: fx.Node) -> str:
@@ -31,21 +32,28 @@ def is_in_place_collective(node: fx.Node) -> bool:
     return queries.name_of(node).startswith("c10d::") and "process_group" in queries.named_arguments(node)
 
 
+def torch_tensorrt_name(node: fx.Node) -> str:
+    """Such as ``all_reduce``, for one of Torch-TensorRT's own collectives; empty for any other node."""
+    return queries.name_of(node).partition(_OF_TORCH_TENSORRT)[2]
+
+
 def is_stock_collective(node: fx.Node) -> bool:
-    return is_functional_collective(node) or is_in_place_collective(node)
+    return is_functional_collective(node) or is_in_place_collective(node) or bool(torch_tensorrt_name(node))
 
 
 def has_collectives(module: fx.GraphModule) -> bool:
-    """Ours or torch's."""
+    """Ours or stock ones."""
     return any(is_site(node) or is_stock_collective(node) for node in queries.all_nodes(module))
 
 
-def keeping_bodies_with_collectives() -> contextlib.AbstractContextManager[object]:
-    """In it, dead-code elimination spares a loop, a branch or any other higher-order op that holds a collective."""
+def keeping_unused_collectives() -> contextlib.AbstractContextManager[object]:
+    """In it, dead-code elimination spares a higher-order op that holds a collective, and Torch-TensorRT's own."""
     stock = fx.Node.is_impure
 
     def is_impure(node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+        if stock(node, *args, **kwargs) or torch_tensorrt_name(node):
+            return True
         has_bodies = is_higher_order(node.target) and node.graph.owning_module is not None
-        return stock(node, *args, **kwargs) or (has_bodies and any(map(has_collectives, queries.subgraphs(node))))
+        return has_bodies and any(map(has_collectives, queries.subgraphs(node)))
 
     return mock.patch.object(fx.Node, "is_impure", is_impure)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import fx
 
@@ -38,6 +39,8 @@ class Target:
     # By default, that of torch.
     nccl_version: tuple[int, ...] | None = None
     has_windows: Callable[[Ranks], bool] = lambda _: True
+    # What the runtime cannot take or give as an engine's input or output.
+    unbindable_dtypes: tuple[torch.dtype, ...] = ()
     agree: Agree | None = None
     # An earlier rule, which refit needs for an engine that was compiled under it: any other collective ends a bucket.
     buckets_only_in_a_row: bool = False

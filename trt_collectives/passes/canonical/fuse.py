@@ -69,7 +69,7 @@ def _fuse(node: fx.Node) -> None:
         results = [_write(edit, target, result) for target, result in zip(targets, results, strict=True)]
     elif (traced := node.meta.get("val")) is not None:
         values = traced if "inputs" in arguments else [traced]
-        results = [_with_traced_strides(edit, *each) for each in zip(inputs, results, values, strict=True)]
+        results = [with_traced_strides(edit, *each) for each in zip(inputs, results, values, strict=True)]
     _replace_outputs(node, results if "inputs" in arguments else results[0])
 
 
@@ -96,7 +96,7 @@ def _reshard(node: fx.Node, edit: Editor, arguments: dict[str, Any]) -> fx.Node:
     return regroup(edit, received, group.size, 0, arguments["gather_dim"] % tensor.dim())
 
 
-def _with_traced_strides(edit: Editor, source: fx.Node, result: fx.Node, traced: torch.Tensor) -> fx.Node:
+def with_traced_strides(edit: Editor, source: fx.Node, result: fx.Node, traced: torch.Tensor) -> fx.Node:
     """Some ops are traced with the strides of their inputs, and later views may count on them."""
     if is_contiguous(traced) or not same_type(source, result):
         return result

@@ -20,7 +20,13 @@ from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
 from trt_collectives.graph.meta import AWAITS, STARTED
 from trt_collectives.graph.sites import Site, is_site
-from trt_collectives.graph.stock import WAITS, functional_name, is_functional_collective, is_in_place_collective
+from trt_collectives.graph.stock import (
+    WAITS,
+    functional_name,
+    is_in_place_collective,
+    is_stock_collective,
+    torch_tensorrt_name,
+)
 from trt_collectives.ops.groups import Group, Ranks
 from trt_collectives.passes.canonical.group_arguments import process_group_in
 from trt_collectives.passes.context import Context
@@ -85,7 +91,7 @@ def _needs_no_values(node: fx.Node) -> bool:
 def _started_by(node: fx.Node) -> _Flight | None:
     if is_site(node) and (note := node.meta.get("custom", {}).get(STARTED)):
         return _Flight(node, Site.of(node).call.group.ranks, *note)
-    if not is_functional_collective(node) and not is_in_place_collective(node):
+    if not is_stock_collective(node):
         return None
     arguments = queries.named_arguments(node)
     if is_in_place_collective(node):
@@ -93,6 +99,6 @@ def _started_by(node: fx.Node) -> _Flight | None:
     elif (argument := arguments.get("group_name")) is None:
         return None
     else:
-        until = "use"
+        until = "return" if torch_tensorrt_name(node) else "use"
     group = process_group_in(node, argument)
     return _Flight(node, Group.of(group).ranks, group.group_name, until)

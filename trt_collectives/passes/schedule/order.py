@@ -41,7 +41,8 @@ def order(module: fx.GraphModule, context: Context) -> None:
         return
     is_functional = queries.is_functional(graph)
     # Starting from an input stops TensorRT from taking a collective of weights for a constant.
-    anchors = [node for node in graph.find_nodes(op="placeholder") if _has_dtype(node, ENGINE_DTYPES["native"])][:1]
+    bindable = tuple(set(ENGINE_DTYPES["native"]) - set(context.target.unbindable_dtypes))
+    anchors = [node for node in graph.find_nodes(op="placeholder") if _has_dtype(node, bindable)][:1]
     token: fx.Node | None = None
     previous: fx.Node | None = None
     between: list[fx.Node] = []

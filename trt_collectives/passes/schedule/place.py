@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch import fx
 
 from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON
-from trt_collectives.graph.sites import Site, issued
+from trt_collectives.graph.shapes import tensor_of
+from trt_collectives.graph.sites import Site, is_result, is_site, issued
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
 from trt_collectives.passes.context import Context, Target
 
@@ -24,9 +27,11 @@ def place(module: fx.GraphModule, context: Context) -> None:
         for site in issued(body.graph):
             _assign(site, IN_PYTORCH, "it is inside control flow")
 
+    obstacles = {site.node: _obstacle(site, target) for site in issued(module.graph)}
+    exposed = _exposed(module.graph, target, any(obstacles.values()))
     candidates = []
     for site in issued(module.graph):
-        reason = _obstacle(site, target)
+        reason = obstacles[site.node] or exposed.get(site.node)
         _assign(site, IN_PYTORCH, reason or "another rank cannot put it into its engine")
         if reason is None:
             candidates.append(site)
@@ -36,6 +41,32 @@ def place(module: fx.GraphModule, context: Context) -> None:
     for site in context.agreed("placements", module.graph, candidates, lambda site: [site]):
         _assign(site, str(target.emitter), f"the {target.emitter} emitter supports it")
         context.changed("collectives placed in the engine")
+
+    is_split = any(site.placement == IN_PYTORCH for site in issued(module.graph))
+    for node, reason in _exposed(module.graph, target, is_split).items():
+        if not is_site(node) and not is_result(node):
+            node.meta.update({PLACEMENT: IN_PYTORCH, PLACEMENT_REASON: reason})
+
+
+def _exposed(graph: fx.Graph, target: Target, is_split: bool) -> dict[fx.Node, str]:
+    """The nodes that must stay in PyTorch lest an engine's edge have a dtype that cannot be bound, with the reason.
+
+    They are all that handle such a dtype, or none: once the graph is split, any tensor may pass between two engines.
+    """
+    dtypes = {node: x.dtype for node in graph.nodes if node.op != "get_attr" and (x := tensor_of(node)) is not None}
+    unbindable = {node: dtype for node, dtype in dtypes.items() if dtype in target.unbindable_dtypes and node.users}
+    if not unbindable:
+        return {}
+    is_at_an_edge = any(node.op == "placeholder" or graph.output_node() in node.users for node in unbindable)
+    computed = (node for node in graph.nodes if node.op == "call_function")
+    if not is_split and not is_at_an_edge and all(map(target.converts, computed)):
+        return {}
+    return {
+        handler: f"Torch-TensorRT's C++ runtime takes no {dtype} as an engine's input or output"
+        for node, dtype in unbindable.items()
+        for handler in (node, *node.users, *([queries.operand(node)] if node.target is operator.getitem else []))
+        if handler.op == "call_function"
+    }
 
 
 def _assign(site: Site, placement: str, reason: str) -> None:

@@ -1,0 +1,27 @@
+"""The dtypes that Torch-TensorRT's runtime cannot pass into or out of an engine. The pass ``place`` keeps them away."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from trt_collectives.engine import availability, bare_engine, upstream
+from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT
+
+
+def unbindable_dtypes() -> tuple[torch.dtype, ...]:
+    """Its C++ runtime maps no uint8 to torch, and no float8 before 2.15. Its Python runtime maps both."""
+    if bare_engine.is_being_built.get() or not upstream.FEATURES.get().torch_tensorrt_runtime:
+        return ()
+    version = availability.torch_tensorrt_version()
+    has_float8 = version is not None and version.release[:2] >= (2, 15)
+    return (torch.uint8,) if has_float8 else (torch.uint8, torch.float8_e4m3fn)
+
+
+def has_converter(stock: Callable[..., bool], registry: Any, key: object) -> bool:
+    """Both partitioners ask this. Their settings can keep out an operator, but not one node."""
+    is_kept_out = isinstance(key, fx.Node) and key.meta.get(PLACEMENT) == IN_PYTORCH
+    return not is_kept_out and stock(registry, key)
