@@ -1,4 +1,4 @@
-"""uint8 and float8 under Torch-TensorRT's C++ runtime, which takes neither at an engine's edge."""
+"""Dtypes that cannot be at an engine's edge: float64, and under Torch-TensorRT's C++ runtime uint8 and float8."""
 
 import contextlib
 
@@ -26,9 +26,8 @@ def pixels():
     return (data(4) * 50).abs().to(torch.uint8)
 
 
-def gathered_as_fp8(x):
+def gathered(y):
     # As bytes in eager, since gloo has no float8.
-    y = x.to(FP8)
     return all_gather(y) if torch.compiler.is_exporting() else all_gather(y.view(torch.uint8)).view(FP8)
 
 
@@ -39,6 +38,11 @@ def test_uint8_stays_in_pytorch(plugin, use_fast_partitioner):
     plugin.check(model, pixels(), data(4), engines=None, in_pytorch=1, settings=settings)
 
 
+def test_float64_keeps_its_precision(plugin):
+    model = Program(lambda x: (all_reduce(x.sin().double() + 2**40) - 2**41).float().cos())
+    plugin.check(model, data(4), engines=2, in_pytorch=1)
+
+
 def test_no_token_starts_from_uint8(plugin):
     plugin.check(Program(lambda x, y: (all_reduce(y), x.float())), pixels(), data(4))
 
@@ -46,13 +50,13 @@ def test_no_token_starts_from_uint8(plugin):
 @pytest.mark.parametrize(
     ("function", "in_pytorch"),
     [
-        (lambda x: gathered_as_fp8(x * 2).float() + 1, 0),
-        (lambda x: (gathered_as_fp8(x * 2), all_reduce(x)), 1),
-        (lambda x: all_reduce(x).lgamma().repeat(2) + gathered_as_fp8(x * 2).float(), 1),
+        (lambda x, shard: (gathered(shard), x + 1)[1], 0),
+        (lambda x, shard: (gathered(shard), all_reduce(x)), 1),
+        (lambda x, shard: all_reduce(x) + gathered(shard).float(), 1),
     ],
-    ids=["inside", "returned", "between engines"],
+    ids=["inside", "returned", "cast"],
 )
 def test_fp8_is_only_inside_a_lone_engine(plugin, function, in_pytorch):
-    model, x = Program(function), data(4)
+    model, x = Program(function, data(2).to(FP8)), data(4)
     compiled = plugin.compile(model, [x], engines=None, in_pytorch=in_pytorch)
     torch.testing.assert_close(compiled(x), model(x))

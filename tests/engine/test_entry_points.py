@@ -11,7 +11,7 @@ import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 
 import trt_collectives
-from tests.support.compiler import engines_of, needs_double, profile
+from tests.support.compiler import HAS_GPU, engines_of, needs_double, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_like_eager, assert_same, data, rank
 
 pytestmark = pytest.mark.ranks(2)
@@ -29,6 +29,9 @@ WORKING = {
         "dla_sram_size": 1 << 19,
         "dla_local_dram_size": 1 << 20,
         "dla_global_dram_size": 1 << 20,
+        "version_compatible": True,
+        "hardware_compatible": True,
+        "strict": True,
     },
     "lowering": {
         "assume_dynamic_shape_support": True,
@@ -39,9 +42,9 @@ WORKING = {
         "truncate_double": True,
         "use_distributed_mode_trace": True,
         "use_fp32_acc": True,
+        "use_complex_decomposition": True,
     },
     "module": {
-        "dynamically_allocate_resources": True,
         "lazy_engine_init": True,
         "offload_module_to_cpu": True,
         "use_fast_partitioner": False,
@@ -49,12 +52,7 @@ WORKING = {
         "immutable_weights": False,
         "refit_identical_engine_weights": True,
     },
-    "complex": {"use_complex_decomposition": True},
-    "strict": {"strict": True},
-    "version": {"version_compatible": True},
-    "hardware": {"hardware_compatible": True},
-    "streaming": {"enable_weight_streaming": True},
-    "stripped": {"strip_engine_weights": True, "immutable_weights": False},
+    "with a driver": {"enable_weight_streaming": True, "dynamically_allocate_resources": True},
 }
 # These have tests of their own, here or in test_offline.py.
 TESTED_APART = {
@@ -70,11 +68,11 @@ REFUSED = {
     # With some values.
     *("device", "engine_capability"),
 }
-# Inputs and files, and what Torch-TensorRT ignores or applies only to nodes that are not ours.
+# Inputs and files, and what Torch-TensorRT ignores or applies only to weights and to other nodes than ours.
 UNRELATED = {
     *("module", "exported_program", "compiled_module", "new_weight_module", "inputs", "arg_inputs", "kwarg_inputs"),
     *("kwargs", "file_path", "extra_files", "pickle_protocol", "format", "method_name", "kwarg_input_binding_names"),
-    *("enabled_precisions", "torch_executed_modules", "disabled_constant_fold_exclusions"),
+    *("enabled_precisions", "torch_executed_modules", "disabled_constant_fold_exclusions", "strip_engine_weights"),
 }
 ENTRY_POINTS = {
     "": "compile convert_method_to_trt_engine cross_compile_for_windows load load_cross_compiled_exported_program save",
@@ -105,7 +103,7 @@ def test_every_setting_and_entry_point_is_classified(upstream):
     for part, known in ENTRY_POINTS.items():
         names = vars(getattr(upstream, part)) if part else upstream._compile.__all__
         found = {x for x in names if x[0] != "_" and (not part or inspect.isfunction(names[x]))}
-        assert found == set(known.split()), part
+        assert found - {"sanitized_torch_version"} == set(known.split()), part
     functions = [upstream.compile, upstream.convert_method_to_trt_engine, upstream.save, upstream.load, dynamo.compile]
     functions += [dynamo.convert_exported_program_to_serialized_trt_engine]
     found = {name for function in functions for name in inspect.signature(function).parameters}
@@ -118,6 +116,9 @@ def test_every_setting_and_entry_point_is_classified(upstream):
 @pytest.mark.filterwarnings("ignore:`use_python_runtime` is deprecated")
 @pytest.mark.parametrize("name", WORKING)
 def test_settings_that_work(plugin, name):
+    if name == "with a driver" and not HAS_GPU:
+        pytest.skip("these settings need a driver")
+
     def forward(x, weight):
         all_reduce(x, "max")
         dist.all_reduce(x)

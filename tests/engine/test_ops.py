@@ -19,7 +19,7 @@ from tests.support.programs import (
     size,
     wait,
 )
-from trt_collectives.engine.edges import unbindable_dtypes
+from trt_collectives.engine.edges import missing_in_the_runtime
 from trt_collectives.ops.kinds import REDUCTIONS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
@@ -69,7 +69,9 @@ def check_every_op_and_reduction(compiler, dtype):
     expected, bounds = whole_and_own_part(reduce_ranks) + moved, whole_and_own_part(rounding_bound) + [0] * len(moved)
 
     # With a GPU, Torch-TensorRT has its C++ runtime.
-    outside = {"engines": 0, "in_pytorch": len(expected), "bucket_bytes": 0} if dtype in unbindable_dtypes() else {}
+    outside = (
+        {"engines": 0, "in_pytorch": len(expected), "bucket_bytes": 0} if dtype in missing_in_the_runtime() else {}
+    )
     actual = compiler.compile(Program(forward), [inputs[rank()]], **outside)(inputs[rank()])
     assert [(x.dtype, x.shape) for x in actual] == [(dtype, x.shape) for x in expected]
     # A float64 would drop the low bits of an int64.
@@ -102,6 +104,14 @@ def test_fp8(plugin):
     if torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("NCCL reduces fp8 only from compute capability 9.0")
     check_every_op_and_reduction(plugin, torch.float8_e4m3fn)
+
+
+@pytest.mark.ranks(2)
+def test_a_gathered_fp8_weight_is_cast(plugin):
+    shards, x = [typed(torch.float8_e4m3fn, peer) for peer in range(size())], data(2, 24)
+    model, outside = Program(lambda x, w: x @ all_gather(w).float(), shards[rank()]), missing_in_the_runtime()
+    compiled = plugin.compile(model, [x], engines=None, in_pytorch=int(torch.float8_e4m3fn in outside))
+    torch.testing.assert_close(compiled(x), x @ torch.cat(shards).float())
 
 
 @pytest.mark.ranks(2)

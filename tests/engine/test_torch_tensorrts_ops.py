@@ -72,5 +72,5 @@ def test_shapes_that_torch_tensorrt_traces_wrongly_are_refused():
         (lambda x: ops.fused_nccl_all_to_all(x, [1, 1], [1, 3], name()), "receives 2 rows, but was traced as if .* 4"),
         (lambda x: ops.fused_nccl_scatter(x, 0, name(alone)), "traced for 2 ranks, but its group has 1"),
     ):
-        with pytest.raises(CaptureError, match=rf"at .*test_torch_tensorrts_ops.py:\d+: .*{problem}"):
+        with pytest.raises(CaptureError, match=rf"fused_nccl_\w+ at \S+\.py:\d+: .*{problem}"):
             trt_collectives.export(Program(function), (data(4),))

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 import trt_collectives
 from tests.support.launch import run
-from tests.support.programs import Program, all_gather, all_reduce, data
+from tests.support.programs import Program, all_gather, all_reduce, data, lower_export
 from trt_collectives import options
 from trt_collectives.engine import availability, upstream
 
@@ -65,6 +65,27 @@ def test_a_plan_for_a_server_without_python(world):
         program = trt_collectives.export(Program(lambda x: all_reduce(x * 2) + 1), (data(4),))
         plan = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(program, inputs=[data(4)])
     assert plan == built.engines[0].plan and communicates(built.engines[0])
+
+
+def test_uint8_is_at_the_edge_only_of_an_engine_that_the_cpp_runtime_will_not_run(world):
+    model, x = Program(all_gather), torch.ones(4, dtype=torch.uint8)
+    with trt_collectives.offline() as built:
+        import torch_tensorrt
+
+        assert torch_tensorrt.ENABLED_FEATURES.torch_tensorrt_runtime
+        [collective] = trt_collectives.explain(torch_tensorrt.compile(model, inputs=[x])).collectives
+        assert "takes no torch.uint8" in collective.placement_reason and not built.engines
+        torch_tensorrt.convert_method_to_trt_engine(model, inputs=[x])
+    assert communicates(built.engines[0])
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_the_torchscript_frontend_is_refused(world):
+    traced = torch.jit.trace(lower_export(all_reduce, data(4)), (data(4),), check_trace=False)
+    with trt_collectives.offline(), pytest.raises(ValueError, match="TorchScript frontend cannot .* ir='dynamo'"):
+        import torch_tensorrt
+
+        torch_tensorrt.compile(traced, ir="ts", inputs=[data(4)])
 
 
 def test_full_compilation_can_be_required(world):

@@ -111,7 +111,7 @@ class Compilation:
             world_size=dist.get_world_size() if dist.is_initialized() else None,
             converts=lambda node: bool(support.is_node_supported({}, node)),
             nccl_version=nccl_version() if self._emitter == "plugin" else None,
-            unbindable_dtypes=() if has_rules_of_format_1 else edges.unbindable_dtypes(),
+            unbindable_dtypes=() if has_rules_of_format_1 else edges.unbindable_dtypes(self._settings),
             buckets_only_in_a_row=has_rules_of_format_1,
             windows_for_buckets=has_rules_of_format_1,
             flattens_sums=has_rules_of_format_1,

@@ -12,8 +12,13 @@ from trt_collectives.engine import availability, bare_engine, upstream
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT
 
 
-def unbindable_dtypes() -> tuple[torch.dtype, ...]:
-    """Its C++ runtime maps no uint8 to torch, and no float8 before 2.15. Its Python runtime maps both."""
+def unbindable_dtypes(settings: Any) -> tuple[torch.dtype, ...]:
+    """TensorRT has no float64, and only with ``truncate_double`` does Torch-TensorRT cast it around an engine."""
+    return missing_in_the_runtime() + (() if settings.truncate_double else (torch.float64,))
+
+
+def missing_in_the_runtime() -> tuple[torch.dtype, ...]:
+    """The C++ runtime maps no uint8 to torch, and no float8 before 2.15. The Python runtime maps both."""
     if bare_engine.is_being_built.get() or not upstream.FEATURES.get().torch_tensorrt_runtime:
         return ()
     version = availability.torch_tensorrt_version()

@@ -14,38 +14,49 @@ from trt_collectives.graph.sites import Site, is_result, is_site, issued
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
 from trt_collectives.passes.context import Context, Target
 
+aten = torch.ops.aten
+
 # Both emitters cast these to int32 around the layer.
 WIDENED_DTYPES = (torch.bool, torch.uint8)
 _COMMON_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int32, torch.int64, *WIDENED_DTYPES)
 ENGINE_DTYPES = {"native": _COMMON_DTYPES, "plugin": (*_COMMON_DTYPES, torch.float8_e4m3fn)}
 _MAX_DIMENSIONS = 8
+_MOVES = queries.RESHAPES | {aten.permute.default, aten.cat.default, aten.clone.default, aten.sym_size.int}
 
 
 def place(module: fx.GraphModule, context: Context) -> None:
     target = context.target
     for body in queries.graph_modules(module)[1:]:
         for site in issued(body.graph):
-            _assign(site, IN_PYTORCH, "it is inside control flow")
+            _assign(site.node, IN_PYTORCH, "it is inside control flow")
 
+    for node in filter(_computes_on_float8, module.graph.nodes):
+        _assign(node, IN_PYTORCH, "TensorRT only reshapes, joins or dequantizes float8")
     obstacles = {site.node: _obstacle(site, target) for site in issued(module.graph)}
     exposed = _exposed(module.graph, target, any(obstacles.values()))
     candidates = []
     for site in issued(module.graph):
         reason = obstacles[site.node] or exposed.get(site.node)
-        _assign(site, IN_PYTORCH, reason or "another rank cannot put it into its engine")
+        _assign(site.node, IN_PYTORCH, reason or "another rank cannot put it into its engine")
         if reason is None:
             candidates.append(site)
         elif target.emitter is not None:
             context.skip(site.node, reason)
     # On the wire, the emitters need not match an eager body, so the whole group goes in or stays out.
     for site in context.agreed("placements", module.graph, candidates, lambda site: [site]):
-        _assign(site, str(target.emitter), f"the {target.emitter} emitter supports it")
+        _assign(site.node, str(target.emitter), f"the {target.emitter} emitter supports it")
         context.changed("collectives placed in the engine")
 
     is_split = any(site.placement == IN_PYTORCH for site in issued(module.graph))
     for node, reason in _exposed(module.graph, target, is_split).items():
         if not is_site(node) and not is_result(node):
-            node.meta.update({PLACEMENT: IN_PYTORCH, PLACEMENT_REASON: reason})
+            _assign(node, IN_PYTORCH, reason)
+
+
+def _computes_on_float8(node: fx.Node) -> bool:
+    """As the cast of a gathered weight does. Torch-TensorRT would convert it, and the build would then fail."""
+    dtypes = [x.dtype for x in map(tensor_of, node.all_input_nodes) if x is not None]
+    return torch.float8_e4m3fn in dtypes and queries.name_of(node).startswith("aten::") and node.target not in _MOVES
 
 
 def _exposed(graph: fx.Graph, target: Target, is_split: bool) -> dict[fx.Node, str]:
@@ -62,15 +73,15 @@ def _exposed(graph: fx.Graph, target: Target, is_split: bool) -> dict[fx.Node, s
     if not is_split and not is_at_an_edge and all(map(target.converts, computed)):
         return {}
     return {
-        handler: f"Torch-TensorRT's C++ runtime takes no {dtype} as an engine's input or output"
+        handler: f"Torch-TensorRT's runtime takes no {dtype} as an engine's input or output"
         for node, dtype in unbindable.items()
         for handler in (node, *node.users, *([queries.operand(node)] if node.target is operator.getitem else []))
         if handler.op == "call_function"
     }
 
 
-def _assign(site: Site, placement: str, reason: str) -> None:
-    site.node.meta.update({PLACEMENT: placement, PLACEMENT_REASON: reason})
+def _assign(node: fx.Node, placement: str, reason: str) -> None:
+    node.meta.update({PLACEMENT: placement, PLACEMENT_REASON: reason})
 
 
 def _obstacle(site: Site, target: Target) -> str | None:
