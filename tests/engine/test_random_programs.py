@@ -4,9 +4,12 @@ import os
 import zlib
 
 import pytest
+from torch.nn.parallel import DistributedDataParallel
 
+import trt_collectives
 from tests.support.compiler import profile
-from tests.support.programs import size
+from tests.support.programs import assert_same, size
+from tests.support.random_models import HAZARDS, RandomModel, random_batch
 from tests.support.random_programs import random_program
 from tests.support.reshaping_programs import reshaping_input, reshaping_program
 
@@ -27,7 +30,31 @@ def test_writes_aliases_and_ranks_that_compute_differently(compiler, seed, own_s
 
 @pytest.mark.parametrize("seed", range(SEEDS or 1))
 def test_changing_shapes_and_dtypes_with_a_dynamic_size(compiler, seed, own_seed):
-    model, inputs = reshaping_program(own_seed), [reshaping_input(rows) for rows in (1, 3, 5)]
+    # Every other program takes rows for each rank, which it may scatter.
+    unit = size() if own_seed % 2 else 1
+    model, inputs = reshaping_program(own_seed, unit), [reshaping_input(rows * unit) for rows in (1, 3, 5)]
     compiled = compiler.compile(model, [profile(*(x.shape for x in inputs))])
     for x in inputs:
         compiler.compare(compiled, model, x, orders=1)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("seed", range(SEEDS or 3))
+def test_models_in_the_forms_that_users_bring(plugin, seed):
+    import torch_tensorrt
+
+    model, eager = (RandomModel(seed + 100 * size()) for _ in range(2))
+    trt_collectives.enable(**plugin.options)
+    wrapped = DistributedDataParallel(model, broadcast_buffers=False) if seed % 2 else model
+    compiled = torch_tensorrt.compile(wrapped, ir="dynamo", inputs=[random_batch(0)], disable_tf32=True)
+    for call in range(2):
+        ours, theirs = random_batch(call), random_batch(call)
+        assert_same(compiled(ours), eager(theirs))
+        assert_same([ours, model.whole, model.total], [theirs, eager.whole, eager.total])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", range(SEEDS or len(HAZARDS)))
+def test_what_a_graph_cannot_hold_is_refused_wherever_it_stands(seed):
+    with pytest.raises(trt_collectives.CaptureError):
+        trt_collectives.export(RandomModel(seed, HAZARDS[seed % len(HAZARDS)]), (random_batch(0),))

@@ -82,7 +82,7 @@ def test_uint8_is_at_the_edge_only_of_an_engine_that_the_cpp_runtime_will_not_ru
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 def test_the_torchscript_frontend_is_refused(world):
     traced = torch.jit.trace(lower_export(all_reduce, data(4)), (data(4),), check_trace=False)
-    with trt_collectives.offline(), pytest.raises(ValueError, match="TorchScript frontend cannot .* ir='dynamo'"):
+    with trt_collectives.offline(), pytest.raises(ValueError, match=r"TorchScript frontend cannot .* ir='dynamo'"):
         import torch_tensorrt
 
         torch_tensorrt.compile(traced, ir="ts", inputs=[data(4)])

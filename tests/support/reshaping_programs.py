@@ -19,8 +19,11 @@ def reshaping_input(rows):
     return (data(rows, 2 * size(), 3) * 3).round().clamp(-8, 8)
 
 
-def _step(draw, sizes):
-    """Draws a function of one tensor, or None if the draw does not suit its sizes. A dynamic size is None."""
+def _step(draw, sizes, scatterable):
+    """Draws a function of one tensor, or None if the draw does not suit its sizes. A dynamic size is None.
+
+    ``scatterable`` lists the dynamic dimensions that the ranks always divide.
+    """
 
     def draw_dim(is_suitable):
         suitable = [dim for dim, extent in enumerate(sizes) if extent is not None and is_suitable(extent)]
@@ -37,7 +40,17 @@ def _step(draw, sizes):
     def scatter(x):
         return bounded(collectives.reduce_scatter_single(x.contiguous(), reduction, divisible, world))
 
+    def sequence_parallel(x):
+        shard = collectives.reduce_scatter_single(x.contiguous(), reduction, scatterable[0], world)
+        return collectives.all_gather_single(bounded(shard - shard.amax(-1, keepdim=True)), scatterable[0], world)
+
+    def cancelling(x):
+        large = x * (2**9 if x.dtype.itemsize == 2 else 2**26)
+        return bounded((large + large * -1) + all_reduce(x) + all_reduce(x + 1))
+
     steps = [
+        *[(bool(scatterable), sequence_parallel)] * 3,
+        (True, cancelling),
         (True, lambda x: bounded(all_reduce(x, reduction))),
         (True, lambda x: bounded(all_reduce(x) + all_reduce(x + 1))),
         (True, lambda x: broadcast(x.contiguous(), root)),
@@ -57,16 +70,17 @@ def _step(draw, sizes):
     return function if is_suitable else None
 
 
-def reshaping_program(seed, steps=10):
-    """A module for ``reshaping_input``. Planning it communicates, so every rank must ask for it."""
+def reshaping_program(seed, unit=1, steps=10):
+    """A module for ``reshaping_input`` with a multiple of ``unit`` rows. All ranks must plan it together."""
     generator, plan = random.Random(seed), []
     # A size is dynamic if it differs between these two runs.
-    runs = [(reshaping_input(2), reshaping_input(3))]
+    runs = [(reshaping_input(2 * unit), reshaping_input(3 * unit))]
     while len(plan) < steps:
         # Mostly a recent value, so that chains form.
         source = max(generator.randrange(len(runs)) for _ in range(3))
         sizes = [a if a == b else None for a, b in zip(*(x.shape for x in runs[source]), strict=True)]
-        if function := _step(generator, sizes):
+        rows = [dim for dim, extent in enumerate(runs[source][0].shape) if sizes[dim] is None and extent == 2 * unit]
+        if function := _step(generator, sizes, rows if unit == size() else []):
             # Adding 0 waits for a collective's result.
             results = tuple(function(x) + 0 for x in runs[source])
             if results[1].numel() <= MAX_ELEMENTS:

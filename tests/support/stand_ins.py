@@ -128,7 +128,7 @@ def _running_on(runtime):
 
 @contextlib.contextmanager
 def with_dtypes_of_the_cpp_runtime():
-    """Inside ``executing``. That runtime maps each binding's dtype to torch's on loading, by a table in trt_util.cpp."""
+    """Inside ``executing``. On loading, that runtime looks up each binding's dtype in a table in trt_util.cpp."""
     table = (trt.float32, trt.float16, trt.int32, trt.int64, trt.int8, trt.bool, trt.bfloat16)
 
     def load(engine, *args, stock=CudaEngine.__init__):
