@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 from unittest import mock
@@ -241,6 +242,12 @@ def allowing_autograd_collectives() -> Iterator[None]:
         mock.patch.object(functional._AlltoAll, "apply", all_to_all),
     ):
         yield
+
+
+def is_in_wait_for_tracing() -> bool:
+    """In a trace, torch waits for each functional collective at once, where eager PyTorch waits at the first use."""
+    adds_the_wait = torch.distributed._functional_collectives._maybe_wrap_tensor.__code__
+    return any(frame.f_code is adds_the_wait for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def around_export(wrapper: Callable[..., ExportedProgram]) -> contextlib.AbstractContextManager[object]:

@@ -75,10 +75,11 @@ def test_a_collective_of_dtensor_counts_too():
 def test_one_after_the_other_they_work():
     def forward(x):
         a, b, c = x * 2, x * 3, x * 4
+        awaited = collectives.wait_tensor(collectives.all_reduce(x, "max", twin))
         dist.all_reduce(a)
         dist.all_reduce(b, group=twin, async_op=True).wait()
         dist.all_reduce(c)
-        return a, b, c, all_reduce(all_reduce(x, group=twin).sin())
+        return a, b, c, awaited, all_reduce(all_reduce(x, group=twin).sin())
 
     twin = group_of(0, 1)
     program = trt_collectives.export(Program(forward), (data(4),))

@@ -144,7 +144,11 @@ def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     """The fuse pass would get functional collectives too, but by then the trace has run those on constants."""
     op = getattr(func, "default", func) if communicates(func) else None
     if isinstance(op, OpOverload) and op.namespace in functional.NAMESPACES and not schema_of(op).is_mutable:
-        kind = functional.kind_of(qualified_name(op).partition("::")[2])
+        name = qualified_name(op).partition("::")[2]
+        if name == "wait_tensor" and not torch_internals.is_in_wait_for_tracing():
+            with _noting(AWAITS, None):
+                TOKEN(list(args), PROGRAM_FORMAT)
+        kind = functional.kind_of(name)
         arguments = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
         inputs = arguments.get("inputs") or [arguments.get("input")]
         if kind is not None and all(map(is_contiguous, inputs)):

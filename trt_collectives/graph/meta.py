@@ -20,5 +20,5 @@ CLOSES_BUCKET = "trt_collectives.closes_bucket"
 # On a site: its process group's name, and until when eager PyTorch would have it in flight. That is until the call's
 # "return", until the first "use" of a result, or until the wait for the Work of this number.
 STARTED = "trt_collectives.started"
-# On a node that only marks the place of such a wait: that number.
+# On a node that only marks the place of a wait: that number, or None if it is for the node's operand.
 AWAITS = "trt_collectives.awaits"
