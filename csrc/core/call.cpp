@@ -13,6 +13,7 @@ struct Call {
   uint64_t number;
   ReservationId reservation;
   std::optional<std::string> failure;
+  uint64_t plugins_run = 0;
 };
 
 std::atomic<bool> claimed{false};
@@ -64,6 +65,12 @@ uint64_t current_call() noexcept { return innermost ? innermost->number : 0; }
 ReservationId current_reservation() noexcept { return innermost ? innermost->reservation : kNoReservation; }
 
 bool current_call_failed() noexcept { return innermost && innermost->failure; }
+
+void count_plugin_run() noexcept {
+  if (innermost) ++innermost->plugins_run;
+}
+
+uint64_t plugins_run() noexcept { return innermost ? innermost->plugins_run : 0; }
 
 void report_failure(const char* message) noexcept {
   if (current_call_failed()) return;

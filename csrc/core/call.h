@@ -34,6 +34,10 @@ uint64_t current_call() noexcept;
 ReservationId current_reservation() noexcept;
 bool current_call_failed() noexcept;
 
+// TensorRT may refuse to run an engine, and then no plugin is there to report it. So they are counted, for each call.
+void count_plugin_run() noexcept;
+TRTC_EXPORT uint64_t plugins_run() noexcept;
+
 // For code that cannot throw: logs the failure and keeps it for end_call.
 void report_failure(const char* message) noexcept;
 

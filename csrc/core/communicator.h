@@ -35,6 +35,10 @@ class Communicator {
   // Any thread may ask. While another is inside NCCL, the answer is "in progress".
   ncclResult_t asynchronous_error() const noexcept;
 
+  // Collectives launched or captured so far, by NCCL or by our kernels. Ranks that are in step have the same count.
+  void count_launch() { ++launches_; }
+  uint64_t launches() const { return launches_; }
+
   // After a launch that stopped half way, the ranks no longer agree on what comes next.
   void mark_broken() { broken_ = true; }
   bool broken() const { return broken_; }
@@ -56,6 +60,7 @@ class Communicator {
   // Polling a non-blocking communicator finishes its pending call, which two threads must not do at once.
   mutable std::mutex inside_nccl_;
   bool grouping_ = false;
+  uint64_t launches_ = 0;
   std::atomic<bool> broken_{false};
 };
 

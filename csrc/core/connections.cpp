@@ -38,6 +38,12 @@ Communicator& communicator_of(const Connections& all, const Ranks& actual) {
   return *found->second;
 }
 
+Reservation& reservation_of(Connections& all, ReservationId id) {
+  const auto found = all.reservations.find(id);
+  if (found == all.reservations.end()) fail("reservation ", id, " does not exist");
+  return found->second;
+}
+
 void require_no_live_graphs() {
   // CUDA tells us of a graph's end from a thread of its own, a moment later.
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
@@ -61,10 +67,19 @@ Communicator* Connections::find(const Ranks& compiled) const {
 }
 
 Slot& Connections::slot(ReservationId reservation, int32_t number) {
-  if (const auto slots = reservations.find(reservation); slots != reservations.end()) {
-    if (const auto found = slots->second.find(number); found != slots->second.end()) return found->second;
+  if (const auto entry = reservations.find(reservation); entry != reservations.end()) {
+    auto& slots = entry->second.slots;
+    if (const auto found = slots.find(number); found != slots.end()) return found->second;
   }
   fail("staging buffer ", number, " is not reserved; pass the module to trt_collectives.connect()");
+}
+
+void Connections::note_capture_of(ReservationId reservation) {
+  if (const auto entry = reservations.find(reservation); entry != reservations.end()) entry->second.was_captured = true;
+}
+
+bool Connections::is_intact() const {
+  return std::none_of(communicators.begin(), communicators.end(), [](auto& entry) { return entry.second->broken(); });
 }
 
 void Connections::require_current_device() const {
@@ -120,15 +135,19 @@ void disconnect() {
   const Claim claim;
   if (!connections) return;
   connections->require_current_device();
-  require_no_live_graphs();
 
   auto& communicators = connections->communicators;
-  const bool intact =
-      std::none_of(communicators.begin(), communicators.end(), [](auto& entry) { return entry.second->broken(); });
+  bool is_drained = false;
+  // After a failure, work may be stuck on any group, and only an abort releases it.
+  if (connections->is_intact()) {
+    const Watchdog::Blocking timed(connections->watchdog, {"disconnect"});
+    is_drained = cudaDeviceSynchronize() == cudaSuccess;
+  }
+  // Only now, because CUDA lets go of a destroyed graph once its launches have been synchronized.
+  require_no_live_graphs();
   {
     const Watchdog::Blocking timed(connections->watchdog, {"disconnect"});
-    // After a failure, work may be stuck on any group, and only an abort releases it.
-    if (!intact || cudaDeviceSynchronize() != cudaSuccess) {
+    if (!is_drained) {
       for (auto& entry : communicators) entry.second->mark_broken();
     }
     connections->watchdog.stop_polling_errors();
@@ -151,10 +170,9 @@ ReservationId new_reservation() {
 void allocate_slot(ReservationId reservation, int32_t slot, size_t bytes, const Ranks* window_of) {
   const Claim claim;
   Connections& all = open_connections();
-  const auto slots = all.reservations.find(reservation);
-  if (slots == all.reservations.end()) fail("reservation ", reservation, " does not exist");
-  slots->second.erase(slot);
-  slots->second.try_emplace(slot, bytes, window_of ? &communicator_of(all, *window_of) : nullptr);
+  auto& slots = reservation_of(all, reservation).slots;
+  slots.erase(slot);
+  slots.try_emplace(slot, bytes, window_of ? &communicator_of(all, *window_of) : nullptr);
 }
 
 bool register_window(ReservationId reservation, int32_t slot) {
@@ -168,6 +186,27 @@ bool open_mailboxes(ReservationId reservation, int32_t slot) {
   const Claim claim;
   Connections& all = open_connections();
   return all.slot(reservation, slot).open_mailboxes(all.watchdog.alarm());
+}
+
+bool can_release(ReservationId reservation) {
+  const Claim claim;
+  Connections& all = open_connections();
+  return all.is_intact() && !(reservation_of(all, reservation).was_captured && Timeline::live_graphs() > 0);
+}
+
+void release_slots(ReservationId reservation, const std::vector<int32_t>& slots) {
+  const Claim claim;
+  if (!can_release(reservation)) fail("the buffers of reservation ", reservation, " may still be in use");
+  const Watchdog::Blocking timed(connections->watchdog, {"the release of buffers"});
+  TRTC_CHECK(cudaDeviceSynchronize);
+  auto& held = reservation_of(*connections, reservation).slots;
+  for (const int32_t slot : slots) held.erase(slot);
+  if (held.empty()) connections->reservations.erase(reservation);
+}
+
+uint64_t launches_in(const Ranks& actual) {
+  const Claim claim;
+  return connections && connections->communicators.count(actual) ? communicator_of(*connections, actual).launches() : 0;
 }
 
 uint64_t launches_on(Route route) {

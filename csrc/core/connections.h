@@ -32,9 +32,16 @@ TRTC_EXPORT bool register_window(ReservationId reservation, int32_t slot);
 // Makes a window the mailboxes of the fused all-reduce; false where that kernel cannot serve the group. The ranks must
 // then meet before any of them launches, and unless all have succeeded, all must allocate the slot anew.
 TRTC_EXPORT bool open_mailboxes(ReservationId reservation, int32_t slot);
+// False while a CUDA graph may hold the reservation's addresses, and after a failure, when work may be stuck on them.
+TRTC_EXPORT bool can_release(ReservationId reservation);
+// Waits for the device, and frees the slots. NCCL places a new window by those that exist, so all ranks of a group
+// must release the same windows in the same order.
+TRTC_EXPORT void release_slots(ReservationId reservation, const std::vector<int32_t>& slots);
 
 // How many collectives have been launched or captured on this route since the process connected.
 TRTC_EXPORT uint64_t launches_on(Route route);
+// The same for a group, by its ranks in this job; 0 if it has no communicator.
+TRTC_EXPORT uint64_t launches_in(const Ranks& actual);
 
 // Exists from the first connect until disconnect. Every member needs a Claim.
 class Connections {
@@ -45,6 +52,8 @@ class Connections {
   // The communicator for what was compiled for these ranks, or null.
   Communicator* find(const Ranks& compiled) const;
   Slot& slot(ReservationId reservation, int32_t number);
+  void note_capture_of(ReservationId reservation);
+  bool is_intact() const;
   void require_current_device() const;
 
   const int device;

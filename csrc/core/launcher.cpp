@@ -63,7 +63,10 @@ void Launcher::launch(cudaStream_t stream) try {
   const Claim claim;
   Connections* connections = Connections::current();
   if (!connections) fail(kNotConnected);
-  const Route route = run(*connections, checked_communicator(*connections), connections->timeline.lane_of(stream));
+  Communicator& communicator = checked_communicator(*connections);
+  const Lane lane = connections->timeline.lane_of(stream);
+  const Route route = run(*connections, communicator, lane);
+  if (lane.capture && collective_.slot >= 0) connections->note_capture_of(current_reservation());
   if (collective_.phase != Phase::Wait) ++connections->launches_by_route[static_cast<size_t>(route)];
 } catch (const Error& error) {
   spoil_capture(stream);
@@ -94,6 +97,7 @@ void Launcher::issue(Connections& connections, Communicator& communicator, const
       const Watchdog::Blocking timed(connections.watchdog, activity);
       launch();
     }
+    communicator.count_launch();
     connections.timeline.append(lane, activity, done);
   } catch (const Error&) {
     communicator.mark_broken();

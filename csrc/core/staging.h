@@ -45,8 +45,10 @@ class Slot {
   std::optional<PeerMemory> peer_memory_;
 };
 
-// The buffers of one model, by slot number. They last until disconnect and are never shared or
-// moved, because a captured CUDA graph may hold their addresses.
-using Reservation = std::map<int32_t, Slot>;
+// The buffers of one model. They are never shared or moved, because a captured CUDA graph may hold their addresses.
+struct Reservation {
+  std::map<int32_t, Slot> slots;
+  bool was_captured = false;
+};
 
 }  // namespace trtc

@@ -124,6 +124,7 @@ int32_t CollectivePlugin::enqueue(const Desc* input_descs, const Desc* output_de
   }
   for (int32_t i = tensors(); i < results(); ++i) launcher_.kept()[i - tensors()] = outputs[i];
   launcher_.launch(stream);
+  count_plugin_run();
   return 0;
 } catch (const std::exception& error) {
   // The builder does heed the status, and its failure is no reason to end the process.

@@ -93,9 +93,13 @@ PYBIND11_MODULE(_cpp, module) {
       "reservation"_a, "slot"_a, "size"_a, "window_of"_a, no_gil);
   module.def("register_window", register_window, "reservation"_a, "slot"_a, no_gil);
   module.def("open_mailboxes", open_mailboxes, "reservation"_a, "slot"_a, no_gil);
+  module.def("can_release", can_release, "reservation"_a);
+  module.def("release_slots", release_slots, "reservation"_a, "slots"_a, no_gil);
+  module.def("launches_in", launches_in, "actual"_a);
   module.def("launches_on", [](const std::string& route) { return launches_on(parse<Route>(route)); }, "route"_a);
 
   module.def("begin_call", begin_call, "reservation"_a);
+  module.def("plugins_run", plugins_run);
   module.def("end_call", end_call);
   module.def("end_process_on_unchecked_failure", end_process_on_unchecked_failure, "enabled"_a);
   module.def("launch", launch, "operands"_a, "stream"_a, py::kw_only(), "kind"_a, "ranks"_a, "position"_a,

@@ -107,7 +107,6 @@ std::vector<Collective> every_collective(const Ranks& ranks, DType dtype) {
 struct StagedCall {
   static constexpr int64_t kBytes = 1 << 16;
   explicit StagedCall(const Ranks& ranks) {
-    const ReservationId reservation = new_reservation();
     allocate_slot(reservation, 0, kBytes, &ranks);
     if (!register_window(reservation, 0)) note_fallback("the group has no windows");
     allocate_slot(reservation, 1, kBytes, nullptr);
@@ -119,6 +118,8 @@ struct StagedCall {
     collective.slot = strategy == Strategy::Direct ? 1 : 0;
     return collective;
   }
+
+  const ReservationId reservation = new_reservation();
 };
 
 }  // namespace
@@ -221,9 +222,11 @@ TEST(core_graph_replays_overlap) {
   cudaStream_t stream = nullptr;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
+  ReservationId reservation = kNoReservation;
   TRTC_CHECK(cudaStreamCreateWithPriority, &stream, cudaStreamDefault, 0);
   {
     const StagedCall call(world());
+    reservation = call.reservation;
     TRTC_CHECK(cudaStreamBeginCapture, stream, cudaStreamCaptureModeGlobal);
     for (Phase phase : {Phase::Start, Phase::Wait}) {
       Launcher launcher(call.staged(plain, phase, Strategy::Direct), 1);
@@ -241,9 +244,31 @@ TEST(core_graph_replays_overlap) {
     check(plain, DType::Float32, 8, 1);
   }
   expect_error("CUDA graph(s) still hold collectives", disconnect);
+  expect_error("may still be in use", [&] { release_slots(reservation, {0, 1}); });
+  // No one waits for this launch, so it keeps the graph alive until disconnect does.
+  TRTC_CHECK(cudaGraphLaunch, executable, stream);
   cudaGraphExecDestroy(executable);
   cudaGraphDestroy(graph);
+  disconnect();
   cudaStreamDestroy(stream);
+}
+
+TEST(core_windows_come_and_go) {
+  connect_group(world());
+  const Collective sum = collective_on(world(), Kind::AllReduce, Reduction::Sum);
+  const Tensor input(DType::Float32, std::vector<double>(8, 1)), output(DType::Float32, 8);
+  for (uint64_t round = 1; round <= 3; ++round) {
+    ReservationId reservation = kNoReservation;
+    {
+      const StagedCall call(world());
+      reservation = call.reservation;
+      launch(call.staged(sum, Phase::Whole, Strategy::Symmetric), input, output, 8);
+    }
+    release_slots(reservation, {0, 1});
+    EXPECT(output.read() == std::vector<double>(8, world_size()), "in round ", round);
+    EXPECT(launches_in(world()) == round, "");
+    expect_error("does not exist", [&] { can_release(reservation); });
+  }
 }
 
 TEST(core_refuses_bad_calls_and_goes_on) {

@@ -57,6 +57,8 @@ struct CUstream_st {
   bool is_idle() const { return unfinished_ == 0; }
 
   cudaGraph_t capture = nullptr;
+  // A launched graph keeps its user objects until the launch is synchronized (CUDA's guide, under user objects).
+  std::set<std::shared_ptr<void>> held_by_launches;
 
  private:
   void push(Task task) {
@@ -113,7 +115,7 @@ struct CUgraph_st {
   bool invalidated = false;
   std::vector<Step> steps;
   std::map<cudaStream_t, Progress> progress;
-  std::vector<std::shared_ptr<void>> resources;
+  std::vector<std::shared_ptr<void>> resources, user_objects;
   // A replay does not use the streams that were captured.
   std::map<cudaStream_t, std::unique_ptr<CUstream_st>> branches;
 };
@@ -176,6 +178,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   CUDA_ENTER();
   if (!allowed_during_capture()) return cudaErrorStreamCaptureUnsupported;
   resolve(stream)->signal().wait();
+  std::lock_guard lock(state);
+  resolve(stream)->held_by_launches.clear();
   return cudaSuccess;
 }
 
@@ -188,6 +192,8 @@ cudaError_t cudaDeviceSynchronize() {
     for (cudaStream_t stream : streams) fences.push_back(stream->signal());
   }
   for (const Fence& fence : fences) fence.wait();
+  std::lock_guard lock(state);
+  for (cudaStream_t stream : streams) stream->held_by_launches.clear();
   return cudaSuccess;
 }
 
@@ -311,6 +317,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   std::lock_guard lock(state);
   auto* graph = reinterpret_cast<cudaGraph_t>(executable);
+  resolve(stream)->held_by_launches.insert(graph->user_objects.begin(), graph->user_objects.end());
   std::map<int, Fence> fences;
   for (size_t index = 0; index < graph->steps.size(); ++index) {
     const CUgraph_st::Step& step = graph->steps[index];
@@ -350,6 +357,6 @@ cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned) {
 
 cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned, unsigned) {
   CUDA_ENTER();
-  graph->resources.emplace_back(object, [](cudaUserObject_t held) { cudaUserObjectRelease(held, 1); });
+  graph->user_objects.emplace_back(object, [](cudaUserObject_t held) { cudaUserObjectRelease(held, 1); });
   return cudaSuccess;
 }
