@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 from unittest import mock
@@ -23,6 +25,9 @@ from torch.export import ExportedProgram
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 tensor_metadata = _extract_tensor_metadata
 
@@ -69,6 +74,39 @@ def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     bounds = cast(Any, size.node.shape_env).bound_sympy(size.node.expr)
     lower, upper = bounds.lower, bounds.upper
     return max(int(lower), 0) if lower.is_Integer else 0, int(upper) if upper.is_Integer else None
+
+
+def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
+    """A lower bound, from the least and greatest value of each symbol. None means unbounded."""
+    known = {symbol: ValueRanges(low, int_oo if high is None else max(low, high)) for symbol, (low, high) in ranges.items()}
+    return bound_sympy(expression, known).lower
+
+
+def guards_of(shape_env: Any) -> list[tuple[Any, list[traceback.FrameSummary]]]:
+    """Each condition that a trace relied on, with what is known of the stack that asked, outermost first."""
+    guards = [(each.expr, [each.sloc.framework_loc]) for each in shape_env.guards]
+    guards += [(each.expr, each.stack.summary()) for group in shape_env.deferred_runtime_asserts.values() for each in group]
+    return [(guard, [each for each in stack if isinstance(each, traceback.FrameSummary)]) for guard, stack in guards]
+
+
+def saved_guards(program: ExportedProgram) -> list[str]:
+    """A program's guards as Python, in the names of its placeholders: ``L['batch']['ids']`` is ``batch_ids``."""
+
+    def name_of(path: re.Match[str]) -> str:
+        return "_".join(re.findall(r"\w+", path[1])).lower()
+
+    named = [re.sub(r"\bL((?:\[[^]]+])+)", name_of, guard) for guard in program._guards_code]
+    return [guard.replace(".size()", ".shape") for guard in named if ".stride()" not in guard]
+
+
+def as_python(expression: Any, texts: Mapping[Any, str]) -> str:
+    """``texts`` has the Python for each symbol."""
+
+    class Printer(PythonPrinter):
+        def _print_Symbol(self, symbol: Any) -> str:
+            return texts[symbol]
+
+    return str(Printer().doprint(expression))
 
 
 def is_known_multiple(size: torch.SymInt, factor: int) -> bool:

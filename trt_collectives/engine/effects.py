@@ -65,7 +65,7 @@ class Effects:
         # Whatever interprets the graph meanwhile would try to pack its outputs into the model's return type.
         self._convention = torch_internals.calling_convention(graph)
         graph.set_codegen(fx.graph.CodeGen())
-        inputs, returned = list(graph.find_nodes(op="placeholder")), _outputs(graph)
+        inputs, returned = list(graph.find_nodes(op="placeholder")), queries.outputs(graph)
         for copy in queries.write_backs(graph):
             target, value = copy.args[:2]
             if target in inputs:
@@ -79,6 +79,9 @@ class Effects:
                     "engine; do that once, before compiling"
                 )
 
+    def written_inputs(self) -> list[int]:
+        return [effect.input_index for effect in self._effects if isinstance(effect, CopyIntoInput)]
+
     def take_last_token(self, graph: fx.Graph, schedule: Schedule) -> None:
         """There is none if every collective was on a single rank."""
         for finish in graph.find_nodes(op="call_function", target=FINISH):
@@ -86,38 +89,29 @@ class Effects:
             editor.erase(finish)
 
     def carry_out_in(self, outer: fx.Graph) -> None:
-        everything = _outputs(outer)
+        everything = queries.outputs(outer)
         count = len(everything) - len(self._effects)
         outputs = everything[:count]
         pending = zip(self._effects, everything[count:], strict=True)
         # A functional graph ends with its writes.
         for effect, value in sorted(pending, key=lambda pair: isinstance(pair[0], CopyIntoInput)):
             effect.carry_out(value, outer, outputs)
-        _set_outputs(outer, outputs)
+        queries.set_outputs(outer, outputs)
         outer.set_codegen(self._convention)
 
     def _add(self, graph: fx.Graph, effect: Effect, value: fx.Node) -> None:
         self._effects.append(effect)
-        _set_outputs(graph, [*_outputs(graph), value])
+        queries.set_outputs(graph, [*queries.outputs(graph), value])
 
 
 def keeping_collectives(module: fx.GraphModule, rewrite: Callable[[fx.GraphModule], fx.GraphModule]) -> fx.GraphModule:
     """Applies a rewrite while a result of each collective is an output."""
     graph = module.graph
     holders = [node for node in graph.nodes if is_site(node) or holds_collectives(node)]
-    count = len(_outputs(graph))
-    _set_outputs(graph, [*_outputs(graph), *(editor.output(node, 0) for node in holders)])
+    count = len(queries.outputs(graph))
+    queries.set_outputs(graph, [*queries.outputs(graph), *(editor.output(node, 0) for node in holders)])
     module = rewrite(module)
-    outputs = _outputs(module.graph)
-    _set_outputs(module.graph, outputs[:count])
+    outputs = queries.outputs(module.graph)
+    queries.set_outputs(module.graph, outputs[:count])
     queries.erase_if_unused(outputs[count:])
     return module
-
-
-def _outputs(graph: fx.Graph) -> list[Any]:
-    [returned] = graph.output_node().args
-    return list(returned) if isinstance(returned, Sequence) else [returned]
-
-
-def _set_outputs(graph: fx.Graph, outputs: Sequence[Any]) -> None:
-    graph.output_node().args = (tuple(outputs),)

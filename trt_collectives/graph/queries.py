@@ -160,6 +160,15 @@ def erase_if_unused(nodes: Iterable[fx.Node]) -> None:
         erased.add(node)
 
 
+def outputs(graph: fx.Graph) -> list[Any]:
+    [returned] = graph.output_node().args
+    return list(returned) if isinstance(returned, list | tuple) else [returned]
+
+
+def set_outputs(graph: fx.Graph, values: Iterable[Any]) -> None:
+    graph.output_node().args = (tuple(values),)
+
+
 def is_users_file(path: str) -> bool:
     return not path.startswith((*_LIBRARY_FOLDERS, "<"))
 

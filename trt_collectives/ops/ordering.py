@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from trt_collectives.errors import CollectiveError
+from trt_collectives.ops.input_checks import CHECK_SIZES as CHECK_SIZES
 from trt_collectives.ops.library import define, new_token
 
 # Of saved programs: the ops' schemas and the manifest. Keep reading every older format.
@@ -23,17 +24,6 @@ def require_known_format(version: int) -> None:
 def _token(anchors: Sequence[torch.Tensor], version: int) -> torch.Tensor:
     require_known_format(version)
     return new_token(anchors[0]) if anchors else torch.empty(1, dtype=torch.float32)
-
-
-def _check_sizes(inputs: Sequence[torch.Tensor], largest: Sequence[int]) -> None:
-    limits = iter(largest)
-    for tensor in inputs:
-        for dim, (size, limit) in enumerate(zip(tensor.shape, limits, strict=False)):
-            if 0 <= limit < size:
-                raise CollectiveError(
-                    f"an input of shape {list(tensor.shape)} is beyond the shapes that were compiled for: "
-                    f"dimension {dim} can be at most {limit}"
-                )
 
 
 def _empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -54,5 +44,3 @@ TIE = define(
 EMPTY = define("empty(int[] size, ScalarType dtype, Device device) -> Tensor", _empty, _empty, foldable=True)
 # Keeps the last token alive. In a compiled module the manifest says what the engines hold.
 FINISH = define("finish(Tensor token, str manifest) -> ()", _nothing, _nothing)
-# The greatest size of each dimension of each input, or -1. Not every runtime checks its profile.
-CHECK_SIZES = define("check_sizes(Tensor[] inputs, int[] largest) -> ()", _check_sizes, _nothing)

@@ -1,0 +1,177 @@
+"""What a traced graph takes for granted about its inputs, as conditions that can be checked on each call."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
+
+from trt_collectives import torch_internals
+from trt_collectives.graph import queries
+from trt_collectives.graph.shapes import tensor_of, value_of
+from trt_collectives.graph.sites import Site, is_site
+from trt_collectives.ops.input_checks import FUNCTIONS, Assumption
+
+aten = torch.ops.aten
+COMPILE_ANOTHER = "compile another module for such inputs"
+_TRACED = f"that held while the model was traced; {COMPILE_ANOTHER}"
+# In a module's ``meta["custom"]``, which torch keeps through decompositions and in saved programs.
+_NOTES = "trt_collectives.assumptions"
+_SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+
+# A condition on the symbols of a trace, and its reason.
+Fact = tuple[Any, str]
+
+
+class Inputs:
+    """A graph's inputs by name, and what the symbols in their sizes stand for."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+        self._sizes: dict[str, Any] = {}
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor):
+                self._sizes |= {f"{name}.shape[{dim}]": size for dim, size in enumerate(value.shape)}
+            elif isinstance(value, torch.SymInt):
+                self._sizes[name] = value
+        symbolic = {text: size.node for text, size in self._sizes.items() if isinstance(size, torch.SymInt)}
+        self.shape_env = next((node.shape_env for node in symbolic.values()), None)
+        self._texts: dict[sympy.Symbol, str] = {}
+        # A size that is the symbol itself says it best.
+        for text, node in sorted(symbolic.items(), key=lambda item: not item[1].expr.is_Symbol):
+            offset, rest = node.expr.as_coeff_Add()
+            factor, symbol = rest.as_coeff_Mul()
+            if symbol.is_Symbol:
+                shifted = f"({text} - {offset})" if offset else text
+                self._texts.setdefault(symbol, shifted if factor == 1 else f"({shifted} // {factor})")
+
+    @staticmethod
+    def of(graph: fx.Graph) -> Inputs:
+        return Inputs({node.name: value_of(node) for node in graph.find_nodes(op="placeholder")})
+
+    @staticmethod
+    def of_program(program: ExportedProgram) -> Inputs:
+        weights = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is not None}
+        return Inputs({name: value for name, value in Inputs.of(program.graph).values.items() if name not in weights})
+
+    def shapes(self) -> Iterator[Assumption]:
+        """Static sizes, equal sizes, and the arguments that became constants."""
+        for name, value in self.values.items():
+            if isinstance(value, torch.Tensor):
+                yield Assumption(f"{name} is not None and {name}.ndim == {value.dim()}", _TRACED)
+            elif value is None or (isinstance(value, int | float) and value == value):
+                constant = {"inf": "math.inf", "-inf": "-math.inf"}.get(repr(value), repr(value))
+                yield Assumption(f"{name} == {constant}", f"tracing made a constant of it; {COMPILE_ANOTHER}")
+        for text, size in self._sizes.items():
+            if (expected := self._text_of(expression_of(size))) not in (None, text):
+                yield Assumption(f"{text} == {expected}", _TRACED)
+
+    def stated(self, facts: Iterable[Fact]) -> list[Assumption]:
+        """Leaves out what always holds, and what depends on data and not on the inputs' sizes."""
+        known = [(self.shape_env.replace(fact) if self.shape_env else fact, reason) for fact, reason in facts]
+        texts = [(self._text_of(fact), reason) for fact, reason in known if fact.free_symbols]
+        return [Assumption(text, reason) for text, reason in texts if text is not None]
+
+    def knows(self, condition: str) -> bool:
+        names = set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", condition))
+        return all(name in self.values or name in FUNCTIONS or keyword.iskeyword(name) for name in names)
+
+    def _text_of(self, expression: Any) -> str | None:
+        is_known = expression.free_symbols <= self._texts.keys()
+        return torch_internals.as_python(expression, self._texts) if is_known else None
+
+
+def expression_of(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymBool) else sympy.sympify(size)
+
+
+def facts_of(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:
+    """What the module's ops need of their sizes."""
+    return [*(fact for node in module.graph.nodes for fact in _needs_of(node)), *_guards(module, inputs)]
+
+
+def noted(module: fx.GraphModule, inputs: Inputs) -> list[Assumption]:
+    notes = map(Assumption._make, module.meta.get("custom", {}).get(_NOTES, ()))
+    return [note for note in notes if inputs.knows(note.condition)]
+
+
+def note(program: ExportedProgram, branches: Iterable[Fact] = ()) -> None:
+    """Writes into the program what decompositions, or saving it, would lose."""
+    module, inputs = program.graph_module, Inputs.of_program(program)
+    if inputs.shape_env is None:
+        return
+    custom = module.meta.get("custom", {})
+    notes = [*noted(module, inputs), *inputs.stated([*branches, *_guards(module, inputs)])]
+    if _NOTES not in custom and not torch_internals.guards_of(inputs.shape_env):
+        # It was loaded, and torch has kept its guards only as text.
+        conditions = filter(inputs.knows, torch_internals.saved_guards(program))
+        notes += [Assumption(condition, _TRACED) for condition in conditions]
+    module.meta["custom"] = custom | {_NOTES: [list(each) for each in distinct(notes)]}
+
+
+def distinct(assumptions: Iterable[Assumption]) -> list[Assumption]:
+    """The first reason for each condition."""
+    first: dict[str, Assumption] = {}
+    for each in assumptions:
+        first.setdefault(each.condition, each)
+    return list(first.values())
+
+
+def _needs_of(node: fx.Node) -> Iterator[Fact]:
+    if is_site(node) and (call := Site.of(node).call).kind.splits_input:
+        where = f"{call.kind} at {queries.source_line(node)}"
+        for tensor in Site.of(node).tensors() or ():
+            rows = tensor.shape[0] if tensor.dim() else 1
+            if call.send_splits:
+                total = sum(expression_of(value_of(split)) for split in call.send_splits)
+                yield sympy.Eq(expression_of(rows), total), f"{where} sends as many rows as its splits add up to"
+            else:
+                reason = f"{where} needs rows that {call.group.size} ranks divide; pad the input"
+                yield sympy.Eq(expression_of(rows % call.group.size), 0), reason
+    elif node.target in _SQUEEZES and (source := tensor_of(node.args[0])) is not None and source.dim():
+        dims: Any = node.args[1] if len(node.args) > 1 else range(source.dim())
+        for dim in [dims] if isinstance(dims, int) else dims:
+            reason = f"the squeeze at {queries.source_line(node)} was traced as keeping it; name the dimensions to drop"
+            yield sympy.Ne(expression_of(source.shape[dim]), 1), reason
+
+
+def _guards(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:
+    if inputs.shape_env is None:
+        return []
+    checks = module.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    asserted = [value for node in checks if isinstance(value := value_of(node.args[0]), torch.SymBool)]
+    recorded = [(guard, _users_line(frames)) for guard, frames in torch_internals.guards_of(inputs.shape_env)]
+    return [
+        (guard, _TRACED if line is None else f"that held while {line} was traced; {COMPILE_ANOTHER}")
+        for guard, line in [*recorded, *((expression_of(value), None) for value in asserted)]
+        if _is_about_values(guard)
+    ]
+
+
+def _users_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
+    lines = [f"{frame.filename}:{frame.lineno}" for frame in frames if queries.is_users_file(frame.filename)]
+    return lines[-1] if lines else None
+
+
+def _is_about_values(guard: Any) -> bool:
+    """torch also guards on what only settles strides: that a size is not 0 or 1, or differs from another.
+
+    The graph is right where those fail, as for a batch of one. The model's own branches are recorded apart.
+    """
+    if not guard.is_Relational:
+        return not guard.has(sympy.Ne)
+    guard = canonicalize_bool_expr(guard)
+    if isinstance(guard, sympy.Ne):
+        return False
+    if isinstance(guard, sympy.Eq):
+        # Strides hold max(1, size).
+        return not any(each.func.__name__ == "Max" and 1 in each.args for each in sympy.preorder_traversal(guard))
+    return not (guard.lhs.is_Integer and guard.lhs + isinstance(guard, sympy.Lt) <= 2)

@@ -1,0 +1,118 @@
+"""The ops with which a compiled module refuses a call, before any of its collectives has started."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trt_collectives.errors import CollectiveError
+from trt_collectives.ops.library import define
+
+# What a condition may name besides the inputs.
+FUNCTIONS = {"math": math, "torch": torch, **{each.__name__: each for each in (abs, max, min, round)}}
+
+
+class Assumption(NamedTuple):
+    # Python, in the names of the inputs: ``x.shape[1] % 3 != 0``.
+    condition: str
+    # Who assumes it, and what the caller can do.
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Requirements:
+    """What a module needs of its inputs. Saved programs hold it as JSON: only add fields, with defaults."""
+
+    # The names of the op's arguments.
+    tensors: Sequence[str]
+    numbers: Sequence[str]
+    assumptions: Sequence[Assumption]
+    # Positions among the tensors.
+    written: Sequence[int] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def from_json(text: str) -> Requirements:
+        plain = json.loads(text)
+        return Requirements(**plain | {"assumptions": list(map(Assumption._make, plain["assumptions"]))})
+
+
+def _check_inputs(tensors: Sequence[torch.Tensor | None], numbers: Sequence[float], requirements: str) -> None:
+    shapes = tuple(None if tensor is None else tensor.shape for tensor in tensors)
+    needs = _require_assumptions(requirements, shapes, tuple(numbers))
+    for position in needs.written:
+        for other, tensor in enumerate(tensors):
+            if other != position and _overlap(tensors[position], tensor):
+                raise CollectiveError(
+                    f"the model writes to its input {needs.tensors[position]}, which shares memory with "
+                    f"{needs.tensors[other]}; an engine would not see the write through both, so pass a clone"
+                )
+
+
+# A refusal is not cached, so a server's usual shapes cost one look-up.
+@functools.lru_cache(maxsize=4096)
+def _require_assumptions(text: str, shapes: Sequence[torch.Size | None], numbers: Sequence[float]) -> Requirements:
+    needs = Requirements.from_json(text)
+    inputs: dict[str, Any] = dict(zip(needs.numbers, numbers, strict=True))
+    for name, shape in zip(needs.tensors, shapes, strict=True):
+        inputs[name] = None if shape is None else types.SimpleNamespace(shape=shape, ndim=len(shape))
+    for condition, reason in needs.assumptions:
+        code = compile(condition, "<assumption>", "eval")
+        if not eval(code, {"__builtins__": {}, **FUNCTIONS}, inputs):
+            given = ", ".join(_describe(name, inputs[name]) for name in code.co_names if name in inputs)
+            raise CollectiveError(f"the module needs {condition}, but {given}: {reason}")
+    return needs
+
+
+def _describe(name: str, value: Any) -> str:
+    return f"{name} has shape {list(value.shape)}" if hasattr(value, "shape") else f"{name} is {value}"
+
+
+def _overlap(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    if first is None or second is None or first.device != second.device:
+        return False
+    a, b = first.untyped_storage(), second.untyped_storage()
+    are_apart = a.data_ptr() + a.nbytes() <= b.data_ptr() or b.data_ptr() + b.nbytes() <= a.data_ptr()
+    # Views of one tensor, such as the two halves of a cache, may interleave and still share no element.
+    return not are_apart and first.numel() * second.numel() > 0 and np.shares_memory(_layout(first), _layout(second))
+
+
+def _layout(tensor: torch.Tensor) -> Any:
+    """An array at the tensor's address, for arithmetic only. The memory may be a GPU's."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def _check_sizes(inputs: Sequence[torch.Tensor], largest: Sequence[int]) -> None:
+    limits = iter(largest)
+    for tensor in inputs:
+        for dim, (size, limit) in enumerate(zip(tensor.shape, limits, strict=False)):
+            if 0 <= limit < size:
+                raise CollectiveError(
+                    f"an input of shape {list(tensor.shape)} is beyond the shapes that were compiled for: "
+                    f"dimension {dim} can be at most {limit}"
+                )
+
+
+CHECK_INPUTS = define(
+    "check_inputs(Tensor?[] tensors, Scalar[] numbers, str requirements) -> ()", _check_inputs, lambda *_: None
+)
+# Programs of format 1 hold this one, with the greatest size of each dimension of each input, or -1.
+CHECK_SIZES = define("check_sizes(Tensor[] inputs, int[] largest) -> ()", _check_sizes, lambda *_: None)
