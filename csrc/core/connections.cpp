@@ -198,7 +198,7 @@ void release_slots(ReservationId reservation, const std::vector<int32_t>& slots)
   const Claim claim;
   if (!can_release(reservation)) fail("the buffers of reservation ", reservation, " may still be in use");
   const Watchdog::Blocking timed(connections->watchdog, {"the release of buffers"});
-  TRTC_CHECK(cudaDeviceSynchronize);
+  check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
   auto& held = reservation_of(*connections, reservation).slots;
   for (const int32_t slot : slots) held.erase(slot);
   if (held.empty()) connections->reservations.erase(reservation);
