@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 
 import torch
@@ -17,10 +19,11 @@ from trt_collectives.ops.groups import (
     Ranks,
     assignments,
     require_member,
-    require_position,
     require_process_group,
 )
 from trt_collectives.options import timeout_or_default
+from trt_collectives.peers import verification
+from trt_collectives.peers.differences import BUCKET_SHAPES
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import connection, device
 from trt_collectives.schedule import Schedule, graphs_in, schedule_of
@@ -31,10 +34,10 @@ def connect(
     groups: Mapping[Sequence[int], dist.ProcessGroup] | None = None,
     timeout: timedelta | float | None = None,
 ) -> None:
-    """Creates the communicators that the arguments use; for a module, also its buffers and its call guard.
+    """Verifies modules, and creates the communicators that the arguments use; for a module, also buffers and a guard.
 
     Collective over those groups alone, and repeatable. ``groups={(0, 1): pg}`` runs what was compiled
-    for ranks 0 and 1 on ``pg``. Without a GPU there is nothing to create, and only ``groups`` takes effect.
+    for ranks 0 and 1 on ``pg``. Without a GPU there is nothing to create.
     """
     limit = timeout_or_default(timeout)
     require_process_group()
@@ -47,24 +50,44 @@ def connect(
             raise TypeError("connect the module that will run: call program.module() once, and pass its result")
         elif not _is_foreign_group(argument):
             programs += [(graph, schedule_of(graph)) for graph in graphs_in(argument)]
-    in_programs = [group for _, schedule in programs for group in schedule.groups()]
-    wanted = _resolve([*used, *in_programs], groups or {})
-    if not wanted:
+    everything = Schedule.in_sequence([schedule for _, schedule in programs] or [Schedule([])])
+    if not (everything.collectives or used or groups):
         return
-    if any(s.emitter == "native" and wanted[g.ranks] != g.ranks for _, s in programs for g in s.groups()):
+    if any(schedule.collectives and schedule.emitter != "native" for _, schedule in programs):
+        everything = dataclasses.replace(everything, emitter=None)
+    with verified_and_connected(everything, limit, used, groups) as meeting:
+        for module, schedule in programs:
+            if schedule.emitter != "native" and schedule.collectives and device.is_available():
+                connection.give_buffers(module, schedule, meeting)
+
+
+@contextlib.contextmanager
+def verified_and_connected(
+    schedule: Schedule,
+    timeout: timedelta,
+    further: Sequence[Group] = (),
+    groups: Mapping[Sequence[int], dist.ProcessGroup] | None = None,
+) -> Iterator[Rendezvous]:
+    """Compares the schedule with the peers', and connects its groups and the ``further`` ones.
+
+    Yields the meeting, in which to reserve buffers. No rank leaves it before all are ready.
+    """
+    require_process_group()
+    connection.forget_destroyed_world()
+    wanted = _resolve([*further, *schedule.groups()], groups or {})
+    if any(c.placement == "native" and wanted[c.ranks] != c.ranks for c in schedule.collectives):
         raise CollectiveError("an engine of the native emitter runs only on the ranks that it was compiled for")
 
-    with Rendezvous(wanted.values(), limit, "connect") as meeting:
-        for group in in_programs:
-            require_position(group, wanted[group.ranks])
+    with Rendezvous(wanted.values(), timeout, "connect") as meeting:
+        # Ranks that chose different strategies fall back to plain NCCL when they reserve their buffers. Placements
+        # stand for the emitter, of which several modules in sequence have no single one.
+        own = dataclasses.replace(verification.as_run(schedule, wanted), emitter=None)
+        verification.compare(meeting, own, tolerated=["strategy", BUCKET_SHAPES])
         # TensorRT's own layers use torch's communicator.
-        needs_core = bool(used or groups) or any(schedule.emitter != "native" for _, schedule in programs)
-        connection.open_groups(meeting, wanted, limit, needs_core=needs_core)
-        for module, schedule in programs:
-            if schedule.emitter == "native":
-                native_communicator.prepare(schedule)
-            elif schedule.collectives and device.is_available():
-                connection.give_buffers(module, schedule, meeting)
+        needs_core = bool(further or groups) or schedule.emitter != "native"
+        connection.open_groups(meeting, wanted, timeout, needs_core=needs_core)
+        native_communicator.prepare(schedule)
+        yield meeting
         meeting.exchange("ready", {})
 
 

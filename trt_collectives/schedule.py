@@ -80,6 +80,8 @@ class Schedule:
     # "plugin" or "native"; None for a program that PyTorch runs.
     emitter: str | None = None
     compute_seconds: float = 0.0
+    # For each group, a name that its members agreed on while they compiled together. Format 1 has none.
+    stamps: tuple[tuple[Ranks, str], ...] = ()
 
     @staticmethod
     def in_sequence(parts: Sequence[Schedule]) -> Schedule:
@@ -90,9 +92,8 @@ class Schedule:
                 issued, awaited = computed + c.issued_after, computed + c.awaited_after
                 collectives.append(dataclasses.replace(c, issued_after=issued, awaited_after=awaited))
             computed += part.compute_seconds
-        return Schedule(
-            collectives, next((part.emitter for part in parts if part.collectives), parts[0].emitter), computed
-        )
+        emitter = next((part.emitter for part in parts if part.collectives), parts[0].emitter)
+        return Schedule(collectives, emitter, computed, tuple(stamp for part in parts for stamp in part.stamps))
 
     def groups(self) -> list[Group]:
         return list(dict.fromkeys(collective.group for collective in self.collectives))
@@ -117,7 +118,8 @@ class Schedule:
         collectives = [
             ScheduledCollective(**(entry | {"ranks": tuple(entry["ranks"])})) for entry in plain["collectives"]
         ]
-        return Schedule(collectives, plain["emitter"], plain["compute_seconds"])
+        stamps = tuple((tuple(ranks), stamp) for ranks, stamp in plain.get("stamps", ()))
+        return Schedule(collectives, plain["emitter"], plain["compute_seconds"], stamps)
 
     def to_manifest(self) -> str:
         """Compressed, because it is an argument of an op that runs on every call."""

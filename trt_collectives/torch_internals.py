@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import fx
-from torch._C._distributed_c10d import Store, _resolve_process_group
+from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import _resolve_process_group
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode

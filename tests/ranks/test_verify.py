@@ -17,8 +17,8 @@ from tests.support.programs import (
     size,
     trace,
 )
-from trt_collectives import ScheduleMismatch
-from trt_collectives.peers.rendezvous import Rendezvous
+from trt_collectives import CollectiveError, ScheduleMismatch
+from trt_collectives.schedule import schedule_of
 
 
 def lowered(function):
@@ -88,10 +88,7 @@ def test_a_group_that_one_member_never_uses():
         trt_collectives.verify(
             lowered(lambda x: (all_reduce(x), all_reduce(x, group=pair) if rank() == 1 else x)), timeout=60
         )
-    if rank() == 2:
-        # Rank 1 went to a meeting of the pair, and this keeps the two in step.
-        with Rendezvous([(1, 2)], trt_collectives.Options().timeout, "the test"):
-            pass
+    trt_collectives.verify(lowered(lambda x: (all_reduce(x), all_reduce(x, group=pair) if rank() else x)), timeout=60)
 
 
 @pytest.mark.ranks(3)
@@ -105,3 +102,60 @@ def test_a_rank_that_never_arrives_is_named():
         with pytest.raises(TimeoutError, match="rank 1 of group"):
             trt_collectives.verify(module)
     trt_collectives.verify(module)
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+@pytest.mark.ranks(2, 3)
+def test_a_call_that_one_rank_left_out_does_not_break_the_next(absent):
+    module = lowered(all_reduce)
+    if rank() != absent:
+        with pytest.raises(TimeoutError, match=f"rank {absent}[0-9, ]* of group"):
+            trt_collectives.verify(module, timeout=0.2)
+    dist.barrier()
+    for _ in range(2):
+        trt_collectives.verify(module, timeout=60)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.ranks(2, 3)
+def test_a_late_rank_never_joins_a_later_call_with_the_same_schedule(late):
+    module, outcomes = lowered(all_reduce), []
+    for turn in range(4):
+        # The late rank begins only when its peers have given up two calls.
+        if turn == (0 if rank() == late else 2):
+            dist.barrier()
+        try:
+            trt_collectives.verify(module, timeout=0.2 if turn < 2 and rank() != late else 60)
+            outcomes.append("met")
+        except TimeoutError:
+            outcomes.append("missed")
+    assert outcomes == ["missed", "missed", "met", "met"]
+
+
+@pytest.mark.ranks(2)
+def test_ranks_in_different_calls_are_told_so():
+    module = lowered(all_reduce)
+    with pytest.raises(CollectiveError, match="rank 0 is in verify, rank 1 is in connect"):
+        (trt_collectives.connect if rank() else trt_collectives.verify)(module, timeout=60)
+    trt_collectives.verify(module, timeout=60)
+
+
+@pytest.mark.ranks(2)
+def test_shapes_inside_a_bucket_are_compared():
+    def bucket(*shapes):
+        inputs = [data(*shape) for shape in shapes]
+        module = trt_collectives.lower(trace(Program(lambda x, y: (all_reduce(x), all_reduce(y))), *inputs))
+        assert len(schedule_of(module).collectives) == 1
+        return module
+
+    with pytest.raises(ScheduleMismatch, match=r"in shape: \[2, 3\] against \[3, 2\]"):
+        trt_collectives.verify(bucket([4], [3, 2] if rank() else [2, 3]))
+    with pytest.raises(ScheduleMismatch, match="in size: 2 against 3"):
+        trt_collectives.verify(bucket([2 + rank()], [3 - rank()]))
+    trt_collectives.verify(bucket([4], [6] if rank() else [2, 3]))
+
+
+@pytest.mark.ranks(2)
+def test_connect_verifies():
+    with pytest.raises(ScheduleMismatch, match="reduction: sum against max"):
+        trt_collectives.connect(lowered(lambda x: all_reduce(x, "max" if rank() else "sum")))

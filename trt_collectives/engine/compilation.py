@@ -23,8 +23,10 @@ from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context, Target
-from trt_collectives.peers import verification
+from trt_collectives.peers import compile_call, verification
 from trt_collectives.peers.agreement import Agreement, LiveAgreement
+from trt_collectives.peers.attendance import has_peers
+from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import connection, device
 from trt_collectives.runtime.call_guard import guard_of
 from trt_collectives.runtime.core import nccl_version
@@ -46,13 +48,13 @@ class Compilation:
         if may_be_alone:
             observable = [each.name for each in PASSES if each.is_observable and each.is_optional]
             options = dataclasses.replace(options, verify=False, skip_passes=[*options.skip_passes, *observable])
-        has_peers = dist.is_initialized() and dist.get_backend() != "fake"
-        self._verifies = options.verify and has_peers
-        self._connects = options.connect and has_peers and device.is_available() and not settings.dryrun
+        self._verifies = options.verify and has_peers()
+        self._connects = options.connect and has_peers() and device.is_available() and not settings.dryrun
         self._options, self._emitter, self._settings, self._may_be_alone = options, emitter, settings, may_be_alone
         self._effects = Effects()
         self._schedule = Schedule([])
         self._replayed: Record | None = None
+        self._meeting: Rendezvous | None = None
 
     @staticmethod
     def replaying(settings: Any) -> Compilation:
@@ -66,8 +68,10 @@ class Compilation:
         trt_settings.adapt(self._settings)
         context = Context(self._options, self._local_target())
         as_issued = self._make_canonical(module, context)
+        self._meeting = self._meet(as_issued)
 
-        with self._agreement_on(as_issued) as agreement:
+        with self._telling_peers_of_failure():
+            agreement = self._agreement_on(as_issued)
             agreement.require_same(as_issued, self._options)
             trt_settings.refuse_unsafe(self._settings)
             context.target = self._with_peers(context.target, agreement, as_issued)
@@ -81,19 +85,24 @@ class Compilation:
             self._schedule = read_schedule(module, self._emitter)
             _announce(self._schedule)
             agreement.require_same(self._schedule)
+            self._schedule = agreement.stamped(self._schedule)
 
-        self._effects.take_last_token(module.graph, self._schedule)
-        if self._settings.require_full_compilation and not self._may_be_alone:
-            trt_settings.require_one_engine(self._settings, module, context.target.converts)
-        pipeline.recompile(module)
+            self._effects.take_last_token(module.graph, self._schedule)
+            if self._settings.require_full_compilation and not self._may_be_alone:
+                trt_settings.require_one_engine(self._settings, module, context.target.converts)
+            pipeline.recompile(module)
         if self._replayed is None:
             Record(self._options, self._emitter, agreement.accepted).store_in(self._settings)
         return module
 
     def build(self, stock_build: Callable[[], fx.GraphModule]) -> fx.GraphModule:
-        # Before the build, whose length differs from rank to rank.
-        reservation = self._connect() if self._connects and self._schedule.collectives else None
-        compiled = stock_build()
+        with self._meeting or contextlib.nullcontext():
+            reservation = self._connect() if self._connects and self._schedule.collectives else None
+            # Builds differ in length. The first call of a rank that went ahead would run into the watchdog's timeout.
+            with contextlib.nullcontext() if self._meeting is None else self._meeting.long_work():
+                return self._finish(stock_build(), reservation)
+
+    def _finish(self, compiled: fx.GraphModule, reservation: int | None) -> fx.GraphModule:
         self._effects.carry_out_in(compiled.graph)
         add_size_check(compiled.graph)
         compiled.recompile()
@@ -121,13 +130,37 @@ class Compilation:
             raise ValueError("in-place collectives cannot be compiled without the functionalize pass")
         return read_schedule(module, self._emitter)
 
+    def _meet(self, as_issued: Schedule) -> Rendezvous | None:
+        """One meeting lasts from lowering to the end of the build."""
+        call = compile_call.current()
+        meeting = None
+        # torch's own communicator, which a native engine uses, is made with no meeting.
+        if as_issued.collectives and (self._verifies or (self._connects and self._emitter == "plugin")):
+            connection.forget_destroyed_world()
+            # Peers connected these groups when they first met them, and may not come again.
+            present = [
+                c for c in as_issued.collectives if not (self._may_be_alone and connection.is_connected(c.ranks))
+            ]
+            meeting = verification.meet_for(
+                Schedule(present), self._options.timeout, compile_call.PURPOSE if call is None else call.call
+            )
+        if call is not None:
+            call.meeting, call.is_local = meeting, meeting is None
+        return meeting
+
     @contextlib.contextmanager
-    def _agreement_on(self, as_issued: Schedule) -> Iterator[Agreement]:
-        if self._verifies and as_issued.collectives:
-            with verification.meet_for(as_issued, self._options.timeout, "compile") as meeting:
-                yield LiveAgreement(meeting)
-        else:
-            yield Agreement() if self._replayed is None else self._replayed.agreement(as_issued)
+    def _telling_peers_of_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._meeting is not None:
+                self._meeting.close(error)
+            raise
+
+    def _agreement_on(self, as_issued: Schedule) -> Agreement:
+        if self._verifies and self._meeting is not None:
+            return LiveAgreement(self._meeting)
+        return Agreement() if self._replayed is None else self._replayed.agreement(as_issued)
 
     def _with_peers(self, target: Target, agreement: Agreement, as_issued: Schedule) -> Target:
         target, options = dataclasses.replace(target, agree=agreement.agree), self._options
@@ -143,7 +176,10 @@ class Compilation:
         if self._emitter == "native":
             native_communicator.prepare(self._schedule)
             return None
-        return connection.connect_to_compile(self._schedule, self._options.timeout, may_be_alone=self._may_be_alone)
+        assert self._meeting is not None
+        return connection.connect_to_compile(
+            self._meeting, self._schedule, self._options.timeout, may_be_alone=self._may_be_alone
+        )
 
 
 def _announce(schedule: Schedule) -> None:

@@ -23,6 +23,7 @@ from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
+from trt_collectives.peers import compile_call
 
 # In a lowered module's meta, on its way from lowering to the build.
 _COMPILATION = "trt_collectives.compilation"
@@ -43,6 +44,13 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
         upstream.COMPILE_MODULE: _build,
         upstream.BACKEND_COMPILE_MODULE: _build,
     }
+    for way_in in (
+        upstream.COMPILE,
+        upstream.TRACE_IN_COMPILE,
+        upstream.DYNAMO_COMPILE_IN_COMPILE,
+        upstream.DYNAMO_COMPILE,
+    ):
+        wrappers[way_in] = functools.partial(_compile, options)
     for name in upstream.NAMES:
         name.get()
     for name, wrapper in wrappers.items():
@@ -50,11 +58,18 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     stack.enter_context(converters.registered())
 
 
+def _compile(options: Options, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with compile_call.compiling(options):
+        return stock(*args, **kwargs)
+
+
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
     program = without_dtensors(program)
     if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)
+    elif (call := compile_call.current()) is not None:
+        call.is_local = True
     return stock(program, settings)
 
 

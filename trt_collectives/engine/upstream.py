@@ -33,7 +33,8 @@ class Name(NamedTuple):
     def _locate(self) -> tuple[object, str]:
         *parents, leaf = self.path.split(".")
         try:
-            owner = functools.reduce(getattr, parents, importlib.import_module(f"torch_tensorrt.{self.module}"))
+            module = importlib.import_module(f".{self.module}", "torch_tensorrt")
+            owner = functools.reduce(getattr, parents, module)
             getattr(owner, leaf)
         except (ImportError, AttributeError) as error:
             raise RuntimeError(
@@ -52,6 +53,12 @@ BACKEND_POST_LOWERING = Name("dynamo.backend.backends", "post_lowering")
 BACKEND_COMPILE_MODULE = Name("dynamo.backend.backends", "compile_module")
 REFIT_PRE_LOWERING = Name("dynamo._refit", "pre_export_lowering")
 REFIT_POST_LOWERING = Name("dynamo._refit", "post_lowering")
+
+# The ways into the compiler. The first calls the next two, and is itself bypassed if it was imported before ``enable``.
+COMPILE = Name("", "compile")
+TRACE_IN_COMPILE = Name("_compile", "dynamo_trace")
+DYNAMO_COMPILE_IN_COMPILE = Name("_compile", "dynamo_compile")
+DYNAMO_COMPILE = Name("dynamo", "compile")
 
 # Conversion.
 REGISTER_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "dynamo_tensorrt_converter")

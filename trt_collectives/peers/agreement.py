@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from trt_collectives.ops.groups import Ranks
+from trt_collectives.ops.groups import Ranks, actual_ranks
 from trt_collectives.options import Options, to_plain
 from trt_collectives.pass_table import PASSES
 from trt_collectives.passes.context import Agree, Proposals
 from trt_collectives.peers import verification
+from trt_collectives.peers.differences import BUCKET_SHAPES
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.schedule import Schedule
 
@@ -29,6 +31,10 @@ class Agreement:
     def require_same(self, schedule: Schedule, options: Options | None = None) -> None:
         """Raises ``ScheduleMismatch`` if a peer has other collectives, or other options of those that must match."""
 
+    def stamped(self, schedule: Schedule) -> Schedule:
+        """With the marks by which ``connect`` knows the programs of one compilation. A rank alone has none."""
+        return schedule
+
 
 class LiveAgreement(Agreement):
     def __init__(self, meeting: Rendezvous) -> None:
@@ -37,7 +43,13 @@ class LiveAgreement(Agreement):
         self.agree = self._ask
 
     def require_same(self, schedule: Schedule, options: Options | None = None) -> None:
-        verification.compare(self.meeting, schedule, None if options is None else _shared(options))
+        settings = None if options is None else _shared(options)
+        verification.compare(self.meeting, verification.as_run(schedule), settings, [BUCKET_SHAPES])
+
+    def stamped(self, schedule: Schedule) -> Schedule:
+        names = self.meeting.names()
+        stamps = tuple((group.ranks, names[actual_ranks(group.ranks)]) for group in schedule.groups())
+        return dataclasses.replace(schedule, stamps=stamps)
 
     def _ask(self, subject: str, proposals: Proposals) -> Proposals:
         assert subject not in self.accepted, f"two exchanges have the subject {subject!r}, so refit would confuse them"

@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from trt_collectives.ops.groups import Ranks
 from trt_collectives.ops.kinds import KINDS
-from trt_collectives.schedule import ScheduledCollective
+from trt_collectives.schedule import ScheduledCollective, format_shape
 
 # Each rank's collectives, on all of its groups, in the order of issue.
 ByRank = Mapping[int, Sequence[ScheduledCollective]]
+# A difference that is likely a mistake, though the collective runs as it does in eager PyTorch.
+BUCKET_SHAPES = "shape"
 
 
 def _static_product(sizes: Sequence[int | str]) -> int | None:
@@ -36,37 +38,51 @@ _SHARED: dict[str, Callable[[ScheduledCollective], object]] = {
 }
 
 
-def difference_in_group(ranks: Ranks, by_rank: ByRank) -> str | None:
+def shared_facts(collective: ScheduledCollective) -> list[object]:
+    return [read(collective) for read in _SHARED.values()]
+
+
+def difference_in_group(ranks: Ranks, by_rank: ByRank, tolerated: Collection[str] = ()) -> str | None:
     sequences = [[collective for collective in by_rank[rank] if collective.ranks == ranks] for rank in ranks]
     for turn, row in enumerate(itertools.zip_longest(*sequences)):
         if None in row:
             problem: str | None = f"the number of collectives: {', '.join(str(len(x)) for x in sequences)}"
         else:
-            problem = _difference_in_call(ranks, row)
+            problem = _difference_in_call(ranks, row, tolerated)
         if problem is not None:
             lines = [f"\n  rank {rank}: {collective or 'nothing'}" for rank, collective in zip(ranks, row, strict=True)]
             return f"the ranks of group {list(ranks)} differ at collective {turn}, in {problem}{''.join(lines)}"
     return None
 
 
-def _difference_in_call(ranks: Ranks, row: Sequence[ScheduledCollective]) -> str | None:
+def _difference_in_call(ranks: Ranks, row: Sequence[ScheduledCollective], tolerated: Collection[str]) -> str | None:
     tensors = range(max(len(collective.shapes) for collective in row))
     for what, read in [*_SHARED.items(), *(("size", _element_count(index)) for index in tensors)]:
         values = [read(collective) for collective in row]
-        if len({value for value in values if value is not None}) > 1:
+        if what not in tolerated and len({value for value in values if value is not None}) > 1:
             return f"{what}: {' against '.join(map(str, values))}"
     if KINDS[row[0].kind].uniform:
-        return None
+        return None if BUCKET_SHAPES in tolerated else _transposed_in_bucket(row)
     for index, (sender, receiver) in itertools.product(tensors, itertools.product(range(len(row)), repeat=2)):
-        sent = _elements(row[sender], index, row[sender].send_splits, receiver)
-        expected = _elements(row[receiver], index, row[receiver].recv_splits, sender)
+        sent = elements_for(row[sender], index, row[sender].send_splits, receiver)
+        expected = elements_for(row[receiver], index, row[receiver].recv_splits, sender)
         if sent is not None and expected is not None and sent != expected:
             source, target = ranks[sender], ranks[receiver]
             return f"splits: rank {source} sends {sent} elements to rank {target}, which expects {expected}"
     return None
 
 
-def _elements(collective: ScheduledCollective, index: int, splits: Sequence[int | str], peer: int) -> int | None:
+def _transposed_in_bucket(row: Sequence[ScheduledCollective]) -> str | None:
+    """The same sizes in another order. Other shapes of equally many elements may be the work of ``sink_views``."""
+    buckets = [collective.shapes for collective in row if len(collective.shapes) > 1]
+    for shapes in zip(*buckets, strict=True):
+        orders = {tuple(size for size in shape if size != 1) for shape in shapes if _static_product(shape)}
+        if len({tuple(sorted(order)) for order in orders}) < len(orders):
+            return f"{BUCKET_SHAPES}: {' against '.join(map(format_shape, shapes))}"
+    return None
+
+
+def elements_for(collective: ScheduledCollective, index: int, splits: Sequence[int | str], peer: int) -> int | None:
     if not collective.shapes:
         return None
     shape = collective.shapes[index]

@@ -6,105 +6,103 @@ The store works on every backend, involves no rank outside a group, and can tell
 from __future__ import annotations
 
 import contextlib
-import json
+import functools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
 
 import torch.distributed as dist
 
-from trt_collectives import torch_internals
-from trt_collectives.errors import CollectiveError, ScheduleMismatch
 from trt_collectives.ops.groups import Ranks
+from trt_collectives.peers.attendance import Attendance, Call, Failure, attendance
+from trt_collectives.peers.channel import Channel, Result, Waiting
+from trt_collectives.peers.pulse import Pulse
 
 # How long rank 0 lingers for its peers to read the last messages, since its exit takes the store with it.
 _LINGER_SECONDS = 5.0
+# Each step carries news one group further, so this many cross a mesh of as many dimensions.
+_STEPS_ACROSS_A_MESH = 4
 
 
 class Rendezvous:
-    """One meeting of each of some groups. If a rank leaves it with an exception, its peers raise too."""
+    """One meeting of each of some groups. If a rank leaves it with an exception, its peers raise too.
 
-    def __init__(self, groups: Iterable[Ranks], timeout: timedelta, purpose: str) -> None:
+    ``call`` is what the meeting is for, or a call that began earlier. ``own`` is by default this process's attendance.
+    """
+
+    def __init__(
+        self, groups: Iterable[Ranks], timeout: timedelta, call: str | Call, own: Attendance | None = None
+    ) -> None:
         self.groups = sorted(set(groups))
-        self._timeout, self._purpose = timeout, purpose
-        self._store, self._rank = torch_internals.default_store(), dist.get_rank()
-        self._steps: list[str] = []
-        self._prefixes = {}
-        for ranks in self.groups:
-            group = f"trt_collectives/{','.join(map(str, ranks))}"
-            self._prefixes[ranks] = f"{group}/{self._store.add(f'{group}/meetings/{self._rank}', 1)}"
+        self._timeout, self._own = timeout, own or attendance()
+        self._call = self._own.begin(call) if isinstance(call, str) else call
+        self._channels = [Channel(ranks, self._own, self._call, timeout) for ranks in self.groups]
 
     def exchange(self, step: str, messages: Mapping[Ranks, Any]) -> dict[Ranks, dict[int, Any]]:
         """Sends each group its message, None by default, and returns every member's by global rank."""
-        return dict(self.exchange_as_completed(step, messages))
+        return self.in_each_group(lambda channel: channel.exchange(step, messages.get(channel.ranks)))
 
-    def exchange_as_completed(self, step: str, messages: Mapping[Ranks, Any]) -> Iterator[tuple[Ranks, dict[int, Any]]]:
-        step = f"{len(self._steps)}-{step}"
-        self._steps.append(step)
-        for ranks in self.groups:
-            self._store.set(self._key(ranks, step, self._rank), json.dumps(messages.get(ranks)))
+    def in_each_group(self, talk: Callable[[Channel], Waiting[Result]]) -> dict[Ranks, Result]:
+        """Runs ``talk`` for all groups side by side, so that one which stalls keeps no other from raising."""
+        running, results = {channel.ranks: talk(channel) for channel in self._channels}, {}
+        for _ in self._polls():
+            for ranks, each in list(running.items()):
+                try:
+                    next(each)
+                except StopIteration as end:
+                    results[ranks] = end.value
+                    del running[ranks]
+            if not running:
+                break
+        return {ranks: results[ranks] for ranks in self.groups}
 
-        waiting = {ranks: [self._key(ranks, step, rank) for rank in ranks] for ranks in self.groups}
-        for _ in _polls(self._timeout.total_seconds()):
-            for ranks, keys in list(waiting.items()):
-                # In this order, a peer that sent its message and then failed does not hide that message.
-                has_failed = self._store.check([self._key(ranks, "failure")])
-                if self._store.check(keys):
-                    del waiting[ranks]
-                    yield ranks, dict(zip(ranks, map(json.loads, self._store.multi_get(keys)), strict=True))
-                elif has_failed:
-                    raise self._peers_failure(ranks)
-            if not waiting:
-                return
+    def names(self) -> dict[Ranks, str]:
+        """After an exchange: for each group, a name that all its members have, and that no other meeting has."""
+        return {channel.ranks: channel.room for channel in self._channels}
 
-        ranks, keys = next(iter(waiting.items()))
-        missing = [rank for rank, key in zip(ranks, keys, strict=True) if not self._store.check([key])]
-        raise TimeoutError(
-            f"rank {', '.join(map(str, missing))} of group {list(ranks)} did not arrive at {self._purpose} "
-            f"within {self._timeout.total_seconds():g} s; every member of a group must make the same calls"
-        )
+    @contextlib.contextmanager
+    def long_work(self) -> Iterator[None]:
+        """Around work of any length, which all ranks leave together. They wait for each other while they live."""
+
+        def finish(step: int, channel: Channel) -> Waiting[None]:
+            yield from channel.combine(f"finished {step}", None, lambda _: None, patient=True)
+
+        pulse = Pulse(self._own.beat, self._timeout)
+        try:
+            yield
+            for step in range(_STEPS_ACROSS_A_MESH):
+                self.in_each_group(functools.partial(finish, step))
+        finally:
+            pulse.stop()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self.close(error)
+
+    def close(self, error: BaseException | None) -> None:
+        """Only the first call has an effect."""
+        channels, self._channels = self._channels, []
+        failure = None if error is None else Failure.of(self._own.rank, self._call.purpose, error)
+        untold = [channel.name for channel in channels if not channel.has_gathered and not channel.is_called_off]
         # The store may be gone with a failed rank 0, and that is no reason to hide the first error.
         with contextlib.suppress(dist.DistError):
-            for ranks in self.groups:
-                if error is not None:
-                    failure = json.dumps([self._rank, type(error).__name__, str(error)])
-                    self._store.compare_set(self._key(ranks, "failure"), "", failure)
-                if self._store.add(self._key(ranks, "left"), 1) == len(ranks):
-                    self._clean_up(ranks)
-            if self._rank == 0 and kind is not TimeoutError:
-                for _poll in _polls(_LINGER_SECONDS):
-                    if not any(self._store.check([self._key(ranks, "left")]) for ranks in self.groups):
+            if failure is not None and untold:
+                self._own.give_up(self._call, failure, untold, self._timeout)
+            for channel in channels:
+                channel.leave(failure)
+            if self._own.rank == 0 and not isinstance(error, TimeoutError):
+                deadline = time.monotonic() + _LINGER_SECONDS
+                for _ in self._polls():
+                    if all(channel.is_empty() for channel in channels) or time.monotonic() > deadline:
                         break
 
-    def _key(self, ranks: Ranks, *parts: object) -> str:
-        return "/".join([self._prefixes[ranks], *map(str, parts)])
-
-    def _peers_failure(self, ranks: Ranks) -> Exception:
-        rank, kind, message = json.loads(self._store.get(self._key(ranks, "failure")))
-        if kind == ScheduleMismatch.__name__:
-            return ScheduleMismatch(message)
-        error = TimeoutError if kind == TimeoutError.__name__ else CollectiveError
-        return error(f"rank {rank} of group {list(ranks)} failed in {self._purpose}: {message}")
-
-    def _clean_up(self, ranks: Ranks) -> None:
-        for step in self._steps:
-            for rank in ranks:
-                self._store.delete_key(self._key(ranks, step, rank))
-        self._store.delete_key(self._key(ranks, "failure"))
-        self._store.delete_key(self._key(ranks, "left"))
-
-
-def _polls(seconds: float) -> Iterator[None]:
-    deadline, pause = time.monotonic() + seconds, 1e-4
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(2 * pause, 0.02)
-        yield
+    def _polls(self) -> Iterator[None]:
+        # Larger groups ask less often, so that the store's load has a bound.
+        began, longest = time.monotonic(), 0.02 + 2e-4 * max(map(len, self.groups), default=0)
+        while True:
+            yield
+            time.sleep(min(longest / 100 + (time.monotonic() - began) / 2, longest))

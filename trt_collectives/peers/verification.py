@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,9 +14,14 @@ from trt_collectives.errors import ScheduleMismatch
 from trt_collectives.ops.groups import Ranks, actual_ranks, require_member, require_position
 from trt_collectives.options import timeout_or_default
 from trt_collectives.passes.context import Proposals
+from trt_collectives.peers.attendance import Call
+from trt_collectives.peers.channel import Channel, Waiting
 from trt_collectives.peers.differences import deadlock, difference_in_group
+from trt_collectives.peers.digest import add_up, digest
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.schedule import Schedule, graphs_in, schedule_of
+
+_COMPILATION = "the compilation that made their programs"
 
 
 def verify(module: torch.nn.Module | ExportedProgram, *, timeout: timedelta | float | None = None) -> None:
@@ -28,62 +33,117 @@ def verify(module: torch.nn.Module | ExportedProgram, *, timeout: timedelta | fl
         schedule = schedule_of(graph)
         if schedule.collectives:
             with meet_for(schedule, timeout_or_default(timeout), "verify") as meeting:
-                compare(meeting, schedule)
+                compare(meeting, as_run(schedule))
 
 
-def meet_for(schedule: Schedule, timeout: timedelta, purpose: str) -> Rendezvous:
+def meet_for(schedule: Schedule, timeout: timedelta, call: str | Call) -> Rendezvous:
     groups = {group.ranks: actual_ranks(group.ranks) for group in schedule.groups()}
     for compiled, actual in groups.items():
         require_member(compiled, actual)
-    return Rendezvous(groups.values(), timeout, purpose)
+    return Rendezvous(groups.values(), timeout, call)
 
 
-def compare(meeting: Rendezvous, schedule: Schedule, settings: Mapping[str, Any] | None = None) -> None:
-    """``settings`` are further values that must be the same on all ranks."""
+def as_run(schedule: Schedule, wanted: Mapping[Ranks, Ranks] | None = None) -> Schedule:
+    """The schedule on the ranks that run it in this job: those that ``wanted`` names, or else those assigned."""
+    actual = {group.ranks: actual_ranks(group.ranks) for group in schedule.groups()} | dict(wanted or {})
     for group in schedule.groups():
-        require_position(group, actual_ranks(group.ranks))
-    collectives = [dataclasses.replace(c, ranks=actual_ranks(c.ranks)) for c in schedule.collectives]
-    message = {
-        "schedule": dataclasses.replace(schedule, collectives=collectives).to_plain(),
-        "settings": {"emitter": schedule.emitter, **(settings or {})},
-    }
+        require_position(group, actual[group.ranks])
+    return dataclasses.replace(
+        schedule,
+        collectives=[dataclasses.replace(c, ranks=actual[c.ranks]) for c in schedule.collectives],
+        stamps=tuple((actual[ranks], stamp) for ranks, stamp in schedule.stamps),
+    )
 
-    # Each rank sends all of its schedule, so a group that only some members use is noticed at once.
-    known: dict[int, Any] = {}
-    compared: set[Ranks] = set()
-    for ranks, messages in meeting.exchange_as_completed("schedules", dict.fromkeys(meeting.groups, message)):
-        _require_same_settings(ranks, {rank: sent["settings"] for rank, sent in messages.items()})
-        known |= {rank: Schedule.from_plain(sent["schedule"]).collectives for rank, sent in messages.items()}
-        used = {collective.ranks for rank in ranks for collective in known[rank]}
-        for members in sorted(members for members in used - compared if known.keys() >= set(members)):
-            compared.add(members)
-            _raise_if(difference_in_group(members, known))
 
-    # A cycle of waits can pass through ranks that share no group with this one, so neighbours pool what they know.
-    orders = {rank: [(c.ranks, c.source) for c in collectives] for rank, collectives in known.items()}
-    has_several_groups = len({ranks for order in orders.values() for ranks, _ in order}) > 1
-    pooled = meeting.exchange("orders", dict.fromkeys(meeting.groups, orders if has_several_groups else {}))
-    for sent in (sent for messages in pooled.values() for sent in messages.values()):
-        orders |= {int(rank): [(tuple(ranks), source) for ranks, source in order] for rank, order in sent.items()}
-    _raise_if(deadlock(orders))
+def compare(
+    meeting: Rendezvous, schedule: Schedule, settings: Mapping[str, Any] | None = None, tolerated: Collection[str] = ()
+) -> None:
+    """``schedule`` is from ``as_run``. ``settings`` are further values that must be the same on all ranks.
+
+    Ranks may differ in what ``tolerated`` names, of the things that ``differences`` compares.
+    """
+    comparison = _Comparison(schedule, {"emitter": schedule.emitter, **(settings or {})}, tolerated)
+    meeting.in_each_group(comparison.by_digest)
+
+    # A cycle of waits can pass through groups whose digests add up, and through ranks that share no group with this
+    # one. So a rank with doubts asks all of its groups for their schedules, and neighbours pool what they know.
+    has_doubts = bool(comparison.known)
+    meeting.in_each_group(lambda channel: comparison.in_full_if_any(channel, has_doubts))
+    pooled = meeting.exchange("orders", dict.fromkeys(meeting.groups, comparison.news() if meeting.groups[1:] else []))
+    for sent in {id(sent): sent for messages in pooled.values() for sent in messages.values()}.values():
+        comparison.learn({rank: manifest for manifest, ranks in sent for rank in ranks})
+    _raise_if(deadlock({rank: [(c.ranks, c.source) for c in each] for rank, each in comparison.collectives().items()}))
     # No rank goes on until its peers have found nothing either.
     meeting.exchange("verdict", {})
 
 
+class _Comparison:
+    def __init__(self, schedule: Schedule, settings: Mapping[str, Any], tolerated: Collection[str]) -> None:
+        self._schedule, self._settings, self._tolerated = schedule, settings, tolerated
+        # Manifests by rank. There are none while all digests add up.
+        self.known: dict[int, str] = {}
+        self._opened: dict[str, Schedule] = {}
+        self._asked: set[Ranks] = set()
+        self._compared: set[Ranks] = set()
+
+    def by_digest(self, channel: Channel) -> Waiting[None]:
+        own = digest(channel.ranks, self._schedule.collectives, self._settings_for(channel.ranks))
+        if not (yield from channel.combine("digests", own, add_up)):
+            yield from self._in_full(channel)
+
+    def in_full_if_any(self, channel: Channel, has_doubts: bool) -> Waiting[None]:
+        if (yield from channel.combine("doubts", has_doubts, any)) and channel.ranks not in self._asked:
+            yield from self._in_full(channel)
+
+    def learn(self, manifests: Mapping[int, str]) -> None:
+        self.known |= manifests
+        self._opened |= {text: Schedule.from_manifest(text) for text in set(manifests.values()) - self._opened.keys()}
+
+    def collectives(self) -> dict[int, Any]:
+        return {rank: self._opened[manifest].collectives for rank, manifest in self.known.items()}
+
+    def news(self) -> list[tuple[str, list[int]]]:
+        senders: dict[str, list[int]] = {}
+        for rank, manifest in sorted(self.known.items()):
+            senders.setdefault(manifest, []).append(rank)
+        return list(senders.items())
+
+    def _in_full(self, channel: Channel) -> Waiting[None]:
+        self._asked.add(channel.ranks)
+        # Without positions, ranks that are alike send the same text, which comes back only once.
+        collectives = [dataclasses.replace(c, position=0) for c in self._schedule.collectives]
+        own = [Schedule(collectives).to_manifest(), self._settings_for(channel.ranks)]
+        sent = yield from channel.exchange("schedules", own)
+        _require_same_settings(channel.ranks, {rank: settings for rank, (_, settings) in sent.items()})
+        self.learn({rank: manifest for rank, (manifest, _) in sent.items()})
+        # Each rank sends all of its schedule, so a group that only some members use is noticed at once.
+        used = {collective.ranks for schedule in self._opened.values() for collective in schedule.collectives}
+        for members in sorted(members for members in used - self._compared if self.known.keys() >= set(members)):
+            self._compared.add(members)
+            _raise_if(difference_in_group(members, self.collectives(), self._tolerated))
+
+    def _settings_for(self, ranks: Ranks) -> dict[str, Any]:
+        stamps = sorted(stamp for group, stamp in self._schedule.stamps if group == ranks)
+        return {**self._settings, _COMPILATION: " and ".join(stamps) or "no stamp"}
+
+
 def agree(meeting: Rendezvous, step: str, proposals: Proposals) -> Proposals:
     """The proposals that every member of their group makes."""
-    replies = meeting.exchange(step, {actual_ranks(ranks): sorted(keys) for ranks, keys in proposals.items()})
-    return {
-        ranks: keys.intersection(*(map(tuple, sent or ()) for sent in replies[actual_ranks(ranks)].values()))
-        for ranks, keys in proposals.items()
-    }
+    own = {actual_ranks(ranks): sorted(keys) for ranks, keys in proposals.items()}
+
+    def made_by_all(sent: list[Any]) -> list[tuple[int, ...]]:
+        return sorted(set.intersection(*(set(map(tuple, keys)) for keys in sent)))
+
+    accepted = meeting.in_each_group(lambda channel: channel.combine(step, own.get(channel.ranks, []), made_by_all))
+    return {ranks: set(map(tuple, accepted[actual_ranks(ranks)])) for ranks in proposals}
 
 
 def _require_same_settings(ranks: Ranks, by_rank: Mapping[int, Mapping[str, Any]]) -> None:
     for name, first in by_rank[ranks[0]].items():
         if any(settings.get(name) != first for settings in by_rank.values()):
             values = ", ".join(f"rank {rank} has {settings.get(name)}" for rank, settings in by_rank.items())
-            raise ScheduleMismatch(f"the ranks of group {list(ranks)} differ in {name}: {values}")
+            cure = "; give each rank its file from one and the same compile" if name == _COMPILATION else ""
+            raise ScheduleMismatch(f"the ranks of group {list(ranks)} differ in {name}: {values}{cure}")
 
 
 def _raise_if(difference: str | None) -> None:

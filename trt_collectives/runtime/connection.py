@@ -16,6 +16,7 @@ from trt_collectives.ops.groups import (
     actual_ranks,
     assignments,
 )
+from trt_collectives.peers.attendance import Attendance, attendance
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import buffers, device
 from trt_collectives.runtime.call_guard import guard_of
@@ -26,6 +27,8 @@ from trt_collectives.schedule import Schedule
 _connected: set[Ranks] = set()
 # Counts disconnects, which end every reservation.
 _generation = 0
+# Stands for the default process group whose ranks all of the above mean.
+_world: Attendance | None = None
 
 
 def disconnect() -> None:
@@ -38,6 +41,14 @@ def disconnect() -> None:
     assignments.clear()
     eager.cores.clear()
     buffers.forget()
+
+
+def forget_destroyed_world() -> None:
+    """In a new default process group, the same ranks may be other processes."""
+    global _world
+    if _world not in (None, attendance()):
+        disconnect()
+    _world = attendance()
 
 
 def is_connected(ranks: Ranks) -> bool:
@@ -84,16 +95,12 @@ def groups_with_windows(meeting: Rendezvous, schedule: Schedule, timeout: timede
     return {compiled for compiled, actual in wanted.items() if supported[actual]}
 
 
-def connect_to_compile(schedule: Schedule, timeout: timedelta, *, may_be_alone: bool) -> int:
-    """Returns the reservation for the module that is about to be built."""
-    wanted = _assigned(schedule)
-    if may_be_alone:
-        # Peers connected these groups when they first met them, and will not come again.
-        wanted = {ranks: actual for ranks, actual in wanted.items() if not is_connected(ranks)}
-    with Rendezvous(wanted.values(), timeout, "compile") as meeting:
-        open_groups(meeting, wanted, timeout)
-        reservation = buffers.reserve(schedule, None if may_be_alone else meeting)
-        meeting.exchange("ready", {})
+def connect_to_compile(meeting: Rendezvous, schedule: Schedule, timeout: timedelta, *, may_be_alone: bool) -> int:
+    """Connects the meeting's groups, and returns the reservation for the module that is about to be built."""
+    wanted = {ranks: actual for ranks, actual in _assigned(schedule).items() if actual in meeting.groups}
+    open_groups(meeting, wanted, timeout)
+    reservation = buffers.reserve(schedule, None if may_be_alone else meeting)
+    meeting.exchange("ready", {})
     return reservation
 
 
