@@ -16,6 +16,7 @@ COMMANDS = {
     "buckets": mpirun_command(2, *PYTHON, "benchmarks.buckets"),
     "compile_share": [*PYTHON, "benchmarks.compile_share"],
     "scaling": [*PYTHON, "benchmarks.scaling"],
+    "verify": [*PYTHON, "benchmarks.verify"],
     "enqueue": [CPP_BUILD / "enqueue_benchmark"],
     "overlap": mpirun_command(2, *PYTHON, "benchmarks.overlap"),
     "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),

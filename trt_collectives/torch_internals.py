@@ -32,6 +32,13 @@ def default_store() -> Store:
     return distributed_c10d._get_default_store()
 
 
+def collectives_issued() -> int:
+    """On the default group, by ``torch.distributed``. Always 0 on a backend that does not count them."""
+    with contextlib.suppress(RuntimeError):
+        return int(distributed_c10d._get_default_group()._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return 0
+
+
 def process_groups() -> Mapping[dist.ProcessGroup, Mapping[int, int]]:
     """This rank's live groups in the order of their creation, each with its global ranks as keys."""
     world = distributed_c10d._world

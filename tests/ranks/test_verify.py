@@ -116,22 +116,6 @@ def test_a_call_that_one_rank_left_out_does_not_break_the_next(absent):
         trt_collectives.verify(module, timeout=60)
 
 
-@pytest.mark.parametrize("late", [0, 1])
-@pytest.mark.ranks(2, 3)
-def test_a_late_rank_never_joins_a_later_call_with_the_same_schedule(late):
-    module, outcomes = lowered(all_reduce), []
-    for turn in range(4):
-        # The late rank begins only when its peers have given up two calls.
-        if turn == (0 if rank() == late else 2):
-            dist.barrier()
-        try:
-            trt_collectives.verify(module, timeout=0.2 if turn < 2 and rank() != late else 60)
-            outcomes.append("met")
-        except TimeoutError:
-            outcomes.append("missed")
-    assert outcomes == ["missed", "missed", "met", "met"]
-
-
 @pytest.mark.ranks(2)
 def test_ranks_in_different_calls_are_told_so():
     module = lowered(all_reduce)

@@ -96,11 +96,18 @@ class Compilation:
         return module
 
     def build(self, stock_build: Callable[[], fx.GraphModule]) -> fx.GraphModule:
-        with self._meeting or contextlib.nullcontext():
+        call = compile_call.current()
+        with contextlib.ExitStack() as stack:
+            if self._meeting is not None:
+                stack.enter_context(self._meeting)
             reservation = self._connect() if self._connects and self._schedule.collectives else None
-            # Builds differ in length. The first call of a rank that went ahead would run into the watchdog's timeout.
-            with contextlib.nullcontext() if self._meeting is None else self._meeting.long_work():
-                return self._finish(stock_build(), reservation)
+            if self._meeting is not None:
+                # Builds differ in length, and the first call of a rank that went ahead would time out.
+                stack.enter_context(self._meeting.long_work())
+            compiled = self._finish(stock_build(), reservation)
+            if call is not None:
+                call.until_the_end.push(stack.pop_all())
+        return compiled
 
     def _finish(self, compiled: fx.GraphModule, reservation: int | None) -> fx.GraphModule:
         self._effects.carry_out_in(compiled.graph)
@@ -145,7 +152,8 @@ class Compilation:
                 Schedule(present), self._options.timeout, compile_call.PURPOSE if call is None else call.call
             )
         if call is not None:
-            call.meeting, call.is_local = meeting, meeting is None
+            call.knows_its_groups = True
+            call.until_the_end.enter_context(meeting or contextlib.nullcontext())
         return meeting
 
     @contextlib.contextmanager

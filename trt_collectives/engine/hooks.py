@@ -69,7 +69,7 @@ def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, 
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)
     elif (call := compile_call.current()) is not None:
-        call.is_local = True
+        call.knows_its_groups = True
     return stock(program, settings)
 
 

@@ -15,6 +15,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -30,14 +31,24 @@ def fingerprint(value: object) -> str:
     return hashlib.blake2b(json.dumps(value).encode(), digest_size=12).hexdigest()
 
 
+class Place(NamedTuple):
+    """Ranks with the same place are in the same call, but ranks in the same call may have come by different lines."""
+
+    # How many collectives torch has issued on the default group. So after a barrier all ranks count afresh.
+    epoch: int
+    stack: str
+    # How often the rank has had this Python stack in this epoch.
+    visit: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """One call of ``compile``, ``verify`` or ``connect`` on this rank."""
 
     purpose: str
-    # Stands for the Python stack and how often it has been seen. Ranks with the same place are in the same call,
-    # but ranks in the same call may have come by different lines.
-    place: str
+    place: Place
+    # Its index among this rank's calls in the epoch.
+    turn: int
     # How many notices the store held when the call began.
     earlier_notices: int
 
@@ -67,7 +78,8 @@ class Notice:
 
     failure: Failure
     life: str
-    place: str
+    place: Place
+    turn: int
     # The call's number in each such group, by the group's fingerprint.
     numbers: dict[str, int]
     # For a call that failed before it knew its groups: its number in any group that is not listed.
@@ -84,10 +96,13 @@ class Notice:
 class Attendance:
     """One rank's part in one default process group."""
 
-    def __init__(self, rank: int, find_store: Callable[[], torch_internals.Store]) -> None:
-        self.rank, self.find_store = rank, find_store
+    def __init__(self, rank: int, find_store: Callable[[], torch_internals.Store], epoch: Callable[[], int]) -> None:
+        self.rank, self.find_store, self._read_epoch = rank, find_store, epoch
         # Tells this rank from whichever process had its number before.
         self.life = uuid.uuid4().hex[:16]
+        # By group: the epoch in which this rank came too late, if that was its last call there.
+        self.was_late_in: dict[str, int] = {}
+        self._epoch = epoch()
         self._visits: Counter[str] = Counter()
         # A group's count of calls is the sum of these, since a call with unknown groups may have been for any.
         self._calls: Counter[str] = Counter()
@@ -97,10 +112,15 @@ class Attendance:
         self._first_beats: dict[str, bytes] = {}
         self._vouching: Pulse | None = None
 
-    def begin(self, purpose: str) -> Call:
+    def begin(self, purpose: str, *, is_counted: bool = True) -> Call:
+        if (epoch := self._read_epoch()) != self._epoch:
+            self._epoch, self._visits = epoch, Counter()
         stack = fingerprint([(frame.f_code.co_qualname, line) for frame, line in traceback.walk_stack(None)])
-        self._visits[stack] += 1
-        return Call(purpose, f"{stack}-{self._visits[stack]}", len(self.notices()))
+        self._visits[stack] += is_counted
+        return Call(purpose, Place(epoch, stack, self._visits[stack]), self._visits.total(), len(self.notices()))
+
+    def has_been_at(self, place: Place) -> bool:
+        return place.epoch == self._epoch and self._visits[place.stack] >= place.visit
 
     def take_number(self, group: str) -> int:
         """Counts a call on the group, from 1."""
@@ -115,7 +135,8 @@ class Attendance:
         if groups is None:
             self._calls_without_groups += 1
         numbers = {name: self._calls[name] + self._calls_without_groups for name in groups or self._calls}
-        notice = Notice(failure, self.life, call.place, numbers, self._calls_without_groups if groups is None else None)
+        elsewhere = self._calls_without_groups if groups is None else None
+        notice = Notice(failure, self.life, call.place, call.turn, numbers, elsewhere)
         text = json.dumps(dataclasses.asdict(notice))
         while self.find_store().compare_set(_notice_key(len(self.notices())), "", text) != text.encode():
             pass
@@ -128,7 +149,8 @@ class Attendance:
         store = self.find_store()
         while store.check([key := _notice_key(len(self._notices))]):
             plain = json.loads(store.get(key))
-            self._notices.append(Notice(**plain | {"failure": Failure(**plain["failure"])}))
+            parts = {"failure": Failure(**plain["failure"]), "place": Place(*plain["place"])}
+            self._notices.append(Notice(**plain | parts))
         return self._notices
 
     def is_of_this_job(self, index: int) -> bool:
@@ -161,6 +183,8 @@ def has_peers() -> bool:
 
 def attendance() -> Attendance:
     """This rank's, in today's default process group."""
+    if not has_peers():
+        raise CollectiveError("there are no peers to meet; start a real process group, as init_distributed() does")
     world = dist.group.WORLD
     if world not in _by_world:
         # A store that outlived its group would keep its port or its file from the next one.
@@ -171,7 +195,7 @@ def attendance() -> Attendance:
                 raise CollectiveError("the default process group was destroyed")
             return torch_internals.default_store()
 
-        _by_world[world] = Attendance(dist.get_rank(), find_store)
+        _by_world[world] = Attendance(dist.get_rank(), find_store, torch_internals.collectives_issued)
     return _by_world[world]
 
 

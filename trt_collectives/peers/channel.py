@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks
-from trt_collectives.peers.attendance import Attendance, Call, Failure, fingerprint
+from trt_collectives.peers.attendance import Attendance, Call, Failure, Notice, fingerprint
 
 Result = TypeVar("Result")
 Waiting = Generator[None, None, Result]
@@ -32,12 +32,17 @@ class _Arrival(NamedTuple):
     life: str
     number: int
     purpose: str
+    # Its fingerprint.
     place: str
+    # Its last call came too late, and it has since been through a barrier with its peers.
+    is_back_in_step: bool
 
 
 class Channel:
-    def __init__(self, ranks: Ranks, own: Attendance, call: Call, timeout: timedelta) -> None:
-        self.ranks, self.name = ranks, fingerprint(ranks)
+    """``is_aside`` is as in ``Rendezvous``."""
+
+    def __init__(self, ranks: Ranks, own: Attendance, call: Call, timeout: timedelta, *, is_aside: bool) -> None:
+        self.ranks, self.name = ranks, fingerprint([ranks, call.purpose if is_aside else None])
         # Empty outside a room. Once all have gathered, it is the same on all members and unique to this meeting.
         self.room = ""
         self.has_gathered = False
@@ -46,7 +51,7 @@ class Channel:
         self._own, self._call, self._seconds = own, call, timeout.total_seconds()
         self._store, self._is_host = own.find_store(), own.rank == ranks[0]
         self._door = f"trt_collectives/doors/{self.name}"
-        self._number = own.take_number(self.name)
+        self._is_aside, self._number = is_aside, 0 if is_aside else own.take_number(self.name)
         self._step = 0
 
     def combine(self, subject: str, message: Any, combine: Combine, *, patient: bool = False) -> Waiting[Any]:
@@ -98,7 +103,9 @@ class Channel:
     def _gather(self) -> Waiting[None]:
         """Finds a room in which all members are in the same call."""
         deadline = time.monotonic() + self._seconds
-        arrival = _Arrival(self._own.life, self._number, self._call.purpose, self._call.place)
+        place = self._call.place
+        is_back_in_step = self._own.was_late_in.pop(self.name, place.epoch) != place.epoch
+        arrival = _Arrival(self._own.life, self._number, self._call.purpose, fingerprint(place), is_back_in_step)
 
         def keeps_waiting() -> bool:
             self._heed_notices()
@@ -121,7 +128,8 @@ class Channel:
             keeps_waiting()
 
         self.has_gathered = True
-        self._own.catch_up(self.name, verdict["number"])
+        if not self._is_aside:
+            self._own.catch_up(self.name, verdict["number"])
         if verdict["problem"]:
             raise CollectiveError(verdict["problem"])
 
@@ -145,28 +153,41 @@ class Channel:
         arrivals = dict(zip(self.ranks, map(_Arrival._make, messages), strict=True))
         lives, number = {each.life for each in arrivals.values()}, max(each.number for each in arrivals.values())
         current_places = {each.place for each in arrivals.values() if each.number == number}
-        notices = [(index, notice) for index, notice in enumerate(self._own.notices()) if notice.life in lives]
+        notices = [(index, notice) for index, notice in enumerate(self._notices()) if notice.life in lives]
         late = {}
         for rank, each in arrivals.items():
             missed = [(i, notice) for i, notice in notices if notice.may_be(each.purpose, self.name, each.number)]
-            certain = [index for index, notice in missed if notice.place == each.place]
+            certain = [index for index, notice in missed if fingerprint(notice.place) == each.place]
             # A member that stands at the same line as those ahead has left out the calls between, and may stay.
-            if certain or (missed and each.place not in current_places):
+            if certain or (missed and each.place not in current_places and not each.is_back_in_step):
                 late[rank] = certain[0] if certain else missed[0][0]
         purposes = {each.purpose: rank for rank, each in arrivals.items()}
         return {"number": number, "late": late, "problem": self._different_calls(purposes)}
 
     def _heed_notices(self) -> None:
         """Raises if a member gave up this very call. Doubtful notices wait for the host's verdict."""
-        for index, notice in enumerate(self._own.notices()):
-            if notice.may_be(self._call.purpose, self.name, self._number) and notice.failure.rank in self.ranks:
-                is_concurrent = index >= self._call.earlier_notices and notice.number_in(self.name) == self._number
-                if (is_concurrent or notice.place == self._call.place) and self._own.is_of_this_job(index):
-                    raise self._call_off(index)
+        for index, notice in enumerate(self._notices()):
+            if self._is_about_this_call(index, notice) and self._own.is_of_this_job(index):
+                raise self._call_off(index)
+
+    def _is_about_this_call(self, index: int, notice: Notice) -> bool:
+        call = self._call
+        if not notice.may_be(call.purpose, self.name, self._number) or notice.failure.rank not in self.ranks:
+            return False
+        if self._own.has_been_at(notice.place):
+            return notice.place == call.place
+        # Its writer came by another line. One that fails in capture may do so before this rank has begun.
+        is_level = (notice.place.epoch, notice.turn) == (call.place.epoch, call.turn)
+        is_now = index >= call.earlier_notices or (is_level and notice.number_elsewhere is not None)
+        return is_now and notice.number_in(self.name) == self._number
+
+    def _notices(self) -> list[Notice]:
+        return [] if self._is_aside else self._own.notices()
 
     def _call_off(self, index: int) -> Exception:
         notice = self._own.notices()[index]
         self.is_called_off = True
+        self._own.was_late_in[self.name] = self._call.place.epoch
         self._own.catch_up(self.name, notice.number_in(self.name) or self._number)
         return notice.failure.as_error(self.ranks)
 

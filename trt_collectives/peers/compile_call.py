@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from trt_collectives.options import Options
 from trt_collectives.peers.attendance import Failure, attendance, has_peers
-from trt_collectives.peers.rendezvous import Rendezvous
 
 PURPOSE = "compile"
 
@@ -18,9 +17,10 @@ PURPOSE = "compile"
 class CompileCall:
     def __init__(self) -> None:
         self.call = attendance().begin(PURPOSE)
-        # Until one of these is set, any rank may be waiting for this one.
-        self.is_local = False
-        self.meeting: Rendezvous | None = None
+        # Until then, any rank may be waiting for this one.
+        self.knows_its_groups = False
+        # Holds its meeting, which so hears of a failure in Torch-TensorRT's last steps too.
+        self.until_the_end = contextlib.ExitStack()
 
 
 _current: contextvars.ContextVar[CompileCall | None] = contextvars.ContextVar(__name__, default=None)
@@ -37,18 +37,14 @@ def compiling(options: Options) -> Iterator[None]:
         yield
         return
     own = CompileCall()
-    token, failed = _current.set(own), None
+    token = _current.set(own)
     try:
-        yield
+        with own.until_the_end:
+            yield
     except BaseException as error:
-        failed = error
+        if not own.knows_its_groups:
+            with contextlib.suppress(dist.DistError):
+                attendance().give_up(own.call, Failure.of(dist.get_rank(), PURPOSE, error), None, options.timeout)
         raise
     finally:
         _current.reset(token)
-        if own.meeting is not None:
-            own.meeting.close(failed)
-        elif failed is not None and not own.is_local:
-            with contextlib.suppress(dist.DistError):
-                attendance().give_up(own.call, Failure.of(dist.get_rank(), PURPOSE, failed), None, options.timeout)
-        # The error's traceback holds this frame.
-        del failed

@@ -22,7 +22,7 @@ def digest(ranks: Ranks, collectives: Sequence[ScheduledCollective], settings: M
     """``collectives`` are this rank's on all of its groups."""
     own = [(serial, collective) for serial, collective in enumerate(collectives) if collective.ranks == ranks]
     # If each collective has one serial on all its members, the serials are one order for all, and none can deadlock.
-    alike = [(serial, shared_facts(c), None if c.send_splits else c.shapes) for serial, c in own]
+    alike = [(serial, shared_facts(c), None if _has_splits(c) else c.shapes) for serial, c in own]
     balance = sum(term for serial, collective in own for term in _split_terms(serial, collective))
     if own:
         rank = ranks[own[0][1].position]
@@ -34,9 +34,13 @@ def add_up(digests: Sequence[Digest]) -> bool:
     return len({alike for alike, _ in digests}) == 1 and sum(balance for _, balance in digests) == 0
 
 
+def _has_splits(collective: ScheduledCollective) -> bool:
+    return not KINDS[collective.kind].uniform and bool(collective.send_splits or collective.recv_splits)
+
+
 def _split_terms(serial: int, collective: ScheduledCollective) -> Iterator[int]:
     """What one member sends to another cancels what that one expects."""
-    if KINDS[collective.kind].uniform or not collective.send_splits:
+    if not _has_splits(collective):
         return
     own = collective.position
     for index in range(len(collective.shapes)):

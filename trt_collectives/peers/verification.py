@@ -123,8 +123,8 @@ class _Comparison:
             _raise_if(difference_in_group(members, self.collectives(), self._tolerated))
 
     def _settings_for(self, ranks: Ranks) -> dict[str, Any]:
-        stamps = sorted(stamp for group, stamp in self._schedule.stamps if group == ranks)
-        return {**self._settings, _COMPILATION: " and ".join(stamps) or "no stamp"}
+        stamps = [stamp for group, stamp in self._schedule.stamps if group == ranks]
+        return {**self._settings, **({_COMPILATION: " and ".join(stamps)} if stamps else {})}
 
 
 def agree(meeting: Rendezvous, step: str, proposals: Proposals) -> Proposals:
@@ -139,9 +139,12 @@ def agree(meeting: Rendezvous, step: str, proposals: Proposals) -> Proposals:
 
 
 def _require_same_settings(ranks: Ranks, by_rank: Mapping[int, Mapping[str, Any]]) -> None:
-    for name, first in by_rank[ranks[0]].items():
-        if any(settings.get(name) != first for settings in by_rank.values()):
-            values = ", ".join(f"rank {rank} has {settings.get(name)}" for rank, settings in by_rank.items())
+    """A setting that a rank lacks, as a program that was compiled alone lacks a stamp, differs from nothing."""
+    for name in dict.fromkeys(name for settings in by_rank.values() for name in settings):
+        known = {rank: settings[name] for rank, settings in by_rank.items() if name in settings}
+        first = next(iter(known.values()))
+        if any(value != first for value in known.values()):
+            values = ", ".join(f"rank {rank} has {value}" for rank, value in known.items())
             cure = "; give each rank its file from one and the same compile" if name == _COMPILATION else ""
             raise ScheduleMismatch(f"the ranks of group {list(ranks)} differ in {name}: {values}{cure}")
 

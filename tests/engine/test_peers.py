@@ -1,0 +1,100 @@
+"""Ranks that fail, lag or hold the wrong files while their peers compile or connect."""
+
+import contextlib
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import trt_collectives
+from tests.support.programs import Program, all_reduce, data, rank
+from trt_collectives import CollectiveError, ScheduleMismatch
+from trt_collectives.engine import upstream
+
+pytestmark = pytest.mark.ranks(2)
+MODEL = Program(lambda x: all_reduce(x * 2) + 1)
+
+
+def broken(*_, **__):
+    raise OSError("the disk is full")
+
+
+@contextlib.contextmanager
+def below_our_hooks(name, wrapper, *, on_rank):
+    trt_collectives.disable()
+    with name.wrapped(wrapper) if rank() == on_rank else contextlib.nullcontext():
+        try:
+            yield
+        finally:
+            trt_collectives.disable()
+
+
+@pytest.mark.parametrize(
+    ("step", "failing"),
+    [
+        (upstream.TRACE_IN_COMPILE, 0),
+        (upstream.PRE_LOWERING, 1),
+        (upstream.POST_LOWERING, 0),
+        (upstream.COMPILE_MODULE, 1),
+    ],
+    ids=["capture", "before lowering", "lowering", "build"],
+)
+def test_all_ranks_raise_the_error_of_one(plugin, step, failing):
+    expected = OSError if rank() == failing else CollectiveError
+    with below_our_hooks(step, broken, on_rank=failing), pytest.raises(expected, match="the disk is full"):
+        plugin.compile(MODEL, [data(4)])
+    plugin.check(MODEL, data(4))
+
+
+def test_a_failure_after_the_build_reaches_the_peer(plugin):
+    def then_broken(stock, *args, **kwargs):
+        broken(stock(*args, **kwargs))
+
+    with (
+        below_our_hooks(upstream.DYNAMO_COMPILE_IN_COMPILE, then_broken, on_rank=0),
+        pytest.raises(CollectiveError if rank() else OSError, match="the disk is full"),
+    ):
+        plugin.compile(MODEL, [data(4)])
+
+
+def test_a_model_that_one_rank_cannot_capture(plugin):
+    if rank() == 1:
+        with pytest.raises(trt_collectives.CaptureError):
+            plugin.compile(Program(lambda x: dist.send(x, 0)), [data(4)])
+    else:
+        with pytest.raises(CollectiveError, match=r"rank 1 of group \[0, 1\] failed in compile: CaptureError: .*send"):
+            plugin.compile(MODEL, [data(4)])
+    plugin.check(MODEL, data(4))
+
+
+def test_a_compile_that_one_rank_left_out(plugin):
+    if rank() == 0:
+        with pytest.raises(TimeoutError, match=r"rank 1 of group \[0, 1\] did not arrive at compile"):
+            plugin.compile(MODEL, [data(4)], timeout=0.1)
+    dist.barrier()
+    plugin.check(MODEL, data(4))
+
+
+def test_a_build_that_outlasts_the_timeout(plugin):
+    def slow(stock, *args, **kwargs):
+        time.sleep(5)
+        return stock(*args, **kwargs)
+
+    # Loads what a first compile needs, which takes longer on some ranks.
+    plugin.compile(MODEL, [data(4)])
+    with below_our_hooks(upstream.COMPILE_MODULE, slow, on_rank=1):
+        compiled = plugin.compile(MODEL, [data(4)], timeout=2)
+    assert compiled(torch.ones(4)).tolist() == [5.0] * 4
+
+
+def test_connect_refuses_modules_of_different_compilations(plugin):
+    modules = [plugin.compile(MODEL, [data(4)], connect=False) for _ in range(2)]
+    with pytest.raises(ScheduleMismatch, match="give each rank its file from one and the same compile"):
+        trt_collectives.connect(modules[rank()])
+    with pytest.raises(ScheduleMismatch, match="one and the same compile"):
+        trt_collectives.connect(modules[rank()], modules[1 - rank()])
+
+    alone = plugin.compile(MODEL, [data(4)], verify=False, connect=False)
+    trt_collectives.connect(module := alone if rank() else modules[0])
+    plugin.compare(module, MODEL, data(4))

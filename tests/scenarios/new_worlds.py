@@ -1,0 +1,57 @@
+"""A new default process group on a store that still holds a missed meeting of the old one."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import trt_collectives
+from tests.support import gpu_double
+from tests.support.compiler import HAS_GPU, Compiler, running_engines
+from tests.support.programs import Program, all_reduce, data, rank, trace
+from trt_collectives.torch_internals import default_store
+
+MODEL = Program(lambda x: all_reduce(x * 2))
+
+
+def miss_a_meeting():
+    if rank() == 1:
+        with pytest.raises(TimeoutError):
+            trt_collectives.verify(trace(MODEL, data(4)), timeout=0.1)
+    dist.barrier()
+
+
+def restarted():
+    trt_collectives.init_distributed("gloo")
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        miss_a_meeting()
+        sys.exit(1)
+    assert default_store().check(["trt_collectives/notices/0"])
+    trt_collectives.verify(trace(MODEL, data(4)), timeout=30)
+    dist.destroy_process_group()
+
+
+def remade(folder):
+    if not HAS_GPU:
+        gpu_double.load()
+    process, store = int(os.environ["OMPI_COMM_WORLD_RANK"]), dist.FileStore(f"{folder}/store")
+    torch.set_default_device(f"cuda:{process % torch.cuda.device_count()}" if HAS_GPU else "cpu")
+    with running_engines():
+        # Process 1 is rank 1 in both, with another process as its rank 0.
+        for turn, members in enumerate(([0, 1], [2, 1])):
+            if process in members:
+                dist.init_process_group("gloo", store=store, rank=members.index(process), world_size=2)
+                compiled = Compiler(timeout=60).compile(MODEL, [data(4)])
+                assert compiled(torch.full((4,), 10.0**process)).tolist() == [2 * sum(10**each for each in members)] * 4
+                miss_a_meeting()
+                dist.destroy_process_group()
+            store.set(f"{turn}/{process}", "")
+            store.wait([f"{turn}/{each}" for each in range(3)])
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("finished")

@@ -1,0 +1,70 @@
+"""Ranks as threads that meet through one real store, for jobs too large or too slow to start as processes."""
+
+import concurrent.futures
+import dataclasses
+from collections import Counter
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from trt_collectives.peers import verification
+from trt_collectives.peers.attendance import Attendance
+from trt_collectives.peers.rendezvous import Rendezvous
+from trt_collectives.schedule import Schedule
+
+
+class CountingStore:
+    """Counts the bytes of the values that one rank writes and reads, and its requests."""
+
+    def __init__(self, store):
+        self.store, self.counts, self.largest = store, Counter(), 0
+
+    def __getattr__(self, name):
+        self.counts["requests"] += 1
+        return getattr(self.store, name)
+
+    def set(self, key, value):
+        self.counts.update(requests=1, written=len(value))
+        self.largest = max(self.largest, len(value))
+        self.store.set(key, value)
+
+    def get(self, key):
+        return self.multi_get([key])[0]
+
+    def multi_get(self, keys):
+        values = self.store.multi_get(keys)
+        self.counts.update(requests=1, read=sum(map(len, values)))
+        return values
+
+
+class SimulatedRank:
+    def __init__(self, rank, store):
+        self.rank, self.store, self.barriers = rank, CountingStore(store), 0
+        self.attendance = Attendance(rank, lambda: self.store, lambda: self.barriers)
+
+    def meeting(self, groups, seconds=60, purpose="verify", **options):
+        return Rendezvous(groups, timedelta(seconds=seconds), purpose, self.attendance, **options)
+
+    def verify(self, collectives, seconds=60):
+        own = [dataclasses.replace(c, position=c.ranks.index(self.rank)) for c in collectives]
+        with self.meeting({c.ranks for c in own}, seconds) as meeting:
+            verification.compare(meeting, Schedule(own))
+
+
+class Job:
+    def __init__(self, size, store=None):
+        self.store, self.world = store or dist.HashStore(), tuple(range(size))
+        self.ranks = [SimulatedRank(rank, self.store) for rank in self.world]
+
+    def run(self, function, only=None):
+        """Each rank's result or exception."""
+        ranks = [self.ranks[rank] for rank in only or self.world]
+        with concurrent.futures.ThreadPoolExecutor(len(ranks)) as pool:
+            return [each.exception() or each.result() for each in [pool.submit(function, rank) for rank in ranks]]
+
+    def barrier(self):
+        for rank in self.ranks:
+            rank.barriers += 1
+
+    def total(self, name):
+        return sum(rank.store.counts[name] for rank in self.ranks)
