@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import fx
-from torch._C._distributed_c10d import Store, _resolve_process_group
+from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import _resolve_process_group
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -34,6 +35,13 @@ tensor_metadata = _extract_tensor_metadata
 
 def default_store() -> Store:
     return distributed_c10d._get_default_store()
+
+
+def collectives_issued() -> int:
+    """On the default group, by ``torch.distributed``. Always 0 on a backend that does not count them."""
+    with contextlib.suppress(RuntimeError):
+        return int(distributed_c10d._get_default_group()._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return 0
 
 
 def process_groups() -> Mapping[dist.ProcessGroup, Mapping[int, int]]:

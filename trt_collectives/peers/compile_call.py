@@ -1,0 +1,50 @@
+"""One call of ``compile`` as peers see it: they hear of its failure, however early or late that comes."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from trt_collectives.options import Options
+from trt_collectives.peers.attendance import Failure, attendance, has_peers
+
+PURPOSE = "compile"
+
+
+class CompileCall:
+    def __init__(self) -> None:
+        self.call = attendance().begin(PURPOSE)
+        # Until then, any rank may be waiting for this one.
+        self.knows_its_groups = False
+        # Holds its meeting, which so hears of a failure in Torch-TensorRT's last steps too.
+        self.until_the_end = contextlib.ExitStack()
+
+
+_current: contextvars.ContextVar[CompileCall | None] = contextvars.ContextVar(__name__, default=None)
+
+
+def current() -> CompileCall | None:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def compiling(options: Options) -> Iterator[None]:
+    """Around each way into the compiler. Only the outermost counts."""
+    if current() is not None or not has_peers() or not (options.verify or options.connect):
+        yield
+        return
+    own = CompileCall()
+    token = _current.set(own)
+    try:
+        with own.until_the_end:
+            yield
+    except BaseException as error:
+        if not own.knows_its_groups:
+            with contextlib.suppress(dist.DistError):
+                attendance().give_up(own.call, Failure.of(dist.get_rank(), PURPOSE, error), None, options.timeout)
+        raise
+    finally:
+        _current.reset(token)
