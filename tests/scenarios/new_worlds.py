@@ -16,17 +16,22 @@ from trt_collectives.torch_internals import default_store
 MODEL = Program(lambda x: all_reduce(x * 2))
 
 
-def miss_a_meeting():
+def end_with_a_missed_meeting():
+    dist.barrier()
     if rank() == 1:
         with pytest.raises(TimeoutError):
             trt_collectives.verify(trace(MODEL, data(4)), timeout=0.1)
+    # On the same store, gloo would connect to the old group's addresses.
+    for key in default_store().list_keys():
+        if "/cpu/" in key:
+            default_store().delete_key(key)
     dist.barrier()
 
 
 def restarted():
     trt_collectives.init_distributed("gloo")
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-        miss_a_meeting()
+        end_with_a_missed_meeting()
         sys.exit(1)
     assert default_store().check(["trt_collectives/notices/0"])
     trt_collectives.verify(trace(MODEL, data(4)), timeout=30)
@@ -45,7 +50,7 @@ def remade(folder):
                 dist.init_process_group("gloo", store=store, rank=members.index(process), world_size=2)
                 compiled = Compiler(timeout=60).compile(MODEL, [data(4)])
                 assert compiled(torch.full((4,), 10.0**process)).tolist() == [2 * sum(10**each for each in members)] * 4
-                miss_a_meeting()
+                end_with_a_missed_meeting()
                 dist.destroy_process_group()
             store.set(f"{turn}/{process}", "")
             store.wait([f"{turn}/{each}" for each in range(3)])
