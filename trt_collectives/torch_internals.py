@@ -7,7 +7,7 @@ import copy
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from unittest import mock
 
 import torch
@@ -23,6 +23,8 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.distributed import distributed_c10d
 from torch.export import ExportedProgram
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -30,6 +32,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 tensor_metadata = _extract_tensor_metadata
 
 
@@ -42,6 +45,17 @@ def collectives_issued() -> int:
     with contextlib.suppress(RuntimeError):
         return int(distributed_c10d._get_default_group()._get_sequence_number_for_group())  # type: ignore[attr-defined]
     return 0
+
+
+def default_group() -> dist.ProcessGroup:
+    return distributed_c10d._get_default_group()
+
+
+def nccl_communicator_of_world() -> int | None:
+    """Its address on the current device; 0 if torch has not made it yet, and None if NCCL is not the backend."""
+    world = default_group()
+    backend: Any = world._get_backend(torch.device("cuda")) if "cuda" in device_types(world) else None
+    return int(backend._comm_ptr()) if hasattr(backend, "_comm_ptr") else None
 
 
 def process_groups() -> Mapping[dist.ProcessGroup, Mapping[int, int]]:
@@ -75,6 +89,12 @@ def calling_convention(graph: fx.Graph) -> fx.graph.CodeGen:
     return copy.copy(graph._codegen)
 
 
+def recompile_now(module: fx.GraphModule) -> None:
+    """Under ``torch.compile``, ``recompile`` alone leaves that to the first call, which then calls the module again."""
+    module.recompile()
+    _LazyGraphModule.force_recompile(module)
+
+
 def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     """The least and greatest value of a size, without a guard. None means unbounded."""
     if isinstance(size, int):
@@ -86,14 +106,18 @@ def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
 
 def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
     """A lower bound, from the least and greatest value of each symbol. None means unbounded."""
-    known = {symbol: ValueRanges(low, int_oo if high is None else max(low, high)) for symbol, (low, high) in ranges.items()}
+    known = {
+        symbol: ValueRanges(low, int_oo if high is None else max(low, high)) for symbol, (low, high) in ranges.items()
+    }
     return bound_sympy(expression, known).lower
 
 
 def guards_of(shape_env: Any) -> list[tuple[Any, list[traceback.FrameSummary]]]:
     """Each condition that a trace relied on, with what is known of the stack that asked, outermost first."""
     guards = [(each.expr, [each.sloc.framework_loc]) for each in shape_env.guards]
-    guards += [(each.expr, each.stack.summary()) for group in shape_env.deferred_runtime_asserts.values() for each in group]
+    guards += [
+        (each.expr, each.stack.summary()) for group in shape_env.deferred_runtime_asserts.values() for each in group
+    ]
     return [(guard, [each for each in stack if isinstance(each, traceback.FrameSummary)]) for guard, stack in guards]
 
 
@@ -132,6 +156,29 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 def without_guards(mode: FakeTensorMode) -> Iterator[None]:
     with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
         yield
+
+
+def is_tracing() -> bool:
+    """Whether this thread's ops are being recorded and not run."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or is_fx_symbolic_tracing()
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Like ``torch.compiler.disable``, but it does not import Dynamo until it is called."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def overruling_recompile_limit(goes_on: Callable[[str], bool]) -> contextlib.AbstractContextManager[object]:
+    """``goes_on`` is asked, with the name of the limit, whenever ``torch.compile`` would give up on a function."""
+    from torch._dynamo import convert_frame
+
+    stock = cast(Any, convert_frame).exceeds_recompile_limit
+
+    def exceeds(*args: Any) -> tuple[bool, str]:
+        is_exceeded, limit = stock(*args)
+        return is_exceeded and not goes_on(limit), limit
+
+    return mock.patch.object(convert_frame, "exceeds_recompile_limit", exceeds)
 
 
 @contextlib.contextmanager

@@ -69,6 +69,7 @@ def as_the_device():
 
     with (
         mock.patch.multiple(device, is_available=lambda: True, holds=lambda _: True, stream_for=lambda _: 0),
+        mock.patch.object(device, "synchronize", synchronize),
         mock.patch.object(cpp, "launch", launch_and_wait),
     ):
         try:

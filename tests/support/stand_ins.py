@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from tests.support import gpu_double
+from tests.support import gpu_double, torch_nccl
 from tests.support.executor import build_plugins
 from tests.support.layers import trt
 from tests.support.network import Network, Recorder
@@ -118,9 +118,8 @@ def _running_on(runtime):
         # The default cache of compiled kernels is a file that real engines read.
         mock.patch.object(modules, "RuntimeSettings", functools.partial(modules.RuntimeSettings, runtime_cache=None)),
         mock.patch.object(modules.TorchTensorRTModule, "executor", executor, create=True),
-        # These need torch's own NCCL communicator. The native layers run over gloo here.
-        mock.patch.object(engines.TRTEngine, "setup_nccl_comm", lambda _: None),
-        upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(lambda _: None),
+        # The native layers run over gloo here, but only with a live communicator.
+        torch_nccl.standing_in(),
         upstream.LOAD_TORCHS_NCCL.wrapped(lambda _: None),
     ):
         yield

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tests.support import torch_nccl
 from tests.support.collective_layers import spoil
 from tests.support.executor import Executor, on_stream
 from tests.support.layers import DTYPES
@@ -122,7 +123,7 @@ class ExecutionContext:
     profiler = None
 
     def __init__(self, engine):
-        self._engine = engine
+        self._engine, self._communicator = engine, None
         self._shapes = {name: shape for name in engine.inputs if -1 not in (shape := engine.get_tensor_shape(name))}
         self._addresses, self._shape_values, self._allocators, self._inferred = {}, {}, {}, {}
 
@@ -139,6 +140,13 @@ class ExecutionContext:
         if self._engine.is_shape_inference_io(name):
             # Torch-TensorRT frees this memory before it enqueues.
             self._shape_values[name] = self._bound(name, self._shapes[name]).clone()
+        return True
+
+    def set_communicator(self, capsule):
+        if self._communicator is not None:
+            return _refuse("the context has a communicator already")
+        self._communicator = torch_nccl.communicator_in(capsule)
+        self._communicator.contexts.add(self)
         return True
 
     def set_output_allocator(self, name, allocator):
@@ -164,6 +172,8 @@ class ExecutionContext:
     def execute_async_v3(self, stream):
         if unknown := self.infer_shapes():
             return self._leave_unwritten(f"the shapes of {unknown} are not set")
+        if self._communicator is None and any(step.kind == "DIST_COLLECTIVE" for step in self._engine.executor.steps):
+            return self._leave_unwritten("the engine has collective layers, but the context has no communicator")
         for name, allocator in self._allocators.items():
             shape = self.get_tensor_shape(name)
             size = max(1, math.prod(shape)) * self._dtype(name).itemsize

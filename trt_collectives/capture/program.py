@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.capture import distributed_calls, dtensor, model_state
+from trt_collectives.capture.branches import noting_branches
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
@@ -37,6 +38,7 @@ def export(
     return export_with(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
+@noting_branches
 def export_with(
     stock_export: Callable[..., ExportedProgram],
     model: torch.nn.Module,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,11 +13,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import fx
 
+from trt_collectives import torch_internals
 from trt_collectives.engine import native_communicator, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.effects import Effects, keeping_collectives
+from trt_collectives.engine.engine_guard import EngineGuard
+from trt_collectives.engine.outputs import Returned, mark_outputs
 from trt_collectives.engine.record import Record
-from trt_collectives.engine.size_check import add_size_check
+from trt_collectives.engine.requirements import InputRequirements
 from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.stock import is_stock_collective
 from trt_collectives.options import Options
@@ -27,8 +31,7 @@ from trt_collectives.peers import compile_call, verification
 from trt_collectives.peers.agreement import Agreement, LiveAgreement
 from trt_collectives.peers.attendance import has_peers
 from trt_collectives.peers.rendezvous import Rendezvous
-from trt_collectives.runtime import connection, device
-from trt_collectives.runtime.call_guard import guard_of
+from trt_collectives.runtime import connection, device, leases
 from trt_collectives.runtime.core import nccl_version
 from trt_collectives.schedule import Schedule, read_schedule
 
@@ -76,8 +79,10 @@ class Compilation:
             trt_settings.refuse_unsafe(self._settings)
             context.target = self._with_peers(context.target, agreement, as_issued)
 
+            self._requirements = InputRequirements(module, is_guarded=self._may_be_alone)
             pipeline.run(pipeline.of_stages("compat", "optimize"), module, context)
             self._effects.take_writes(module.graph)
+            self._returned = Returned(module.graph)
             module = keeping_collectives(module, stock_lowering)
             upstream.CONVERTERS.get().set_compilation_settings(self._settings)
             pipeline.run(pipeline.of_stages("schedule"), module, context)
@@ -87,6 +92,7 @@ class Compilation:
             agreement.require_same(self._schedule)
             self._schedule = agreement.stamped(self._schedule)
 
+            self._returned.note_lowered(module)
             self._effects.take_last_token(module.graph, self._schedule)
             if self._settings.require_full_compilation and not self._may_be_alone:
                 trt_settings.require_one_engine(self._settings, module, context.target.converts)
@@ -101,22 +107,30 @@ class Compilation:
             if self._meeting is not None:
                 stack.enter_context(self._meeting)
             reservation = self._connect() if self._connects and self._schedule.collectives else None
+            unclaimed = stack.enter_context(contextlib.ExitStack())
+            if reservation is not None:
+                unclaimed.callback(leases.end, reservation)
             if self._meeting is not None:
                 # Builds differ in length, and the first call of a rank that went ahead would time out.
                 stack.enter_context(self._meeting.long_work())
-            compiled = self._finish(stock_build(), reservation)
+            with upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)):
+                compiled = self._finish(stock_build())
+            if self._schedule.collectives:
+                guard = EngineGuard.of(compiled, self._schedule)
+                guard.connects_itself = self._connects
+                if reservation is not None:
+                    connection.install(guard, self._schedule, reservation)
+                    unclaimed.pop_all()
             if call is not None:
                 call.until_the_end.push(stack.pop_all())
         return compiled
 
-    def _finish(self, compiled: fx.GraphModule, reservation: int | None) -> fx.GraphModule:
+    def _finish(self, compiled: fx.GraphModule) -> fx.GraphModule:
+        """Makes the outer graph do what the engines cannot."""
+        self._returned.restore_in(compiled.graph)
         self._effects.carry_out_in(compiled.graph)
-        add_size_check(compiled.graph)
-        compiled.recompile()
-        if reservation is not None:
-            connection.install(compiled, reservation)
-        elif self._emitter == "plugin":
-            guard_of(compiled)
+        self._requirements.check_in(compiled.graph, self._effects.written_inputs())
+        torch_internals.recompile_now(compiled)
         return compiled
 
     def _local_target(self) -> Target:
@@ -141,13 +155,11 @@ class Compilation:
         """One meeting lasts from lowering to the end of the build."""
         call = compile_call.current()
         meeting = None
-        # torch's own communicator, which a native engine uses, is made with no meeting.
-        if as_issued.collectives and (self._verifies or (self._connects and self._emitter == "plugin")):
+        if as_issued.collectives and (self._verifies or self._connects):
             connection.forget_destroyed_world()
             # Peers connected these groups when they first met them, and may not come again.
-            present = [
-                c for c in as_issued.collectives if not (self._may_be_alone and connection.is_connected(c.ranks))
-            ]
+            is_connected = functools.partial(connection.is_connected, needs_core=self._emitter == "plugin")
+            present = [c for c in as_issued.collectives if not (self._may_be_alone and is_connected(c.ranks))]
             meeting = verification.meet_for(
                 Schedule(present), self._options.timeout, compile_call.PURPOSE if call is None else call.call
             )
@@ -180,14 +192,15 @@ class Compilation:
         supported = connection.groups_with_windows(agreement.meeting, as_issued, options.timeout)
         return dataclasses.replace(target, has_windows=supported.__contains__)
 
-    def _connect(self) -> int | None:
-        if self._emitter == "native":
-            native_communicator.prepare(self._schedule)
-            return None
+    def _connect(self) -> int:
         assert self._meeting is not None
-        return connection.connect_to_compile(
+        reservation = connection.connect_to_compile(
             self._meeting, self._schedule, self._options.timeout, may_be_alone=self._may_be_alone
         )
+        native_communicator.prepare(self._schedule)
+        # So that no rank begins a long build when a peer has already failed.
+        self._meeting.exchange("ready", {})
+        return reservation
 
 
 def _announce(schedule: Schedule) -> None:

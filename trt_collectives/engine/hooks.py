@@ -18,6 +18,9 @@ from trt_collectives.capture.program import export_with, without_dtensors
 from trt_collectives.engine import converters, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
+from trt_collectives.engine.engine_guard import guarding_new_modules
+from trt_collectives.engine.recompiles import RecompileLimit
+from trt_collectives.graph import assumptions
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
@@ -31,15 +34,18 @@ _COMPILATION = "trt_collectives.compilation"
 
 def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None:
     """Closing the stack restores stock behaviour."""
-    lowering = functools.partial(_lower, options)
+    lowering, limit = functools.partial(_lower, options), RecompileLimit()
+
+    def begin_for_torch_compile(settings: Any) -> Compilation:
+        limit.has_met_collectives = True
+        return Compilation(options, emitter, settings, may_be_alone=True)
+
     wrappers: dict[upstream.Name, Callable[..., Any]] = {
         upstream.EXPORT: export_with,
         upstream.PRE_LOWERING: _pre_lower,
         upstream.REFIT_PRE_LOWERING: _pre_lower,
         upstream.POST_LOWERING: functools.partial(lowering, functools.partial(Compilation, options, emitter)),
-        upstream.BACKEND_POST_LOWERING: functools.partial(
-            lowering, functools.partial(Compilation, options, emitter, may_be_alone=True)
-        ),
+        upstream.BACKEND_POST_LOWERING: functools.partial(lowering, begin_for_torch_compile),
         upstream.REFIT_POST_LOWERING: functools.partial(lowering, Compilation.replaying),
         upstream.COMPILE_MODULE: _build,
         upstream.BACKEND_COMPILE_MODULE: _build,
@@ -56,6 +62,9 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     for name, wrapper in wrappers.items():
         stack.enter_context(name.wrapped(wrapper))
     stack.enter_context(converters.registered())
+    stack.enter_context(guarding_new_modules())
+    stack.enter_context(limit.lifted_for_collectives())
+    stack.enter_context(upstream.without_barrier_in_engines())
 
 
 def _compile(options: Options, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -68,6 +77,8 @@ def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, 
     if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)
+        # And assertions are dropped.
+        assumptions.note(program)
     elif (call := compile_call.current()) is not None:
         call.knows_its_groups = True
     return stock(program, settings)

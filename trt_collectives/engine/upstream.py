@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
+
+import torch
+
+from trt_collectives.errors import CollectiveError
+from trt_collectives.runtime import device
 
 
 class Name(NamedTuple):
@@ -28,7 +35,10 @@ class Name(NamedTuple):
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        return mock.patch.object(*self._locate(), replacement)
+        return self.replaced(replacement)
+
+    def replaced(self, value: object) -> contextlib.AbstractContextManager[Any]:
+        return mock.patch.object(*self._locate(), value)
 
     def _locate(self) -> tuple[object, str]:
         *parents, leaf = self.path.split(".")
@@ -69,6 +79,13 @@ TO_TRT_TENSOR = Name("dynamo.conversion.converter_utils", "get_trt_tensor")
 LOAD_TORCHS_NCCL = Name("distributed._nccl_utils", "setup_nccl_for_torch_tensorrt")
 CREATE_TORCHS_COMMUNICATOR = Name("distributed._nccl_utils", "initialize_nccl_comm")
 
+MARK_OUTPUTS = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter.output")
+
+# The runtime.
+CONTEXT_STATE = Name("distributed._distributed", "_state")
+ENGINES_REPLAY_GRAPHS = Name("runtime._cudagraphs", "get_cudagraphs_mode")
+PYTHON_ENGINES_DIST = Name("dynamo.runtime._TRTEngine", "dist")
+
 # What touches the driver while compiling.
 DEVICE_TO = Name("_Device", "Device.to")
 BUILDER_CONFIG = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter._populate_trt_builder_config")
@@ -85,6 +102,53 @@ def operator_support(settings: Any) -> Any:
     # From 2.15, it takes torch_executed_modules too.
     names = {"torch_executed_ops", "torch_executed_modules"} & inspect.signature(tester).parameters.keys()
     return tester(**{name: getattr(settings, name) for name in names})
+
+
+def group_of_distributed_context() -> Any:
+    """None outside one. It runs on each call, also where a module without engines needs no Torch-TensorRT."""
+    module = sys.modules.get(f"torch_tensorrt.{CONTEXT_STATE.module}")
+    return module and getattr(getattr(module, CONTEXT_STATE.path), "pg", None)
+
+
+def _is_pythons(engine: Any) -> bool:
+    """Torch-TensorRT has a runtime in C++, and one in Python for where that is not built."""
+    return not isinstance(engine, torch.ScriptObject) and hasattr(engine, "_nccl_comm")
+
+
+def has_communicator(engine: Any) -> bool:
+    return bool(engine._nccl_comm and engine.has_context() if _is_pythons(engine) else engine.nccl_initialized)
+
+
+def give_communicator(engine: Any, group_name: str, address: int) -> None:
+    """The Python runtime's own way begins with an all-reduce, which a rank that has recompiled would make alone."""
+    if _is_pythons(engine):
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        capsule = signature(("PyCapsule_New", ctypes.pythonapi))(address, None, None)
+        engine._nccl_comm = address if engine.context.set_communicator(capsule) else None
+    else:
+        engine.set_group_name(group_name)
+        engine.bind_nccl_comm()
+    if not has_communicator(engine):
+        raise CollectiveError("TensorRT did not take the NCCL communicator; its log has the reason")
+
+
+def take_communicator(engine: Any) -> None:
+    if _is_pythons(engine):
+        device.synchronize()
+        engine.invalidate_context()
+        engine._nccl_comm = None
+    else:
+        engine.release_nccl_comm()
+
+
+def without_barrier_in_engines() -> contextlib.AbstractContextManager[Any]:
+    """The Python runtime ends the set-up of a native engine with a barrier, though a rank may refit or load alone."""
+    return PYTHON_ENGINES_DIST.replaced(_DistWithoutBarrier())
+
+
+class _DistWithoutBarrier:
+    def __getattr__(self, name: str) -> Any:
+        return (lambda: None) if name == "barrier" else getattr(torch.distributed, name)
 
 
 def create_torchs_communicator() -> None:

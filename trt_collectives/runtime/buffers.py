@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import logging
+import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
+
+import torch.distributed as dist
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks, actual_ranks, copy_engines_can_hang
 from trt_collectives.peers.rendezvous import Rendezvous
+from trt_collectives.runtime import leases
 from trt_collectives.runtime.core import cpp, nccl_version
 from trt_collectives.schedule import Schedule
 
@@ -30,8 +34,7 @@ def probe_windows(meeting: Rendezvous) -> dict[Ranks, bool]:
     """Whether each connected group has symmetric memory. NCCL tells only by registering some."""
     unknown = [ranks for ranks in meeting.groups if ranks not in _has_windows]
     probes = {ranks: {slot: 1} for slot, ranks in enumerate(unknown)}
-    reservation = cpp.new_reservation() if probes else NO_RESERVATION
-    failures = _register(meeting, reservation, probes, {})
+    failures = _register(meeting, _lease(range(len(probes))), probes, {})
     _has_windows.update({ranks: ranks not in failures for ranks in unknown})
     return {ranks: _has_windows[ranks] for ranks in meeting.groups}
 
@@ -56,29 +59,46 @@ def reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
         if collective.strategy == "fused":
             mailboxes.setdefault(ranks, set()).add(slot)
 
-    reservation = cpp.new_reservation() if plain else NO_RESERVATION
+    leases.free_plain_memory()
+    lease = _lease(plain)
     registered: set[int] = set()
-    if meeting is not None:
-        failures = _register(meeting, reservation, windows, layouts)
-        registered = {slot for ranks, sizes in windows.items() if ranks not in failures for slot in sizes}
-        registered -= _open_mailboxes(meeting, reservation, {r: s for r, s in mailboxes.items() if r not in failures})
-    for slot in plain.keys() - registered:
-        cpp.allocate_slot(reservation, slot, plain[slot], None)
-    return reservation
+    try:
+        if meeting is not None:
+            failures = _register(meeting, lease, windows, layouts)
+            registered = {slot for ranks, sizes in windows.items() if ranks not in failures for slot in sizes}
+            usable = {ranks: slots for ranks, slots in mailboxes.items() if ranks not in failures}
+            registered -= _open_mailboxes(meeting, lease.reservation, usable)
+        for slot in plain.keys() - registered:
+            cpp.allocate_slot(lease.reservation, slot, plain[slot], None)
+    except BaseException:
+        leases.end(lease.reservation)
+        raise
+    return lease.reservation
+
+
+def _lease(slots: Collection[int]) -> leases.Lease:
+    return leases.begin(slots) if slots else leases.Lease(NO_RESERVATION, set())
 
 
 def _register(
-    meeting: Rendezvous, reservation: int, windows: Mapping[Ranks, Mapping[int, int]], layouts: Mapping[Ranks, Any]
+    meeting: Rendezvous, lease: leases.Lease, windows: Mapping[Ranks, Mapping[int, int]], layouts: Mapping[Ranks, Any]
 ) -> dict[Ranks, str]:
     """Returns why each group that gets no windows does not. All of its members get the same answer."""
     offers = {
-        ranks: [layouts.get(ranks), _allocate(reservation, ranks, windows.get(ranks, {}))] for ranks in meeting.groups
+        ranks: {
+            "layout": layouts.get(ranks),
+            "error": _allocate(lease.reservation, ranks, windows.get(ranks, {})),
+            "name": uuid.uuid4().hex if ranks[0] == dist.get_rank() else None,
+            "unused": leases.unused_windows(ranks),
+        }
+        for ranks in meeting.groups
     }
     failures: dict[Ranks, str] = {}
     for ranks, replies in meeting.exchange("windows", offers).items():
-        layout, _ = offers[ranks]
-        errors = [f"rank {rank} could not allocate a window: {error}" for rank, (_, error) in replies.items() if error]
-        if any(other != layout for other, _ in replies.values()):
+        leases.free_windows(ranks, set.intersection(*(set(reply["unused"]) for reply in replies.values())))
+        layout = layouts.get(ranks)
+        errors = [f"rank {rank} could not allocate a window: {r['error']}" for rank, r in replies.items() if r["error"]]
+        if any(reply["layout"] != layout for reply in replies.values()):
             failures[ranks] = "its ranks chose different windows"
         elif errors:
             failures[ranks] = errors[0]
@@ -86,10 +106,13 @@ def _register(
             len(ranks), nccl_version()
         ):
             failures[ranks] = "this NCCL can hang in a copy-engine collective of two ranks"
+        elif slots := list(windows.get(ranks, ())):
+            lease.windows[ranks] = replies[ranks[0]]["name"], slots
+            lease.plain -= set(slots)
 
     # Registration is collective, so it goes on to the end even after a window has been refused.
     supported = {
-        ranks: [cpp.register_window(reservation, slot) for slot in windows.get(ranks, {})]
+        ranks: [cpp.register_window(lease.reservation, slot) for slot in windows.get(ranks, {})]
         for ranks in meeting.groups
         if ranks not in failures
     }

@@ -2,58 +2,142 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import sys
 import threading
+from collections import Counter
+from typing import Any, ClassVar, Self
 
 import torch
 
+from trt_collectives import torch_internals
 from trt_collectives.errors import CollectiveError
+from trt_collectives.ops.groups import Ranks, actual_ranks
+from trt_collectives.peers.refusals import Refusals
 from trt_collectives.runtime.buffers import NO_RESERVATION
 from trt_collectives.runtime.core import cpp
+from trt_collectives.schedule import Schedule
 
-_ATTRIBUTE = "_trt_collectives_guard"
+# Of each connected group, by its ranks in this job.
+refusals: dict[Ranks, Refusals] = {}
 
 
 class CallGuard:
-    """Tells the core whose reservation the call uses, and turns a failure inside an engine into an exception."""
+    """Stands in for a module's ``forward``, so that no way of calling the module goes around it.
+
+    It tells the core whose reservation the call uses, turns a failure inside an engine into an exception, and keeps
+    the ranks in step after a refused call.
+    """
+
+    # Set on a thread from a module's first hook until its ``forward`` begins.
+    _before_forward: ClassVar[threading.local] = threading.local()
 
     def __init__(self) -> None:
         self.reservation = NO_RESERVATION
         # Says whether the reservation is from the current connection.
         self.generation = -1
-        self._callers: set[int] = set()
 
     def __reduce__(self) -> tuple[type[CallGuard], tuple[()]]:
-        # A copy of a module must not share its buffers.
+        # A copy of a module must not share its buffers, and gets a guard of its own.
         return CallGuard, ()
 
+    @classmethod
+    def of(cls, module: torch.nn.Module, schedule: Schedule) -> Self:
+        """The module's guard, installed on first use."""
+        guard = vars(module).get("forward")
+        if not isinstance(guard, cls) or getattr(guard, "_module", None) is not module:
+            guard = cls()
+            guard._take_over(module, schedule)
+        return guard
+
+    def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
+        self._module = module
+        self._uses_core = schedule.emitter != "native"
+        self._collectives = Counter(collective.ranks for collective in schedule.collectives)
+        vars(module)["forward"] = self
+        module.register_forward_pre_hook(self.begin, prepend=True)
+        module.register_forward_hook(self.end, always_call=True)
+
+    @property
+    def __wrapped__(self) -> Any:
+        # Looked up each time, since a graph module's class gets a new ``forward`` whenever it is recompiled.
+        return type(self._module).forward.__get__(self._module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    @property
+    def __code__(self) -> Any:
+        return self.__wrapped__.__code__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+            return self.__wrapped__(*args, **kwargs)
+        return self._call(args, kwargs)
+
     def begin(self, *_: object) -> None:
-        # KeyboardInterrupt skips even the hooks that are always called.
-        self._leave()
-        cpp.begin_call(self.reservation)
-        self._callers.add(threading.get_ident())
+        """Hooks that come before ``forward``, such as an exported module's, may refuse a call too."""
+        if not torch.compiler.is_dynamo_compiling():
+            self._before_forward.guard = self
 
     def end(self, *_: object) -> None:
-        if (failure := self._leave()) is not None:
-            raise CollectiveError(failure)
+        if not torch.compiler.is_dynamo_compiling() and vars(self._before_forward).pop("guard", None) is self:
+            self._note_refusal()
 
-    def _leave(self) -> str | None:
-        if threading.get_ident() not in self._callers:
-            return None
-        self._callers.remove(threading.get_ident())
-        return cpp.end_call()
+    @torch_internals.hidden_from_dynamo
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        vars(self._before_forward).pop("guard", None)
+        if torch_internals.is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            self._prepare()
+            result = self._run_in_core(args, kwargs) if self._uses_core else self._run_in_step(args, kwargs)
+        except BaseException:
+            self._note_refusal()
+            raise
+        for group, count in self._connected_groups():
+            group.completed += count
+        return result
+
+    def _prepare(self) -> None:
+        """Comes first in each call, and may refuse it."""
+
+    def _check_plugins(self, count: int) -> None:
+        """Comes last in each call, with the number of plugins that have run."""
+
+    def _run_in_core(self, args: Any, kwargs: Any) -> Any:
+        cpp.begin_call(self.reservation)
+        try:
+            result, plugins = self._run_in_step(args, kwargs), cpp.plugins_run()
+        finally:
+            if (failure := cpp.end_call()) is not None:
+                raise CollectiveError(failure) from sys.exception()
+        self._check_plugins(plugins)
+        return result
+
+    def _run_in_step(self, args: Any, kwargs: Any) -> Any:
+        for group, _ in self._connected_groups():
+            if group.settled != group.posted:
+                group.settle()
+        return self.__wrapped__(*args, **kwargs)
+
+    def _connected_groups(self) -> list[tuple[Refusals, int]]:
+        groups = ((refusals.get(actual_ranks(ranks)), count) for ranks, count in self._collectives.items())
+        return [(group, count) for group, count in groups if group is not None]
+
+    def _note_refusal(self) -> None:
+        if torch_internals.is_tracing():
+            return
+        for ranks, count in self._collectives.items():
+            if (group := refusals.get(actual_ranks(ranks))) is not None:
+                launches = None
+                # A call that was refused because another thread has the core launched nothing.
+                with contextlib.suppress(CollectiveError):
+                    launches = cpp.launches_in(actual_ranks(ranks)) if self._uses_core else None
+                group.post(count, launches)
 
 
 # The name under which pickles of format 1 hold it.
 ErrorCheck = CallGuard
-
-
-def guard_of(module: torch.nn.Module) -> CallGuard:
-    """The module's guard, installed on first use."""
-    guard: CallGuard | None = getattr(module, _ATTRIBUTE, None)
-    # An unpickled module has its guard, but not the hooks.
-    if guard is None or guard.end not in module._forward_hooks.values():
-        guard = CallGuard()
-        setattr(module, _ATTRIBUTE, guard)
-        module.register_forward_pre_hook(guard.begin, prepend=True)
-        module.register_forward_hook(guard.end, always_call=True)
-    return guard

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
-from torch import fx
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops import eager
@@ -16,10 +15,11 @@ from trt_collectives.ops.groups import (
     actual_ranks,
     assignments,
 )
-from trt_collectives.peers.attendance import Attendance, attendance
+from trt_collectives.peers.attendance import Attendance, attendance, fingerprint
+from trt_collectives.peers.refusals import Refusals
 from trt_collectives.peers.rendezvous import Rendezvous
-from trt_collectives.runtime import buffers, device
-from trt_collectives.runtime.call_guard import guard_of
+from trt_collectives.runtime import buffers, device, leases
+from trt_collectives.runtime.call_guard import CallGuard, refusals
 from trt_collectives.runtime.core import EagerCore, cpp
 from trt_collectives.schedule import Schedule
 
@@ -29,6 +29,10 @@ _connected: set[Ranks] = set()
 _generation = 0
 # Stands for the default process group whose ranks all of the above mean.
 _world: Attendance | None = None
+# The fingerprints of the schedules that have been connected together with the peers'.
+_joined: set[str] = set()
+# For the layers above, which hold other things that end with a connection.
+on_disconnect: list[Callable[[], None]] = []
 
 
 def disconnect() -> None:
@@ -36,11 +40,16 @@ def disconnect() -> None:
     global _generation
     if _connected:
         cpp.disconnect()
+    for release in on_disconnect:
+        release()
     _generation += 1
+    _joined.clear()
+    refusals.clear()
     _connected.clear()
     assignments.clear()
     eager.cores.clear()
     buffers.forget()
+    leases.forget()
 
 
 def forget_destroyed_world() -> None:
@@ -51,8 +60,13 @@ def forget_destroyed_world() -> None:
     _world = attendance()
 
 
-def is_connected(ranks: Ranks) -> bool:
-    return ranks in eager.cores
+def is_connected(ranks: Ranks, *, needs_core: bool = True) -> bool:
+    return ranks in eager.cores if needs_core else actual_ranks(ranks) in refusals
+
+
+def can_join_alone(schedule: Schedule) -> bool:
+    """A copy of a module that is connected, such as one that a single rank has refitted, unless it needs windows."""
+    return _fingerprint_of(schedule) in _joined and all(each.strategy == "direct" for each in schedule.collectives)
 
 
 def open_groups(
@@ -64,6 +78,7 @@ def open_groups(
     offers = {
         ranks: {
             "connected": ranks in _connected,
+            "open": ranks in refusals,
             "id": cpp.unique_id().hex() if creates and ranks[0] == rank and ranks not in _connected else None,
         }
         for ranks in meeting.groups
@@ -78,6 +93,9 @@ def open_groups(
         if creates and ranks not in _connected:
             cpp.connect(ranks, ranks.index(rank), bytes.fromhex(replies[ranks][ranks[0]]["id"]), timeout)
             _connected.add(ranks)
+        if not all(reply["open"] for reply in replies[ranks].values()):
+            refusals[ranks] = Refusals(ranks, meeting.names()[ranks], timeout)
+        refusals[ranks].timeout = timeout
 
     assignments.update(wanted)
     if creates:
@@ -98,23 +116,30 @@ def groups_with_windows(meeting: Rendezvous, schedule: Schedule, timeout: timede
 def connect_to_compile(meeting: Rendezvous, schedule: Schedule, timeout: timedelta, *, may_be_alone: bool) -> int:
     """Connects the meeting's groups, and returns the reservation for the module that is about to be built."""
     wanted = {ranks: actual for ranks, actual in _assigned(schedule).items() if actual in meeting.groups}
-    open_groups(meeting, wanted, timeout)
-    reservation = buffers.reserve(schedule, None if may_be_alone else meeting)
-    meeting.exchange("ready", {})
-    return reservation
+    open_groups(meeting, wanted, timeout, needs_core=schedule.emitter != "native")
+    return _reserve(schedule, None if may_be_alone else meeting)
 
 
-def install(module: torch.nn.Module, reservation: int) -> None:
-    guard = guard_of(module)
+def install(guard: CallGuard, schedule: Schedule, reservation: int) -> None:
     guard.reservation, guard.generation = reservation, _generation
+    weakref.finalize(guard, leases.end, reservation)
+    _joined.add(_fingerprint_of(schedule))
 
 
-def give_buffers(module: fx.GraphModule, schedule: Schedule, meeting: Rendezvous) -> None:
-    if guard_of(module).generation == _generation:
+def give_buffers(guard: CallGuard, schedule: Schedule, meeting: Rendezvous | None) -> None:
+    if guard.generation == _generation:
         # It keeps its buffers, whose addresses a CUDA graph may hold, but peers still expect the exchange.
-        buffers.reserve(Schedule([]), meeting)
+        _reserve(Schedule([], schedule.emitter), meeting)
     else:
-        install(module, buffers.reserve(schedule, meeting))
+        install(guard, schedule, _reserve(schedule, meeting))
+
+
+def _reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
+    return buffers.NO_RESERVATION if schedule.emitter == "native" else buffers.reserve(schedule, meeting)
+
+
+def _fingerprint_of(schedule: Schedule) -> str:
+    return fingerprint(schedule.to_plain())
 
 
 def _assigned(schedule: Schedule) -> dict[Ranks, Ranks]:

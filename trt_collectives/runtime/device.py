@@ -15,3 +15,7 @@ def holds(tensor: torch.Tensor) -> bool:
 
 def stream_for(tensor: torch.Tensor) -> int:
     return int(torch.cuda.current_stream(tensor.device).cuda_stream)
+
+
+def synchronize() -> None:
+    torch.cuda.synchronize()
