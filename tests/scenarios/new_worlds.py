@@ -23,7 +23,7 @@ def end_with_a_missed_meeting():
             trt_collectives.verify(trace(MODEL, data(4)), timeout=0.1)
     # On the same store, gloo would connect to the old group's addresses.
     for key in default_store().list_keys():
-        if "/cpu/" in key:
+        if "cpu/" in key:
             default_store().delete_key(key)
     dist.barrier()
 
