@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import fx
-from torch._C._distributed_c10d import Store, _resolve_process_group
+from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import _resolve_process_group
 from torch._export.verifier import TrainingIRVerifier as TrainingIRVerifier
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
@@ -26,17 +28,41 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_t
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed import distributed_c10d
 from torch.export import ExportedProgram
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 tensor_metadata = _extract_tensor_metadata
 
 
 def default_store() -> Store:
     return distributed_c10d._get_default_store()
+
+
+def collectives_issued() -> int:
+    """On the default group, by ``torch.distributed``. Always 0 on a backend that does not count them."""
+    with contextlib.suppress(RuntimeError):
+        return int(distributed_c10d._get_default_group()._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return 0
+
+
+def default_group() -> dist.ProcessGroup:
+    return distributed_c10d._get_default_group()
+
+
+def nccl_communicator_of_world() -> int | None:
+    """Its address on the current device; 0 if torch has not made it yet, and None if NCCL is not the backend."""
+    world = default_group()
+    backend: Any = world._get_backend(torch.device("cuda")) if "cuda" in device_types(world) else None
+    return int(backend._comm_ptr()) if hasattr(backend, "_comm_ptr") else None
 
 
 def process_groups() -> Mapping[dist.ProcessGroup, Mapping[int, int]]:
@@ -70,6 +96,12 @@ def calling_convention(graph: fx.Graph) -> fx.graph.CodeGen:
     return copy.copy(graph._codegen)
 
 
+def recompile_now(module: fx.GraphModule) -> None:
+    """Under ``torch.compile``, ``recompile`` alone leaves that to the first call, which then calls the module again."""
+    module.recompile()
+    _LazyGraphModule.force_recompile(module)
+
+
 def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     """The least and greatest value of a size, without a guard. None means unbounded."""
     if isinstance(size, int):
@@ -77,6 +109,43 @@ def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     bounds = cast(Any, size.node.shape_env).bound_sympy(size.node.expr)
     lower, upper = bounds.lower, bounds.upper
     return max(int(lower), 0) if lower.is_Integer else 0, int(upper) if upper.is_Integer else None
+
+
+def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
+    """A lower bound, from the least and greatest value of each symbol. None means unbounded."""
+    known = {
+        symbol: ValueRanges(low, int_oo if high is None else max(low, high)) for symbol, (low, high) in ranges.items()
+    }
+    return bound_sympy(expression, known).lower
+
+
+def guards_of(shape_env: Any) -> list[tuple[Any, list[traceback.FrameSummary]]]:
+    """Each condition that a trace relied on, with what is known of the stack that asked, outermost first."""
+    guards = [(each.expr, [each.sloc.framework_loc]) for each in shape_env.guards]
+    guards += [
+        (each.expr, each.stack.summary()) for group in shape_env.deferred_runtime_asserts.values() for each in group
+    ]
+    return [(guard, [each for each in stack if isinstance(each, traceback.FrameSummary)]) for guard, stack in guards]
+
+
+def saved_guards(program: ExportedProgram) -> list[str]:
+    """A program's guards as Python, in the names of its placeholders: ``L['batch']['ids']`` is ``batch_ids``."""
+
+    def name_of(path: re.Match[str]) -> str:
+        return "_".join(re.findall(r"\w+", path[1])).lower()
+
+    named = [re.sub(r"\bL((?:\[[^]]+])+)", name_of, guard) for guard in program._guards_code]
+    return [guard.replace(".size()", ".shape") for guard in named if ".stride()" not in guard]
+
+
+def as_python(expression: Any, texts: Mapping[Any, str]) -> str:
+    """``texts`` has the Python for each symbol."""
+
+    class Printer(PythonPrinter):
+        def _print_Symbol(self, symbol: Any) -> str:
+            return texts[symbol]
+
+    return str(Printer().doprint(expression))
 
 
 def is_known_multiple(size: torch.SymInt, factor: int) -> bool:
@@ -94,6 +163,29 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 def without_guards(mode: FakeTensorMode) -> Iterator[None]:
     with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
         yield
+
+
+def is_tracing() -> bool:
+    """Whether this thread's ops are being recorded and not run."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or is_fx_symbolic_tracing()
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Like ``torch.compiler.disable``, but it does not import Dynamo until it is called."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def overruling_recompile_limit(goes_on: Callable[[str], bool]) -> contextlib.AbstractContextManager[object]:
+    """``goes_on`` is asked, with the name of the limit, whenever ``torch.compile`` would give up on a function."""
+    from torch._dynamo import convert_frame
+
+    stock = cast(Any, convert_frame).exceeds_recompile_limit
+
+    def exceeds(*args: Any) -> tuple[bool, str]:
+        is_exceeded, limit = stock(*args)
+        return is_exceeded and not goes_on(limit), limit
+
+    return mock.patch.object(convert_frame, "exceeds_recompile_limit", exceeds)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, distributed_calls, dtensor, interception, model_state
+from trt_collectives.capture.branches import noting_branches
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
@@ -42,6 +43,7 @@ def export(
     return export_with(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
+@noting_branches
 def export_with(
     stock_export: Callable[..., ExportedProgram],
     model: torch.nn.Module,

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
+
+import torch
+
+from trt_collectives.errors import CollectiveError
+from trt_collectives.runtime import device
 
 
 class Name(NamedTuple):
@@ -35,13 +42,13 @@ class Name(NamedTuple):
 
     def _locate(self) -> tuple[object, str]:
         *parents, leaf = self.path.split(".")
-        module = f"torch_tensorrt.{self.module}".rstrip(".")
         try:
-            owner = functools.reduce(getattr, parents, importlib.import_module(module))
+            module = importlib.import_module(f".{self.module}", "torch_tensorrt")
+            owner = functools.reduce(getattr, parents, module)
             getattr(owner, leaf)
         except (ImportError, AttributeError) as error:
             raise RuntimeError(
-                f"this Torch-TensorRT has no {module}.{self.path}, which trt_collectives needs; "
+                f"this Torch-TensorRT has no torch_tensorrt.{self.module}.{self.path}, which trt_collectives needs; "
                 "install Torch-TensorRT 2.14"
             ) from error
         return owner, leaf
@@ -89,6 +96,12 @@ TORCHSCRIPT_COMPILERS = (
     Name("_compile", "ts_convert_method_to_trt_engine"),
 )
 
+# The ways into the compiler. The first calls the next two, and is itself bypassed if it was imported before ``enable``.
+COMPILE = Name("", "compile")
+TRACE_IN_COMPILE = Name("_compile", "dynamo_trace")
+DYNAMO_COMPILE_IN_COMPILE = Name("_compile", "dynamo_compile")
+DYNAMO_COMPILE = Name("dynamo", "compile")
+
 # Conversion.
 REGISTER_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "dynamo_tensorrt_converter")
 CONVERTERS = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_CONVERTERS")
@@ -98,6 +111,13 @@ OPERATOR_SUPPORT = Name("dynamo.partitioning._adjacency_partitioner", "OpSupport
 TO_TRT_TENSOR = Name("dynamo.conversion.converter_utils", "get_trt_tensor")
 LOAD_TORCHS_NCCL = Name("distributed._nccl_utils", "setup_nccl_for_torch_tensorrt")
 CREATE_TORCHS_COMMUNICATOR = Name("distributed._nccl_utils", "initialize_nccl_comm")
+
+MARK_OUTPUTS = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter.output")
+
+# The runtime.
+CONTEXT_STATE = Name("distributed._distributed", "_state")
+ENGINES_REPLAY_GRAPHS = Name("runtime._cudagraphs", "get_cudagraphs_mode")
+PYTHON_ENGINES_DIST = Name("dynamo.runtime._TRTEngine", "dist")
 
 # What touches the driver while compiling.
 DEVICE_TO = Name("_Device", "Device.to")
@@ -115,6 +135,53 @@ def operator_support(settings: Any) -> Any:
     # From 2.15, it takes torch_executed_modules too.
     names = {"torch_executed_ops", "torch_executed_modules"} & inspect.signature(tester).parameters.keys()
     return tester(**{name: getattr(settings, name) for name in names})
+
+
+def group_of_distributed_context() -> Any:
+    """None outside one. It runs on each call, also where a module without engines needs no Torch-TensorRT."""
+    module = sys.modules.get(f"torch_tensorrt.{CONTEXT_STATE.module}")
+    return module and getattr(getattr(module, CONTEXT_STATE.path), "pg", None)
+
+
+def _is_pythons(engine: Any) -> bool:
+    """Torch-TensorRT has a runtime in C++, and one in Python for where that is not built."""
+    return not isinstance(engine, torch.ScriptObject) and hasattr(engine, "_nccl_comm")
+
+
+def has_communicator(engine: Any) -> bool:
+    return bool(engine._nccl_comm and engine.has_context() if _is_pythons(engine) else engine.nccl_initialized)
+
+
+def give_communicator(engine: Any, group_name: str, address: int) -> None:
+    """The Python runtime's own way begins with an all-reduce, which a rank that has recompiled would make alone."""
+    if _is_pythons(engine):
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        capsule = signature(("PyCapsule_New", ctypes.pythonapi))(address, None, None)
+        engine._nccl_comm = address if engine.context.set_communicator(capsule) else None
+    else:
+        engine.set_group_name(group_name)
+        engine.bind_nccl_comm()
+    if not has_communicator(engine):
+        raise CollectiveError("TensorRT did not take the NCCL communicator; its log has the reason")
+
+
+def take_communicator(engine: Any) -> None:
+    if _is_pythons(engine):
+        device.synchronize()
+        engine.invalidate_context()
+        engine._nccl_comm = None
+    else:
+        engine.release_nccl_comm()
+
+
+def without_barrier_in_engines() -> contextlib.AbstractContextManager[Any]:
+    """The Python runtime ends the set-up of a native engine with a barrier, though a rank may refit or load alone."""
+    return PYTHON_ENGINES_DIST.replaced(_DistWithoutBarrier())
+
+
+class _DistWithoutBarrier:
+    def __getattr__(self, name: str) -> Any:
+        return (lambda: None) if name == "barrier" else getattr(torch.distributed, name)
 
 
 def create_torchs_communicator() -> None:
