@@ -143,6 +143,21 @@ def test_tensors_that_a_module_keeps(plugin, compiles):
         assert_same([model.whole, model.pieces, model.total], [eager.whole, eager.pieces, eager.total])
 
 
+def test_a_module_that_writes_to_its_tensors_still_checks_its_inputs(plugin):
+    class Branching(Keeper):
+        def forward(self, x):
+            self.total += all_reduce(x.sum(0))
+            return x + self.total if x.shape[0] > 1 else x
+
+    compiled = plugin.compile(Branching(), [profile((1, 4), (3, 4), (6, 4))])
+    with pytest.raises(trt_collectives.CollectiveError, match="only that branch"):
+        compiled(data(1, 4))
+
+
+def test_a_clone_of_a_clone_of_an_input(plugin):
+    plugin.check(Program(lambda x: (x.clone().clone(), all_reduce(x))), data(4))
+
+
 def test_a_dict_and_a_list_among_the_inputs(plugin):
     model = Program(lambda batch, more: all_reduce(batch["x"] * batch["scale"]) + more[0] * more[1])
     inputs = [{"x": profile((2, 4), (3, 4), (6, 4)), "scale": data(4)}, [data(4, seed=1), data(4, seed=2)]]

@@ -200,10 +200,12 @@ def bindings_of(upstream, plan):
 
 @needs_double
 def test_a_bare_engine_announces_its_further_outputs(upstream, caplog):
-    model, names = Program(writes_its_input), {"arg_input_binding_names": ("x",), "output_binding_names": "y"}
+    # Its output is also the input's new value.
+    model = Program(lambda x: x.copy_(all_reduce(x)))
+    names = {"arg_input_binding_names": ("x",), "output_binding_names": "y"}
     plan = upstream.convert_method_to_trt_engine(model, inputs=[data(4)], **names)
     assert bindings_of(upstream, plan) == ["x", "y", "output1", "output2"]
-    assert "the engine has output1, output2: the new value of each input" in caplog.text
+    assert "output1, the new value of the input x; output2, one float that orders" in caplog.text
     with pytest.raises(RuntimeError, match="the binding name output2 is needed"):
         upstream.convert_method_to_trt_engine(model, inputs=[data(4)], output_binding_names="output2")
 

@@ -52,7 +52,7 @@ def is_write_to_a_constant(error: BaseException) -> bool:
 def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
     """Lets forward write to the plain tensors that modules keep, alone or in lists and dicts."""
     # By the tensor's identity, so that one which is kept in several places stays one.
-    places: dict[int, tuple[torch.nn.Module, str]] = {}
+    places = {id(x): (module, name) for module in model.modules() for name, x in module.named_buffers(recurse=False)}
     holders: list[tuple[dict[str, Any], str]] = []
 
     def traced(value: Any) -> Any:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import fx
 
 from trt_collectives import torch_internals
-from trt_collectives.engine import edges, native_communicator, upstream
+from trt_collectives.engine import bare_engine, edges, native_communicator, upstream, written_buffers
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.effects import Effects, keeping_collectives
 from trt_collectives.engine.engine_guard import EngineGuard
@@ -81,6 +81,7 @@ class Compilation:
 
             self._requirements = InputRequirements(module, is_guarded=self._may_be_alone)
             pipeline.run(pipeline.of_stages("compat", "optimize"), module, context)
+            self._written_buffers = written_buffers.names_in(module)
             self._effects.take_writes(module.graph)
             self._returned = Returned(module.graph)
             module = keeping_collectives(module, stock_lowering)
@@ -124,6 +125,16 @@ class Compilation:
             if call is not None:
                 call.until_the_end.push(stack.pop_all())
         return compiled
+
+    def build_bare(self, stock_build: Callable[..., Any], module: fx.GraphModule, **arguments: Any) -> Any:
+        """One engine, for a program that connects by itself. ``arguments`` are those of ``stock_build``."""
+        with self._meeting or contextlib.nullcontext():
+            bare_engine.require_possible(module, self._settings, self._written_buffers)
+            arguments["output_binding_names"] = bare_engine.announce_outputs(
+                module.graph, self._effects, arguments["input_binding_names"], arguments["output_binding_names"]
+            )
+            with upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)):
+                return stock_build(module, **arguments)
 
     def _finish(self, compiled: fx.GraphModule) -> fx.GraphModule:
         """Makes the outer graph do what the engines cannot."""

@@ -82,6 +82,11 @@ class Effects:
     def written_inputs(self) -> list[int]:
         return [effect.input_index for effect in self._effects if isinstance(effect, CopyIntoInput)]
 
+    def describe(self, input_names: Sequence[str]) -> list[str]:
+        """What each extra output holds."""
+        writes = [f"the new value of the input {input_names[index]}" for index in self.written_inputs()]
+        return writes + ["one float that orders the collectives"] * (len(self._effects) - len(writes))
+
     def take_last_token(self, graph: fx.Graph, schedule: Schedule) -> None:
         """There is none if every collective was on a single rank."""
         for finish in graph.find_nodes(op="call_function", target=FINISH):

@@ -23,8 +23,6 @@ def install(stack: contextlib.ExitStack) -> None:
     """Closing the stack restores stock behaviour."""
     wrappers: dict[upstream.Name, Callable[..., Any]] = {
         **dict.fromkeys(upstream.CONVERT_TO_ENGINE, bare_engine.convert),
-        upstream.POST_LOWERING: bare_engine.lower,
-        upstream.BUILD_BARE_ENGINE: bare_engine.build,
         upstream.SAVE: _save,
         upstream.PROGRAM_WITHOUT_RETRACING: _program_without_retracing,
         upstream.VERIFY_REFIT: _verify_refit,

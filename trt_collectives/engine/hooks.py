@@ -49,6 +49,7 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
         upstream.REFIT_POST_LOWERING: functools.partial(lowering, Compilation.replaying),
         upstream.COMPILE_MODULE: _build,
         upstream.BACKEND_COMPILE_MODULE: _build,
+        upstream.BUILD_BARE_ENGINE: _build_bare,
     }
     for way_in in (
         upstream.COMPILE,
@@ -104,3 +105,8 @@ def _build(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, *args: 
     build = functools.partial(stock, module, *args, **kwargs)
     compilation: Compilation | None = module.meta.pop(_COMPILATION, None)
     return build() if compilation is None else compilation.build(build)
+
+
+def _build_bare(stock: Callable[..., Any], module: fx.GraphModule, **arguments: Any) -> Any:
+    compilation: Compilation | None = module.meta.pop(_COMPILATION, None)
+    return stock(module, **arguments) if compilation is None else compilation.build_bare(stock, module, **arguments)

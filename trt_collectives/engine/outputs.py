@@ -59,10 +59,11 @@ def mark_outputs(
     values = list(map(tensor_of, queries.outputs(interpreter.module.graph)))
     for index, (tensor, value) in enumerate(zip(marked, values, strict=True)):
         if isinstance(tensor, trt.ITensor) and value is not None:
-            # Converters give a scalar one dimension, and answer a clone with its source, which is marked only once.
+            # Converters give a scalar one dimension, and answer a clone with its source,
+            # which may be an input or marked already.
             if value.dim() == 0 and len(tensor.shape) > 0:
                 marked[index] = layers.reshape(tensor, ())
-            elif any(tensor is earlier for earlier in marked[:index]):
+            elif tensor.is_network_input or any(tensor is earlier for earlier in marked[:index]):
                 marked[index] = layers.named(layers.network.add_identity(tensor)).get_output(0)
     # An empty tensor has a null address, with which TensorRT does not run. An allocator is asked for a byte at least.
     if any(value is not None and requirements.may_be_empty(value) for value in values):

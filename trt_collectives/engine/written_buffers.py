@@ -31,10 +31,12 @@ class _Lifted(list[tuple[str, str, torch.Tensor]]):
 
 
 def lift(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, Any]:
-    convention = torch_internals.calling_convention(module.graph)
+    convention, meta = torch_internals.calling_convention(module.graph), module.meta
     module, buffers = stock(module, *args, **kwargs)
     if not buffers or not has_collectives(module):
         return module, buffers
+    # The module is a new one, without the notes of what the trace assumed.
+    module.meta = meta | module.meta
     lifted = _Lifted(buffers)
     lifted.convention, lifted.written, module.meta[_WRITTEN] = convention, module.meta[_WRITTEN], []
     module.meta[_TAKEN] = lifted.written
