@@ -15,6 +15,7 @@ COMMANDS = {
     "counts": [*PYTHON, "benchmarks.counts"],
     "buckets": mpirun_command(2, *PYTHON, "benchmarks.buckets"),
     "compile_share": [*PYTHON, "benchmarks.compile_share"],
+    "compile_scaling": [*PYTHON, "benchmarks.compile_scaling"],
     "scaling": [*PYTHON, "benchmarks.scaling"],
     "verify": [*PYTHON, "benchmarks.verify"],
     "enqueue": [CPP_BUILD / "enqueue_benchmark"],
@@ -30,7 +31,7 @@ if unknown := set(names) - COMMANDS.keys():
     parser.error(f"there is no benchmark {unknown.pop()}")
 for name in names:
     print(f"\n==== {name}", flush=True)
-    if name in ("counts", "compile_share", "overlap") and torch.cuda.is_available():
+    if name in ("counts", "compile_share", "compile_scaling", "overlap") and torch.cuda.is_available():
         print("left out: it builds offline, with TensorRT-RTX")
     else:
         subprocess.run(COMMANDS[name], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True)

@@ -1,8 +1,11 @@
 """Models in the forms that users bring, through Torch-TensorRT's own entry points."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as with_autograd
 import torch.nn.functional as F
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -192,6 +195,56 @@ def test_dtensor_models_that_torch_exports_itself(plugin):
         (Program(lambda x: DTensor.from_local(x, mesh, [Partial()]).full_tensor() + 1), data(4)),
     ):
         plugin.compare(plugin.compile(torch.export.export(model, (x,)), [x]), model, x, orders=1)
+
+
+def through_a_method(x):
+    dist.group.WORLD.allreduce([y := x * 2]).wait()
+    return y
+
+
+def asynchronously(x):
+    dist.all_reduce(y := x * 2, async_op=True).wait()
+    dist.broadcast(y, 1)
+    return y
+
+
+def through_autograd(x):
+    return with_autograd.all_reduce(x, group=dist.group.WORLD) + 1
+
+
+def on_a_helper_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dist.all_reduce, y := x * 2)
+    return y + 1
+
+
+@pytest.mark.parametrize("function", [through_a_method, asynchronously, through_autograd])
+def test_other_spellings_by_other_ways_in(plugin, torch_compile, function):
+    program = torch.export.export(Program(function), (data(4),))
+    assert_like_eager(plugin.compile(program, [data(4)]), function, data(4))
+    assert_like_eager(torch_compile(function), function, data(4))
+
+
+def test_a_helper_thread_by_other_ways_in(torch_compile):
+    with pytest.raises(trt_collectives.CaptureError, match="runs on the thread"):
+        torch.export.export(Program(on_a_helper_thread), (data(4),))
+    assert_like_eager(torch_compile(on_a_helper_thread), on_a_helper_thread, data(4))
+
+
+@pytest.mark.parametrize("exports", [False, True], ids=["torch.compile", "torch.export"])
+@pytest.mark.parametrize("wraps", [False, True], ids=["alone", "in DistributedDataParallel"])
+def test_kept_tensors_by_other_ways_in(plugin, torch_compile, exports, wraps):
+    model, eager, shift = Keeper(), Keeper(), {"shift": data(4, seed=9)}
+    model.unused = torch.nn.Parameter(data(1))
+    outer = DistributedDataParallel(model, broadcast_buffers=False) if wraps else model
+    if exports:
+        program = torch.export.export(outer, (data(4),), shift)
+        module = plugin.compile(program, [data(4)], settings={"kwarg_inputs": shift})
+    else:
+        module = torch.compile(outer, backend="tensorrt", dynamic=False)
+    for seed in range(2):
+        assert_same(module(data(4, seed=seed), **shift), eager(data(4, seed=seed), **shift))
+        assert_same([model.whole, model.pieces, model.total], [eager.whole, eager.pieces, eager.total])
 
 
 @pytest.mark.parametrize(

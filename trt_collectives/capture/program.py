@@ -78,14 +78,28 @@ def export_with(
 def export_plainly(
     stock_export: Callable[..., ExportedProgram], model: torch.nn.Module, *args: Any, **options: Any
 ) -> ExportedProgram:
-    """Stands in for ``torch.export.export``: torch's own program, or ours for a DTensor model on which torch fails."""
+    """Stands in for ``torch.export.export``: torch's own program, or ours where torch fails on a distributed model."""
     if _is_exporting.get() or not dist.is_initialized():
         return stock_export(model, *args, **options)
+    communicated = False
+
+    def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        nonlocal communicated
+        communicated |= interception.communicates(func)
+        if isinstance(func, interception.GroupMethod):
+            raise _Distributed
+        return func(*args, **kwargs)
+
     try:
-        with model_state.restored_afterwards(model):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(model_state.restored_afterwards(model))
+            if not options.get("strict"):
+                stack.enter_context(interception.intercepting(model, watch, interception.communicates))
             return stock_export(model, *args, **options)
+    except CaptureError:
+        raise
     except Exception as error:
-        if not dtensor.dtensor_attributes(model) and not dtensor.was_raised_in_dtensor(error):
+        if not communicated and not dtensor.dtensor_attributes(model) and not dtensor.was_raised_in_dtensor(error):
             raise
     return export_with(stock_export, model, *args, **options)
 
