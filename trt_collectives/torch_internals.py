@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 from unittest import mock
@@ -16,6 +15,7 @@ import torch.distributed._functional_collectives
 from torch import fx
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import _resolve_process_group
+from torch._compile import _disable_dynamo
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -25,6 +25,7 @@ from torch.distributed import distributed_c10d
 from torch.export import ExportedProgram
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -112,13 +113,22 @@ def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -
     return bound_sympy(expression, known).lower
 
 
-def guards_of(shape_env: Any) -> list[tuple[Any, list[traceback.FrameSummary]]]:
-    """Each condition that a trace relied on, with what is known of the stack that asked, outermost first."""
-    guards = [(each.expr, [each.sloc.framework_loc]) for each in shape_env.guards]
-    guards += [
-        (each.expr, each.stack.summary()) for group in shape_env.deferred_runtime_asserts.values() for each in group
-    ]
-    return [(guard, [each for each in stack if isinstance(each, traceback.FrameSummary)]) for guard, stack in guards]
+def guards_of(shape_env: Any) -> list[Any]:
+    """Each condition that a trace relied on."""
+    deferred = [each for group in shape_env.deferred_runtime_asserts.values() for each in group]
+    return [each.expr for each in (*shape_env.guards, *deferred)]
+
+
+def watching_guards(watch: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[object]:
+    """Calls ``watch(shape_env, condition)`` for each new guard, on the stack that asked for it."""
+    stock = ShapeEnv._log_guard
+
+    def log_guard(shape_env: Any, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
+        if "suppressed" not in prefix:
+            watch(shape_env, guard)
+        stock(shape_env, prefix, guard, *args, **kwargs)
+
+    return mock.patch.object(ShapeEnv, "_log_guard", log_guard)
 
 
 def saved_guards(program: ExportedProgram) -> list[str]:
@@ -165,7 +175,7 @@ def is_tracing() -> bool:
 
 def hidden_from_dynamo(function: Function) -> Function:
     """Like ``torch.compiler.disable``, but it does not import Dynamo until it is called."""
-    return cast(Function, torch._disable_dynamo(function))
+    return cast(Function, _disable_dynamo(function))
 
 
 def overruling_recompile_limit(goes_on: Callable[[str], bool]) -> contextlib.AbstractContextManager[object]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ParamSpec
 from unittest import mock
@@ -17,48 +17,73 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
+from trt_collectives import torch_internals
 from trt_collectives.graph import assumptions, queries
+from trt_collectives.graph.assumptions import COMPILE_ANOTHER
 from trt_collectives.graph.shapes import same_size
 
 Arguments = ParamSpec("Arguments")
-_TRANSFORMERS_ATTENTION = ("transformers.integrations.sdpa_attention", "sdpa_attention_forward")
 
 
 def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Arguments, ExportedProgram]:
-    """Makes an export note in its program all that it assumed of sizes."""
+    """Makes an export note in its program all that it assumed of sizes, and at which line."""
 
     @functools.wraps(export)
     def export_and_note(*args: Arguments.args, **kwargs: Arguments.kwargs) -> ExportedProgram:
-        taken: list[tuple[Any, assumptions.Fact]] = []
+        branches: list[tuple[Any, assumptions.Fact]] = []
+        guards: list[tuple[Any, assumptions.Fact]] = []
         stock = torch.SymBool.__bool__
 
         def decide(test: torch.SymBool) -> bool:
-            # Deciding may replace the symbols.
-            condition, holds, frame = test.node.expr, stock(test), _asking_frame()
-            if queries.is_users_file(frame.f_code.co_filename) and not _is_same_either_way(frame):
-                line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-                reason = f"only that branch of {line} was traced; use torch.cond, or {assumptions.COMPILE_ANOTHER}"
-                taken.append((test.node.shape_env, (condition if holds else sympy.Not(condition), reason)))
+            # In this order, because deciding may replace the symbols.
+            condition, holds = test.node.expr, stock(test)
+            if _is_a_branch(frame := next(_callers()), condition):
+                reason = f"only that branch of {_line_of(frame)} was traced; use torch.cond, or {COMPILE_ANOTHER}"
+                branches.append((test.node.shape_env, (condition if holds else sympy.Not(condition), reason)))
             return holds
 
-        with mock.patch.object(torch.SymBool, "__bool__", decide):
+        def add_guard(shape_env: Any, guard: Any) -> None:
+            frame = next(filter(_is_users, _callers()), None)
+            if frame is not None and assumptions.is_about_values(guard):
+                guards.append((shape_env, (guard, f"that held while {_line_of(frame)} was traced; {COMPILE_ANOTHER}")))
+
+        with mock.patch.object(torch.SymBool, "__bool__", decide), torch_internals.watching_guards(add_guard):
             program = export(*args, **kwargs)
         # An export may trace several times.
         last = assumptions.Inputs.of_program(program).shape_env
-        assumptions.note(program, [fact for shape_env, fact in taken if shape_env is last])
+        assumptions.note(program, [fact for shape_env, fact in (*branches, *guards) if shape_env is last])
         return program
 
     return export_and_note
 
 
-def _asking_frame() -> FrameType:
+def _callers() -> Iterator[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next(each for each in frames if each.f_globals is not globals() and each.f_code.co_name != "__bool__")
+    return (each for each in frames if each.f_globals is not globals() and each.f_code.co_name != "__bool__")
 
 
-def _is_same_either_way(frame: FrameType) -> bool:
-    """transformers drops ``is_causal`` for one token. That matters only with no mask and earlier keys."""
-    if (frame.f_globals.get("__name__"), frame.f_code.co_name) != _TRANSFORMERS_ATTENTION:
-        return False
-    query, key, mask = map(frame.f_locals.get, ("query", "key", "attention_mask"))
-    return mask is not None or (query is not None and key is not None and same_size(query.shape[2], key.shape[2]))
+def _is_users(frame: FrameType) -> bool:
+    return queries.is_users_file(frame.f_code.co_filename)
+
+
+def _line_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _is_test_for_one(condition: Any) -> bool:
+    return bool(condition.is_Relational and {0, 1} & {condition.lhs, condition.rhs} and not _has_remainder(condition))
+
+
+def _has_remainder(condition: Any) -> bool:
+    return any(each.func.__name__.endswith("Mod") for each in sympy.preorder_traversal(condition))
+
+
+def _is_a_branch(frame: FrameType, condition: Any) -> bool:
+    """transformers, like torch, tests for a size of 1 to take a short cut, and its long way is right for any size."""
+    if not frame.f_globals.get("__name__", "").startswith("transformers."):
+        return _is_users(frame)
+    if frame.f_code.co_name != "sdpa_attention_forward":
+        return not _is_test_for_one(condition)
+    # Except here: for one token it drops is_causal, which matters if there are earlier keys and no mask.
+    query, key, mask = (frame.f_locals[name] for name in ("query", "key", "attention_mask"))
+    return mask is None and not same_size(query.shape[2], key.shape[2])

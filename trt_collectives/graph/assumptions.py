@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import keyword
 import re
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
 
 from trt_collectives import torch_internals
 from trt_collectives.graph import queries
@@ -147,31 +145,21 @@ def _guards(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:
     if inputs.shape_env is None:
         return []
     checks = module.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
-    asserted = [value for node in checks if isinstance(value := value_of(node.args[0]), torch.SymBool)]
-    recorded = [(guard, _users_line(frames)) for guard, frames in torch_internals.guards_of(inputs.shape_env)]
-    return [
-        (guard, _TRACED if line is None else f"that held while {line} was traced; {COMPILE_ANOTHER}")
-        for guard, line in [*recorded, *((expression_of(value), None) for value in asserted)]
-        if _is_about_values(guard)
-    ]
+    asserted = [value.node.expr for node in checks if isinstance(value := value_of(node.args[0]), torch.SymBool)]
+    guards = [*torch_internals.guards_of(inputs.shape_env), *asserted]
+    return [(guard, _TRACED) for guard in guards if is_about_values(guard)]
 
 
-def _users_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
-    lines = [f"{frame.filename}:{frame.lineno}" for frame in frames if queries.is_users_file(frame.filename)]
-    return lines[-1] if lines else None
+def is_about_values(guard: Any) -> bool:
+    """Whether a guard of torch's says that sizes are equal, divisible, or in some order.
 
-
-def _is_about_values(guard: Any) -> bool:
-    """torch also guards on what only settles strides: that a size is not 0 or 1, or differs from another.
-
-    The graph is right where those fail, as for a batch of one. The model's own branches are recorded apart.
+    Its others settle strides: that a size is not 1, or that a tensor has two elements. The graph is right where those
+    fail, as for a batch of one. The model's own branches are recorded apart, and the bounds of a size are its range.
     """
-    if not guard.is_Relational:
-        return not guard.has(sympy.Ne)
-    guard = canonicalize_bool_expr(guard)
-    if isinstance(guard, sympy.Ne):
+    if not guard.is_Relational or isinstance(guard, sympy.Ne):
         return False
     if isinstance(guard, sympy.Eq):
         # Strides hold max(1, size).
         return not any(each.func.__name__ == "Max" and 1 in each.args for each in sympy.preorder_traversal(guard))
-    return not (guard.lhs.is_Integer and guard.lhs + isinstance(guard, sympy.Lt) <= 2)
+    left, right = guard.lhs.free_symbols, guard.rhs.free_symbols
+    return bool(left and right and not left & right)
