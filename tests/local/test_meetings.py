@@ -8,10 +8,12 @@ import time
 from datetime import timedelta
 
 import pytest
+import torch.distributed as dist
 
 from tests.support.programs import all_reduce, all_to_all, data, fake_world, trace
 from tests.support.simulated_ranks import Job
-from trt_collectives import CollectiveError, ScheduleMismatch, verify
+from trt_collectives import CollectiveError, Options, ScheduleMismatch, verify
+from trt_collectives.peers import compile_call
 from trt_collectives.peers.attendance import Failure
 from trt_collectives.peers.differences import difference_in_group
 from trt_collectives.peers.digest import add_up, digest
@@ -203,6 +205,19 @@ def test_uneven_splits_that_pair_up_need_no_more_than_digests(examples):
         return [dataclasses.replace(examples[1], ranks=(0, 1, 2), position=rank, **splits)]
 
     assert add_up([digest((0, 1, 2), own(rank), {}) for rank in range(3)])
+
+
+def test_a_compile_may_begin_after_the_store_has_gone():
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", server.port), rank=0, world_size=1)
+    try:
+        with compile_call.compiling(Options()):
+            assert compile_call.current() is not None
+        del server
+        with compile_call.compiling(Options()):
+            assert compile_call.current() is None
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_fake_process_group_has_no_one_to_verify_with():

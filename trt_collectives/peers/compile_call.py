@@ -33,10 +33,14 @@ def current() -> CompileCall | None:
 @contextlib.contextmanager
 def compiling(options: Options) -> Iterator[None]:
     """Around each way into the compiler. Only the outermost counts."""
-    if current() is not None or not has_peers() or not (options.verify or options.connect):
+    own = None
+    if current() is None and has_peers() and (options.verify or options.connect):
+        # A model without collectives must compile even when the store has gone with rank 0.
+        with contextlib.suppress(dist.DistError):
+            own = CompileCall()
+    if own is None:
         yield
         return
-    own = CompileCall()
     token = _current.set(own)
     try:
         with own.until_the_end:
