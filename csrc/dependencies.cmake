@@ -24,20 +24,4 @@ find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${nccl_roots} PATH_SUFFIXES lib NO_
 message(STATUS "nvcc: ${NVCC}")
 message(STATUS "NCCL: ${NCCL_LIBRARY}")
 
-if(NOT "$ENV{TENSORRT_ROOT}" STREQUAL "")
-  # No second guess: headers of another version would build a library with the wrong ABI.
-  find_path(TENSORRT_INCLUDE_DIR NvInfer.h PATHS $ENV{TENSORRT_ROOT} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
-else()
-  find_path(TENSORRT_INCLUDE_DIR NvInfer.h PATHS /usr/local/tensorrt /opt/tensorrt PATH_SUFFIXES include NO_CACHE)
-endif()
-
-if(NOT TENSORRT_INCLUDE_DIR)
-  set(severity WARNING)
-  if("$ENV{TRT_COLLECTIVES_REQUIRE_PLUGINS}" STREQUAL "1")
-    set(severity FATAL_ERROR)
-  endif()
-  message(${severity}
-    "TensorRT's headers (NvInfer.h) were not found, so the TensorRT plugins cannot be built. "
-    "Install libnvinfer-headers-dev, or set TENSORRT_ROOT to NVIDIA's TensorRT SDK or to a checkout of "
-    "github.com/NVIDIA/TensorRT at the version that you run, and build again.")
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/tensorrt_headers.cmake)

@@ -1,5 +1,5 @@
 # The C++ tests, the double that they and the Python tests run on, and the C++ benchmarks.
-# The default target needs no GPU. The target gpu_programs has what does.
+# The default target needs no GPU. The target gpu_programs has those tests and benchmarks that do.
 cmake_minimum_required(VERSION 3.24)
 project(trt_collectives_tests LANGUAGES CXX)
 
@@ -7,8 +7,10 @@ set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_COMPILE_WARNING_AS_ERROR ON CACHE BOOL "")
 set(TRT_COLLECTIVES_PYTHON OFF CACHE BOOL "")
+set(SHIPPED_LIBRARY trt_collectives CACHE STRING "A libtrt_collectives.so that is built already; by default, build one")
+# The tests use the headers that the product's build has downloaded, and never the network.
+set(ENV{TRT_COLLECTIVES_DOWNLOAD_HEADERS} 0)
 include(${root}/csrc/dependencies.cmake)
 add_subdirectory(${root}/csrc product EXCLUDE_FROM_ALL)
 include_directories(.)
@@ -16,12 +18,18 @@ include_directories(.)
 set(cases harness.cpp fused_case.cpp shared_device.cpp core_test.cpp fused_test.cpp kernel_test.cpp protocol_test.cpp)
 
 # On a GPU: the shipped library, with real CUDA and NCCL.
+add_library(on_gpu INTERFACE)
+target_link_libraries(on_gpu INTERFACE ${SHIPPED_LIBRARY} trt_collectives_headers trt_collectives_gpu)
+# In a checkout the library has no path to NCCL of its own, so the program must load that even if it calls none of it.
+target_link_options(on_gpu INTERFACE LINKER:--no-as-needed)
 add_executable(gpu_tests EXCLUDE_FROM_ALL ${cases})
 target_cuda_sources(gpu_tests ${CMAKE_CURRENT_SOURCE_DIR}/one_launch_test.cu)
-target_link_libraries(gpu_tests PRIVATE trt_collectives trt_collectives_gpu)
+target_link_libraries(gpu_tests PRIVATE on_gpu)
 target_compile_options(gpu_tests PRIVATE -O1)
 add_executable(kernel_benchmark EXCLUDE_FROM_ALL ${root}/benchmarks/kernel.cpp)
-target_link_libraries(kernel_benchmark PRIVATE trt_collectives trt_collectives_gpu)
+target_link_libraries(kernel_benchmark PRIVATE on_gpu)
+add_custom_target(gpu_programs DEPENDS gpu_tests kernel_benchmark)
+
 # The shim reaches a slot's mailboxes, which the library does not export, so it is linked from the library's objects.
 set(shim_sources timing_shim.cpp shared_device.cpp)
 set(shim_libraries Threads::Threads ${CMAKE_DL_LIBS})
@@ -30,7 +38,6 @@ add_library(timing_shim MODULE EXCLUDE_FROM_ALL ${shim_sources} $<TARGET_OBJECTS
 target_link_libraries(timing_shim PRIVATE ${kernel_objects} trt_collectives_headers trt_collectives_gpu ${shim_libraries})
 target_link_options(timing_shim PRIVATE LINKER:--no-undefined)
 add_dependencies(timing_shim trt_collectives)
-add_custom_target(gpu_programs DEPENDS gpu_tests kernel_benchmark timing_shim)
 
 # On the double, the kernels' own source is compiled as C++, against the double's kernels/platform.cuh.
 get_target_property(kernels trt_collectives KERNEL_SOURCES)

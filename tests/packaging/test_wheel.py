@@ -1,6 +1,7 @@
 """What `make wheel` leaves in dist/, installed outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,9 +29,11 @@ def test_the_wheel_holds_the_product_and_no_double(wheel):
         library = archive.read("trt_collectives/lib/libtrt_collectives.so")
     assert {"py.typed", "_cpp.pyi", "include/trt_collectives.h"} <= names
     assert not [name for name in names if "test" in name or "double" in name] and b"double_set" not in library
+    assert not [name for name in names if "NvInfer" in name]
     [sdist] = DIST.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
-        assert not [name for name in archive.getnames() if name.endswith(".so") or "/tests/" in name]
+        assert not [name for name in archive.getnames() if re.search(r"\.so$|/tests/|NvInfer", name)]
+        assert any(name.endswith("/csrc/tensorrt_headers.cmake") for name in archive.getnames())
 
 
 def test_installed_it_finds_nccl_and_runs_the_demo(wheel, tmp_path):
