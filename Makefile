@@ -6,7 +6,6 @@ export GLOO_SOCKET_IFNAME ?= lo
 export NCCL_SOCKET_IFNAME ?= lo
 export OMPI_MCA_btl_tcp_if_include ?= lo
 export PMIX_MCA_ptl_base_if_include ?= lo
-export CMAKE_ARGS ?= -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 FLAVOUR ?= $(if $(HAS_GPU),tensorrt,rtx)
@@ -72,15 +71,18 @@ build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 build-tests: build
-	$(BIN)/cmake -S tests/cpp -B build/tests -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	$(BIN)/cmake -S tests/cpp -B build/tests -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	  -DSHIPPED_LIBRARY=$(CURDIR)/trt_collectives/lib/libtrt_collectives.so $(CMAKE_ARGS)
 	$(BIN)/cmake --build build/tests --target all $(if $(HAS_GPU),gpu_programs)
 
-# The build's requirements go into .venv too, so that later builds are incremental.
+# pip builds each package in an environment of its own, which TensorRT's need. That is gone afterwards, so our C++ is
+# left to the target `build`, whose tools go into .venv: it is compiled once, and incrementally from then on.
 .venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c "import sys; sys.exit('Python 3.11 or later is needed, as in: make PYTHON=python3.11' if sys.version_info < (3, 11) else 0)"
 	$(PYTHON) -m venv .venv
+	TRT_COLLECTIVES_SKIP_CPP=1 $(BIN)/pip install -c constraints.txt -e ".[$(FLAVOUR),demo,dev]"
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], sep='\n')" > .venv/build-requirements.txt
 	$(BIN)/pip install -c constraints.txt -r .venv/build-requirements.txt
-	$(BIN)/pip install -c constraints.txt --no-build-isolation -e ".[$(FLAVOUR),demo,dev]"
 	touch $@
 
 clean:

@@ -1,33 +1,28 @@
 # Build from the repository's root: docker build -f docker/Dockerfile -t trt-collectives .
 ARG BASE=python:3.11.7-slim-bookworm
+FROM ${BASE}
 
-FROM ${BASE} AS builder
-# Debian keeps only the latest version of each package, so these cannot be pinned.
+# The compiler stays in the image: on a GPU some of torch's own ops are Triton kernels, which need one when they first run.
+# Debian keeps only the latest version of each package, so it cannot be pinned.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ git \
-    && rm -rf /var/lib/apt/lists/*
-WORKDIR /source
-COPY constraints.txt ./
-COPY docker/install-runtime.sh docker/
-RUN docker/install-runtime.sh /opt/venv tensorrt
+    && apt-get install -y --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 runner
 
-# The headers come from the release tag of the TensorRT that was just installed.
-RUN release="$(/opt/venv/bin/python -c "from importlib.metadata import version; print(*version('tensorrt').split('.')[:2], sep='.')")" \
-    && git clone --depth 1 --branch "v${release}" https://github.com/NVIDIA/TensorRT /opt/tensorrt
-COPY . .
-RUN TENSORRT_ROOT=/opt/tensorrt docker/build-wheel.sh /opt/venv /wheels
-
-FROM ${BASE}
-RUN useradd --create-home --uid 1000 runner
-COPY --from=builder /opt/venv /opt/venv
-COPY --from=builder /wheels /wheels
-COPY --from=builder /source/examples /home/runner/examples
-COPY --from=builder /source/tests /home/runner/tests
-COPY --from=builder /source/pyproject.toml /home/runner/
-ENV PATH=/opt/venv/bin:${PATH} \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TRT_COLLECTIVES_REQUIRE_PLUGINS=1
-USER 1000
+WORKDIR /source
+COPY . .
+# No driver is visible while an image is built, so the headers have to be asked for. constraints.txt has the versions.
+# hadolint ignore=DL3013
+RUN TRT_COLLECTIVES_DOWNLOAD_HEADERS=1 pip install --no-cache-dir -c constraints.txt ".[tensorrt,demo]" pytest \
+    && rm -rf build
+
+# Away from the package's sources, which would hide the installed one.
 WORKDIR /home/runner
-CMD ["mpirun", "--host", "localhost:2", "-n", "2", "trt-collectives", "demo"]
+COPY examples examples
+COPY tests tests
+COPY pyproject.toml ./
+USER 1000
+CMD ["mpirun", "--host", "localhost:2", "-n", "2", "--bind-to", "none", "trt-collectives", "demo"]
