@@ -12,7 +12,10 @@ import torch
 import torch.distributed as dist
 
 from trt_collectives.options import as_timeout
+from trt_collectives.torch_internals import default_store
 
+# NCCL's multicast cannot serve two ranks on a GPU, and NCCL overlooks the sharing unless those ranks are neighbours.
+SHARED_GPU_SETTINGS = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
 _OPEN_MPI_NAMES = {
     "RANK": "OMPI_COMM_WORLD_RANK",
     "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
@@ -29,6 +32,7 @@ def init_distributed(backend: str | None = None, *, timeout: timedelta | float |
     """Reads the launcher's environment, sets this rank's device, starts the process group, and returns the device.
 
     The backend is NCCL with GPUs, else gloo. Ranks share GPUs if a host has more ranks than GPUs.
+    With GPUs, ``LOCAL_RANK`` becomes the device's index, which is what other libraries take it for.
     """
     if not is_launched():
         raise RuntimeError(
@@ -45,9 +49,11 @@ def init_distributed(backend: str | None = None, *, timeout: timedelta | float |
     if torch.cuda.is_available():
         device = torch.device("cuda", int(environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        if local_size > torch.cuda.device_count():
-            environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-    if not dist.is_initialized():
+        environ["LOCAL_RANK"] = str(device.index)
+    if dist.is_initialized():
+        # Peers may not make this call, so they cannot be asked.
+        is_shared = device.type == "cuda" and local_size > torch.cuda.device_count()
+    else:
         dist.init_process_group(
             backend or ("nccl" if device.type == "cuda" else "gloo"),
             init_method=_meeting_point(is_one_host=local_size == world_size),
@@ -55,7 +61,19 @@ def init_distributed(backend: str | None = None, *, timeout: timedelta | float |
             world_size=world_size,
             timeout=None if timeout is None else as_timeout(timeout),
         )
+        is_shared = device.type == "cuda" and _any_gpu_is_shared(device)
+    # In time, since NCCL reads these when it creates its first communicator.
+    if is_shared or environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        for name, value in SHARED_GPU_SETTINGS.items():
+            environ.setdefault(name, value)
     return device
+
+
+def _any_gpu_is_shared(device: torch.device) -> bool:
+    """A count of GPUs cannot tell: a scheduler may show each rank only its own, and hosts may differ."""
+    store, keys = default_store(), [f"trt_collectives/gpu/{rank}" for rank in range(dist.get_world_size())]
+    store.set(keys[dist.get_rank()], str(torch.cuda.get_device_properties(device).uuid))
+    return len(set(store.multi_get(keys))) < len(keys)
 
 
 def _meeting_point(*, is_one_host: bool) -> str:

@@ -20,7 +20,7 @@ ENVIRONMENT = {
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "PMIX_MCA_ptl_base_if_include": "lo",
     "OMP_NUM_THREADS": "1",
-    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    "TRT_COLLECTIVES_DOWNLOAD_HEADERS": "0",
 }
 # The benchmarks do without this, so that they time Python as users have it.
 TEST_ENVIRONMENT = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'support' / 'startup'}"}
