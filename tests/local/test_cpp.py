@@ -10,6 +10,7 @@ from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.fixtures import stored_fields
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.engine import availability
+from trt_collectives.launch import SHARED_GPU_SETTINGS
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
 from trt_collectives.runtime.core import cpp
@@ -18,6 +19,8 @@ from trt_collectives.runtime.core import cpp
 def run_cpp(program, prefix, ranks, folder):
     lacks_fp8 = program == "gpu_tests" and torch.cuda.get_device_capability() < (9, 0)
     environment = {"TRT_COLLECTIVES_TEST_NO_FP8": "1"} if lacks_fp8 else {}
+    if program == "gpu_tests" and ranks > torch.cuda.device_count():
+        environment |= SHARED_GPU_SETTINGS
     return run(mpirun_command(ranks, CPP_BUILD / program, folder, prefix), env=environment)
 
 
