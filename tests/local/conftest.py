@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.programs import fake_world
+from trt_collectives.engine import activation, availability
 
 
 @pytest.fixture
@@ -8,3 +9,15 @@ def world():
     """Rank 0 of a fake process group of four, which traces and compiles but moves no data."""
     with fake_world(4):
         yield
+
+
+@pytest.fixture(autouse=True)
+def offline_builds_skip_with_full_tensorrt(monkeypatch):
+    """So that a test written on a machine without a GPU cannot forget to."""
+
+    def driverless(*arguments, stock=activation.driverless):
+        if not availability.is_rtx():
+            pytest.skip("offline builds need TensorRT-RTX")
+        return stock(*arguments)
+
+    monkeypatch.setattr(activation, "driverless", driverless)

@@ -21,6 +21,7 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
+from trt_collectives.engine import availability
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import sites
 from trt_collectives.options import OPTIONAL_PASSES
@@ -122,6 +123,12 @@ def test_the_number_of_layers_is_the_same_for_2_ranks_and_64(function, shape, tr
 
             torch_tensorrt.compile(Program(function), ir="dynamo", inputs=[data(*shape)])
     assert len(counts) == 2 and counts[0] == counts[1]
+
+
+def test_with_full_tensorrt_a_test_that_builds_offline_skips(monkeypatch):
+    monkeypatch.setattr(availability, "is_rtx", lambda: False)
+    with pytest.raises(pytest.skip.Exception, match="need TensorRT-RTX"):
+        test_the_number_of_layers_is_the_same_for_2_ranks_and_64(gathers_a_list, (2, 3, 4), 1)
 
 
 @pytest.mark.parametrize(
