@@ -30,4 +30,5 @@ device = trt_collectives.init_distributed()
 input_ids = torch.arange(16, device=device)[None]
 expected = Logits(checkpoint).to(device)(input_ids).detach()
 compile_and_compare(Logits(checkpoint, tp_plan="auto"), input_ids, expected=expected)
+trt_collectives.disconnect()
 dist.destroy_process_group()

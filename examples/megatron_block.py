@@ -30,4 +30,6 @@ device = trt_collectives.init_distributed()
 torch.manual_seed(0)
 x, up, down = (torch.randn(shape).to(device) / 8 for shape in ((2, 16, 64), (192, 64), (64, 192)))
 compile_and_compare(MegatronMLP(up, down), x, expected=F.linear(F.gelu(F.linear(x, up)), down) + x * 2)
+# Engines must let go of torch's communicator before it is destroyed.
+trt_collectives.disconnect()
 dist.destroy_process_group()

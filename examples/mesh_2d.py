@@ -33,4 +33,5 @@ mlp = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Li
 batch = torch.randn(8, 64).to(device)
 expected = mlp(batch).detach()
 compile_and_compare(TwoAxes(mlp, mesh), batch.chunk(2)[mesh["data"].get_local_rank()], expected=expected)
+trt_collectives.disconnect()
 dist.destroy_process_group()

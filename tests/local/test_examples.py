@@ -5,10 +5,14 @@ import re
 import sys
 
 import pytest
+import torch
+from packaging.version import Version
 
 from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
-from trt_collectives.cli.demo import small_llama
+from trt_collectives.cli.demo import _without_import_warnings, small_llama
+from trt_collectives.cli.main import main
+from trt_collectives.engine import availability
 
 AGREES = "with the unsharded model"
 
@@ -30,6 +34,29 @@ def test_the_demo():
         == 2
     )
     assert HAS_GPU or "from the lowered graph over gloo" in output
+    assert HAS_GPU or not [line for line in output.splitlines() if not re.match(r"\[ *[\d.]+ s\] |rank \d: ", line)]
+
+
+def test_the_demo_shows_what_an_import_wrote_if_it_fails(capfd):
+    with pytest.raises(ImportError), _without_import_warnings():
+        os.write(2, b"the cause")
+        raise ImportError
+    assert capfd.readouterr().err == "the cause"
+
+
+def test_full_tensorrt_with_too_old_a_driver_gets_the_cure(monkeypatch, capsys):
+    monkeypatch.setattr(availability, "installed_version", {"torch-tensorrt": Version("2.14.0")}.get)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["demo"]) == 2 and "install a driver for CUDA 13" in capsys.readouterr().err
+    assert main(["doctor"]) == 1 and "install a driver for CUDA 13" in capsys.readouterr().out
+
+
+def test_what_users_copy_disconnects_before_it_destroys_the_process_group():
+    """Native engines hold torch's communicator, which must outlive them."""
+    files = [*ROOT.glob("examples/*.py"), *ROOT.glob("trt_collectives/cli/*.py")]
+    endings = {file.name: re.findall(r"(\S+)\s+dist\.destroy_process_group", file.read_text()) for file in files}
+    assert sum(map(len, endings.values())) >= 5
+    assert not [name for name, calls in endings.items() if not all(call.endswith("disconnect()") for call in calls)]
 
 
 def test_a_megatron_block_under_torchrun():
@@ -52,9 +79,23 @@ def samples(language, *pages):
     return [code for page in pages for code in re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)]
 
 
+def python_samples():
+    """Those that build offline come last, so that no other comes to need them, and only where they can run."""
+    code = samples("python", "README.md", "docs/usage.md")
+    offline = [sample for sample in code if "offline(" in sample]
+    can_build_offline = availability.is_rtx() and not HAS_GPU
+    return [sample for sample in code if sample not in offline] + (offline if can_build_offline else [])
+
+
+def test_with_full_tensorrt_only_the_offline_build_is_left_out_of_the_samples(monkeypatch):
+    monkeypatch.setattr(availability, "is_rtx", lambda: False)
+    code = "".join(python_samples())
+    assert "offline(" not in code and "trt_collectives.lower(" in code
+
+
 def test_the_python_samples(tmp_path):
     require_plugins()
-    code = samples("python", "README.md", "docs/usage.md")
+    code = python_samples()
     assert len(code) >= 4
     (tmp_path / "samples.py").write_text("\n".join(code))
     output_of(mpirun_command(2, sys.executable, "-m", "tests.scenarios.manual", tmp_path / "samples.py"))
@@ -67,7 +108,7 @@ def test_the_cpp_sample_compiles(tmp_path):
     [code] = samples("cpp", "docs/cpp.md")
     (tmp_path / "server.cpp").write_text(code)
     folders = [ROOT / "trt_collectives" / "include", *(f"{path}/cu13/include" for path in nvidia.__path__)]
-    folders += [f"{root}/include"] if (root := os.environ.get("TENSORRT_ROOT")) else []
+    folders += [f"{root}/include"] if (root := os.environ.get("TENSORRT_ROOT")) else ROOT.glob("build/tensorrt-*")
     headers = [f"-isystem{folder}" for folder in folders]
     output_of(["c++", "-std=c++17", "-Wall", "-Werror", "-fsyntax-only", *headers, tmp_path / "server.cpp"])
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 import trt_collectives
+from trt_collectives.engine import availability
 from trt_collectives.errors import UsageError
 from trt_collectives.launch import is_launched
 from trt_collectives.runtime.core import cpp
@@ -50,13 +53,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("the demo needs transformers; install this package with the extra `demo`")
+    if (obstacle := availability.obstacle_to_compiling()) is not None:
+        raise UsageError(obstacle)
     if not is_launched():
         return _start_ranks(arguments)
-    device = trt_collectives.init_distributed()
+    # After any other error the process just ends: freeing a communicator could wait for peers that wait for this rank.
     try:
-        return _run_rank(arguments.checkpoint, device)
-    finally:
-        dist.destroy_process_group()
+        status = _run_rank(arguments.checkpoint, trt_collectives.init_distributed())
+    except UsageError:
+        _leave_job()
+        raise
+    _leave_job()
+    return status
+
+
+def _leave_job() -> None:
+    trt_collectives.disconnect()
+    dist.destroy_process_group()
 
 
 def small_llama(ranks: int, layers: int = 2) -> Any:
@@ -132,12 +145,16 @@ def _run_rank(checkpoint: str | None, device: torch.device) -> int:
 
     if device.type == "cuda":
         progress("compiling")
+        with _without_import_warnings():
+            importlib.import_module("torch_tensorrt")
         trt_collectives.enable(**OPTIONS)
         compiled = runnable = _compile(model, input_ids)
         checked = "from the engine"
     else:
         progress("no GPU: building the engines offline; they are not run")
-        with trt_collectives.offline(**OPTIONS):
+        with contextlib.ExitStack() as stack:
+            with _without_import_warnings():
+                stack.enter_context(trt_collectives.offline(**OPTIONS))
             compiled = _compile(model, input_ids)
         progress("running the lowered graph over gloo instead")
         runnable = trt_collectives.lower(trt_collectives.export(model, (input_ids,)), **OPTIONS)
@@ -161,6 +178,21 @@ def _run_rank(checkpoint: str | None, device: torch.device) -> int:
     dist.all_gather_object(lines, (line, is_right))
     progress("done\n" + "\n".join(line for line, _ in lines))
     return 0 if all(is_right for _, is_right in lines) else 1
+
+
+@contextlib.contextmanager
+def _without_import_warnings() -> Iterator[None]:
+    """Importing Torch-TensorRT warns of its own use of torch and of optional packages. Some of that comes from C++."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            stderr.write(held.read())
+            raise
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _what_sums(collectives: Sequence[ScheduledCollective]) -> str:

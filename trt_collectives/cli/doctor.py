@@ -67,6 +67,8 @@ def _versions() -> Iterator[Finding]:
     except CollectiveError as error:
         yield Finding("NCCL", "unknown", str(error), is_fatal=True)
     yield _driver()
+    if version is not None and (obstacle := availability.obstacle_to_compiling()) is not None:
+        yield Finding("builder", "cannot run", obstacle, is_fatal=True)
 
 
 def _driver() -> Finding:

@@ -7,6 +7,7 @@ import logging
 from importlib import metadata
 from typing import Any
 
+import torch
 from packaging.version import Version
 
 from trt_collectives.errors import CollectiveError
@@ -17,8 +18,8 @@ logger = logging.getLogger("trt_collectives")
 TESTED_RELEASE = (2, 14)
 INSTALL_ADVICE = "install this package with the extra `tensorrt`, or `rtx` on a machine without a GPU"
 REBUILD_ADVICE = (
-    "install the headers of the TensorRT that you run (libnvinfer-headers-dev, or set TENSORRT_ROOT) "
-    "and reinstall this package with TRT_COLLECTIVES_REQUIRE_PLUGINS=1"
+    "reinstall this package with TRT_COLLECTIVES_REQUIRE_PLUGINS=1, and either TRT_COLLECTIVES_DOWNLOAD_HEADERS=1 "
+    "or TENSORRT_ROOT set to the TensorRT that you run"
 )
 
 
@@ -45,6 +46,18 @@ def tensorrt() -> Any:
         return None
 
 
+def obstacle_to_compiling() -> str | None:
+    """Why no engine can be built here, on a GPU or offline, with the cure; None if one can."""
+    if torch_tensorrt_version() is None:
+        return f"Torch-TensorRT is not installed; {INSTALL_ADVICE}"
+    if not is_rtx() and not torch.cuda.is_available():
+        return (
+            "full TensorRT needs a GPU, and torch finds none that it can use; "
+            "install a driver for CUDA 13 (580 or later), or use the extra `rtx` in a new environment"
+        )
+    return None
+
+
 def obstacle_to(emitter: str) -> str | None:
     """Why an emitter is not available, with the cure; None if it is."""
     trt = tensorrt()
@@ -55,7 +68,7 @@ def obstacle_to(emitter: str) -> str | None:
             None if hasattr(trt.INetworkDefinition, "add_dist_collective") else "it needs TensorRT 11 or TensorRT-RTX"
         )
     if not hasattr(trt.INetworkDefinition, "add_plugin_v3"):
-        return "TensorRT-RTX takes no plugins; on a machine with a GPU, install the extra `tensorrt` instead of `rtx`"
+        return "TensorRT-RTX takes no plugins; on a machine with a GPU, use the extra `tensorrt` in a new environment"
     try:
         headers = plugin_headers_version()
     except CollectiveError as error:
