@@ -139,13 +139,14 @@ def test_what_is_not_the_pinned_release_is_refused(host, headers):
         host.archive.write_text("<html>Log in to this network</html>")
     else:
         host.publish(headers)
-    host.assert_fails_with("does not hold the headers of TensorRT", DOWNLOAD_HEADERS=1)
+    host.assert_fails_with("the download does not hold the headers of TensorRT", DOWNLOAD_HEADERS=1)
     host.assert_fails_with("does not hold the headers of TensorRT", HEADERS_ARCHIVE=host.archive)
 
 
 def test_a_local_archive_takes_the_place_of_the_download(host):
     host.set_driver(True)
     host.assert_fails_with("absent.tar.gz does not hold", HEADERS_ARCHIVE="absent.tar.gz")
+    assert "nothing else is tried while TRT_COLLECTIVES_HEADERS_ARCHIVE is set" in host.output
     for path in (host.archive, host.archive.name):
         assert contents(host.configure(HEADERS_ARCHIVE=path)) == HEADERS
     assert not host.requests
@@ -163,6 +164,7 @@ def test_with_tensorrt_root_nothing_else_is_tried(host):
     host.set_driver(True)
     system = host.install("TRT_MAJOR_ENTERPRISE 11")
     host.assert_fails_with("TENSORRT_ROOT (none) has no include/NvInfer.h", TENSORRT_ROOT="none")
+    assert "nothing else is tried while TENSORRT_ROOT is set" in host.output
     host.install("TRT_MAJOR_ENTERPRISE 10")
     assert host.configure(TENSORRT_ROOT=system.parent) == system and not host.requests
 

@@ -21,5 +21,4 @@ with torch.device(trt_collectives.init_distributed()), running_engines(), torch.
     names = {"sharded_model": model, "x": x, "rank": dist.get_rank(), "replica_group": dist.group.WORLD}
     exec(compile(samples.read_text(), samples, "exec"), names)
     assert_same(names["y"], model(x))
-trt_collectives.disconnect()
 dist.destroy_process_group()

@@ -18,8 +18,8 @@ logger = logging.getLogger("trt_collectives")
 TESTED_RELEASE = (2, 14)
 INSTALL_ADVICE = "install this package with the extra `tensorrt`, or `rtx` on a machine without a GPU"
 REBUILD_ADVICE = (
-    "reinstall this package with TRT_COLLECTIVES_REQUIRE_PLUGINS=1, and either TRT_COLLECTIVES_DOWNLOAD_HEADERS=1 "
-    "or TENSORRT_ROOT set to the TensorRT that you run"
+    "reinstall this package with TRT_COLLECTIVES_REQUIRE_PLUGINS=1, and either TENSORRT_ROOT set to the TensorRT "
+    "that you run, or that unset and TRT_COLLECTIVES_DOWNLOAD_HEADERS=1"
 )
 
 
