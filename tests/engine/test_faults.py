@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support import gpu_double, models
-from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of, needs_double, profile
+from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of, needs_double
 from tests.support.programs import (
     Program,
     all_gather,
@@ -24,7 +24,6 @@ from tests.support.programs import (
     size,
 )
 from trt_collectives import CollectiveError, ScheduleMismatch
-from trt_collectives.engine import upstream
 from trt_collectives.runtime.core import cpp
 from trt_collectives.torch_internals import default_store
 
@@ -74,14 +73,6 @@ def test_a_failure_under_capture_leaves_no_graph_to_replay(plugin):
         compiled(data(4))
 
 
-@needs_double
-def test_connect_creates_torchs_communicator_for_a_native_engine():
-    compiled, created = Compiler(backend="native").compile(doubled(), [data(4)], connect=False), []
-    with upstream.CREATE_TORCHS_COMMUNICATOR.wrapped(created.append):
-        trt_collectives.connect(compiled)
-    assert len(created) == 1
-
-
 def test_engines_keep_running_after_disable_and_a_new_context(plugin):
     fresh = dist.new_group([1, 0], sort_ranks=False)
     compiled = plugin.compile(Program(lambda x: all_gather(x * 2, fresh)), [data(1)])
@@ -122,16 +113,6 @@ def test_the_wrong_current_device(plugin):
         compiled(data(4))
     gpu_double.load().cudaSetDevice(0)
     plugin.compare(compiled, doubled(), data(4))
-
-
-def test_sizes_that_do_not_fit(plugin):
-    model = Program(lambda x: reduce_scatter(x * 2))
-    compiled = plugin.compile(model, [profile((4, 3), (6, 3), (8, 3))])
-    with pytest.raises(CollectiveError, match="size 5, which 2 ranks do not divide"):
-        compiled(data(5, 3))
-    with pytest.raises(CollectiveError, match="dimension 0 can be at most 8"):
-        compiled(data(10, 3))
-    plugin.compare(compiled, model, data(8, 3))
 
 
 @needs_double

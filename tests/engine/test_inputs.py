@@ -113,14 +113,22 @@ def test_equal_and_derived_sizes(plugin):
         compiled(data(4, 2), data(6, 2))
 
 
+@pytest.mark.parametrize(
+    ("traced", "other"), [(3, 4), (0.5, 0.25), (None, torch.ones(4))], ids=["int", "float", "None"]
+)
 @pytest.mark.stock_export
-def test_a_number_that_became_a_constant(plugin):
+def test_an_argument_that_became_a_constant(plugin, tmp_path, traced, other):
+    import torch_tensorrt
+
     trt_collectives.enable(**plugin.options)
-    model = Program(lambda x, scale: all_reduce(x * scale))
-    compiled = compile_program(trt_collectives.export(model, (data(4), 3)), data(4), 3)
-    assert_same(compiled(data(4), 3), model(data(4), 3))
-    with pytest.raises(CollectiveError, match="needs y == 3, but y is 4: tracing made a constant of it"):
-        compiled(data(4), 4)
+    model, inputs = Program(lambda x, scale=2: all_reduce(x * scale)), (data(4), traced)
+    compiled = compile_program(trt_collectives.export(model, inputs), *inputs)
+    assert_same(compiled(*inputs), model(*inputs))
+    with pytest.raises(CollectiveError, match=f"needs y == {traced}, but it is .*: tracing made a constant of it"):
+        compiled(data(4), other)
+    for retrace in (True, False):
+        torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), arg_inputs=inputs, retrace=retrace)
+        assert_same(torch_tensorrt.load(str(tmp_path / "model.pt2")).module()(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("export", [trt_collectives.export, torch.export.export], ids=["ours", "torch's"])
@@ -133,14 +141,13 @@ def test_a_branch_is_known_after_the_program_was_saved(plugin, export):
     assert sweep(compiled, model, [(4, columns) for columns in range(2, 10)]) == {(4, 3), (4, 6), (4, 9)}
 
 
-@pytest.mark.parametrize("retrace", [True, False])
 @pytest.mark.stock_export
-def test_a_loaded_module_checks_too(plugin, tmp_path, retrace):
+def test_a_loaded_module_checks_too(plugin, tmp_path):
     import torch_tensorrt
 
     model, columns = Program(padded), profile((4, 2), (4, 5), (4, 8))
     compiled = plugin.compile(model, [columns])
-    torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), arg_inputs=[columns], retrace=retrace)
+    torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), arg_inputs=[columns], retrace=False)
     loaded = torch_tensorrt.load(str(tmp_path / "model.pt2")).module()
     assert sweep(loaded, model, [(4, columns) for columns in range(2, 9)]) == {(4, 3), (4, 6)}
 

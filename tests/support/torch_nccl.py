@@ -10,6 +10,7 @@ from unittest import mock
 import torch.distributed as dist
 
 _communicators = weakref.WeakValueDictionary()
+_shut_down_gloo = dist.ProcessGroup.shutdown
 _backends = weakref.WeakKeyDictionary()
 _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -48,7 +49,7 @@ def communicator_in(capsule):
 
 @contextlib.contextmanager
 def standing_in():
-    get_backend, shutdown = dist.ProcessGroup._get_backend, dist.ProcessGroup.shutdown
+    get_backend = dist.ProcessGroup._get_backend
 
     @functools.wraps(get_backend)
     def nccl_for_cuda(group, device):
@@ -57,7 +58,7 @@ def standing_in():
     def shut_down(group):
         # NvInferRuntime.h, on setCommunicator.
         assert not any(each.contexts for each in backend_of(group).communicators), "a context outlives its communicator"
-        shutdown(group)
+        _shut_down_gloo(group)
 
     with mock.patch.multiple(dist.ProcessGroup, _get_backend=nccl_for_cuda, shutdown=shut_down):
         try:

@@ -19,8 +19,8 @@ from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.graph import assumptions, queries
-from trt_collectives.graph.assumptions import COMPILE_ANOTHER
 from trt_collectives.graph.shapes import same_size
+from trt_collectives.ops.input_checks import COMPILE_ANOTHER
 
 Arguments = ParamSpec("Arguments")
 

@@ -75,6 +75,7 @@ def export_with(
         return _fused(program)
 
 
+@noting_branches
 def export_plainly(
     stock_export: Callable[..., ExportedProgram], model: torch.nn.Module, *args: Any, **options: Any
 ) -> ExportedProgram:

@@ -18,7 +18,7 @@ from trt_collectives.graph import assumptions
 from trt_collectives.graph.assumptions import Fact, Inputs, expression_of
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.shapes import value_of
-from trt_collectives.ops.input_checks import CHECK_INPUTS, Assumption, Requirements
+from trt_collectives.ops.input_checks import CHECK_CONSTANT, CHECK_INPUTS, Assumption, Requirements
 
 _BEYOND = "the input is beyond the shapes that were compiled for; compile with a wider range"
 # How far above its lower bound to look for the least size that a call may have.
@@ -30,7 +30,7 @@ class InputRequirements:
 
     def __init__(self, module: fx.GraphModule, *, is_guarded: bool) -> None:
         self._inputs = Inputs.of(module.graph)
-        self._is_guarded = is_guarded
+        self._constants = {} if is_guarded else _put_constants_in_place(module.graph)
         self._facts = assumptions.facts_of(module, self._inputs)
         self._traced: list[Assumption] = []
         if not is_guarded:
@@ -63,14 +63,17 @@ class InputRequirements:
         conditions = assumptions.distinct([*self._traced, *self._inputs.stated(self._bounds_as_facts())])
         nodes = dict(zip(self._inputs.values, outer.find_nodes(op="placeholder"), strict=True))
         values = self._inputs.values
-        tensors = [name for name, value in values.items() if value is None or isinstance(value, torch.Tensor)]
-        numbers = [name for name, value in values.items() if isinstance(value, int | float | torch.SymInt)]
-        positions = [tensors.index(list(values)[index]) for index in written]
+        tensors = [name for name, value in values.items() if isinstance(value, torch.Tensor)]
+        numbers = [name for name, value in values.items() if isinstance(value, torch.SymInt)]
+        last = list(nodes.values())[-1] if nodes else None
+        editor = Editor(next(iter(outer.nodes)) if last is None else last.next, last)
+        for name, traced in self._constants.items():
+            editor.add(CHECK_CONSTANT, (nodes[name], traced, name), {}, None)
         if conditions:
-            last = list(nodes.values())[-1]
+            positions = [tensors.index(list(values)[index]) for index in written]
             requirements = Requirements(tensors, numbers, conditions, positions).to_json()
             arguments = ([nodes[name] for name in tensors], [nodes[name] for name in numbers], requirements)
-            Editor(last.next, last).add(CHECK_INPUTS, arguments, {}, None)
+            editor.add(CHECK_INPUTS, arguments, {}, None)
 
     def _narrow(self, size: torch.SymInt, least: int, greatest: int | None) -> None:
         lower, upper = self._bounds.get(size.node.expr, (least, greatest))
@@ -89,6 +92,18 @@ class InputRequirements:
         least, greatest = self._bounds.get(symbol, (0, None))
         candidates = itertools.islice(itertools.count(least), _SEARCHED_SIZES)
         return next((n for n in candidates if all(_holds(fact, symbol, n) for fact in facts)), least), greatest
+
+
+def _put_constants_in_place(graph: fx.Graph) -> dict[str, Any]:
+    """Returns the arguments that tracing has fixed, by name. No engine takes one as an input."""
+    constants = {
+        node: node.meta["val"]
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(node.meta.get("val", node), int | float | str | None)
+    }
+    for user in {user for node in constants for user in node.users}:
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda node: constants.get(node, node))
+    return {node.name: value for node, value in constants.items()}
 
 
 def _dynamic_sizes(values: Iterable[Any]) -> list[torch.SymInt]:

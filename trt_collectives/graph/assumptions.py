@@ -16,10 +16,9 @@ from trt_collectives import torch_internals
 from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import tensor_of, value_of
 from trt_collectives.graph.sites import Site, is_site
-from trt_collectives.ops.input_checks import FUNCTIONS, Assumption
+from trt_collectives.ops.input_checks import COMPILE_ANOTHER, FUNCTIONS, Assumption
 
 aten = torch.ops.aten
-COMPILE_ANOTHER = "compile another module for such inputs"
 _TRACED = f"that held while the model was traced; {COMPILE_ANOTHER}"
 # In a module's ``meta["custom"]``, which torch keeps through decompositions and in saved programs.
 _NOTES = "trt_collectives.assumptions"
@@ -61,13 +60,10 @@ class Inputs:
         return Inputs({name: value for name, value in Inputs.of(program.graph).values.items() if name not in weights})
 
     def shapes(self) -> Iterator[Assumption]:
-        """Static sizes, equal sizes, and the arguments that became constants."""
+        """Ranks, static sizes and equal sizes."""
         for name, value in self.values.items():
             if isinstance(value, torch.Tensor):
-                yield Assumption(f"{name} is not None and {name}.ndim == {value.dim()}", _TRACED)
-            elif value is None or (isinstance(value, int | float) and value == value):
-                constant = {"inf": "math.inf", "-inf": "-math.inf"}.get(repr(value), repr(value))
-                yield Assumption(f"{name} == {constant}", f"tracing made a constant of it; {COMPILE_ANOTHER}")
+                yield Assumption(f"{name}.ndim == {value.dim()}", _TRACED)
         for text, size in self._sizes.items():
             if (expected := self._text_of(expression_of(size))) not in (None, text):
                 yield Assumption(f"{text} == {expected}", _TRACED)

@@ -16,6 +16,7 @@ import torch
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.library import define
 
+COMPILE_ANOTHER = "compile another module for such inputs"
 # What a condition may name besides the inputs.
 FUNCTIONS = {"math": math, "torch": torch, **{each.__name__: each for each in (abs, max, min, round)}}
 
@@ -48,8 +49,8 @@ class Requirements:
         return Requirements(**plain | {"assumptions": list(map(Assumption._make, plain["assumptions"]))})
 
 
-def _check_inputs(tensors: Sequence[torch.Tensor | None], numbers: Sequence[float], requirements: str) -> None:
-    shapes = tuple(None if tensor is None else tensor.shape for tensor in tensors)
+def _check_inputs(tensors: Sequence[torch.Tensor], numbers: Sequence[int], requirements: str) -> None:
+    shapes = tuple(tensor.shape for tensor in tensors)
     needs = _require_assumptions(requirements, shapes, tuple(numbers))
     for position in needs.written:
         for other, tensor in enumerate(tensors):
@@ -62,11 +63,11 @@ def _check_inputs(tensors: Sequence[torch.Tensor | None], numbers: Sequence[floa
 
 # A refusal is not cached, so a server's usual shapes cost one look-up.
 @functools.lru_cache(maxsize=4096)
-def _require_assumptions(text: str, shapes: Sequence[torch.Size | None], numbers: Sequence[float]) -> Requirements:
+def _require_assumptions(text: str, shapes: Sequence[torch.Size], numbers: Sequence[int]) -> Requirements:
     needs = Requirements.from_json(text)
     inputs: dict[str, Any] = dict(zip(needs.numbers, numbers, strict=True))
     for name, shape in zip(needs.tensors, shapes, strict=True):
-        inputs[name] = None if shape is None else types.SimpleNamespace(shape=shape, ndim=len(shape))
+        inputs[name] = types.SimpleNamespace(shape=shape, ndim=len(shape))
     for condition, reason in needs.assumptions:
         code = compile(condition, "<assumption>", "eval")
         if not eval(code, {"__builtins__": {}, **FUNCTIONS}, inputs):
@@ -79,8 +80,8 @@ def _describe(name: str, value: Any) -> str:
     return f"{name} has shape {list(value.shape)}" if hasattr(value, "shape") else f"{name} is {value}"
 
 
-def _overlap(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    if first is None or second is None or first.device != second.device:
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.device != second.device:
         return False
     a, b = first.untyped_storage(), second.untyped_storage()
     are_apart = a.data_ptr() + a.nbytes() <= b.data_ptr() or b.data_ptr() + b.nbytes() <= a.data_ptr()
@@ -100,6 +101,15 @@ def _layout(tensor: torch.Tensor) -> Any:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
+def _check_constant(value: object, traced: object, name: str) -> None:
+    # A NaN differs from itself.
+    if isinstance(value, torch.Tensor) or (value != traced and repr(value) != repr(traced)):
+        given = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+        raise CollectiveError(
+            f"the module needs {name} == {traced!r}, but it is {given}: tracing made a constant of it; {COMPILE_ANOTHER}"
+        )
+
+
 def _check_sizes(inputs: Sequence[torch.Tensor], largest: Sequence[int]) -> None:
     limits = iter(largest)
     for tensor in inputs:
@@ -112,7 +122,8 @@ def _check_sizes(inputs: Sequence[torch.Tensor], largest: Sequence[int]) -> None
 
 
 CHECK_INPUTS = define(
-    "check_inputs(Tensor?[] tensors, Scalar[] numbers, str requirements) -> ()", _check_inputs, lambda *_: None
+    "check_inputs(Tensor[] tensors, SymInt[] numbers, str requirements) -> ()", _check_inputs, lambda *_: None
 )
+CHECK_CONSTANT = define("check_constant(Any value, Any traced, str name) -> ()", _check_constant, lambda *_: None)
 # Programs of format 1 hold this one, with the greatest size of each dimension of each input, or -1.
 CHECK_SIZES = define("check_sizes(Tensor[] inputs, int[] largest) -> ()", _check_sizes, lambda *_: None)
