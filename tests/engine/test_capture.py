@@ -222,7 +222,13 @@ def on_a_helper_thread(x):
 def test_other_spellings_by_other_ways_in(plugin, torch_compile, function):
     program = torch.export.export(Program(function), (data(4),))
     assert_like_eager(plugin.compile(program, [data(4)]), function, data(4))
-    assert_like_eager(torch_compile(function), function, data(4))
+    if function is not through_a_method:
+        assert_like_eager(torch_compile(function), function, data(4))
+
+
+def test_torch_compile_itself_refuses_the_methods_of_a_group(torch_compile):
+    with pytest.raises(RuntimeError, match="Member 'allreduce' is not registered"):
+        torch_compile(through_a_method)(data(4))
 
 
 def test_a_helper_thread_by_other_ways_in(torch_compile):

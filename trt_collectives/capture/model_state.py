@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives.capture.interception import users_line
 from trt_collectives.errors import CaptureError
+from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import same_shape
 from trt_collectives.torch_internals import around_calls, is_fake, shares_storage, tree_leaves, tree_map
 
@@ -46,6 +47,13 @@ def refuse_fake_constants(program: ExportedProgram) -> None:
 def is_write_to_a_constant(error: BaseException) -> bool:
     """Export takes every tensor for a constant that is not an input, a parameter or a buffer."""
     return isinstance(error, RuntimeError) and "mutating a non-functional tensor" in str(error)
+
+
+def writes_to_a_constant(program: ExportedProgram) -> bool:
+    """``torch.export.export`` lets that pass, and the next decomposition fails."""
+    writes = (node for node in program.graph.nodes if queries.may_write(node) and node.all_input_nodes)
+    targets = {queries.view_root(queries.operand(node)).name for node in writes}
+    return not targets.isdisjoint(program.graph_signature.inputs_to_lifted_tensor_constants)
 
 
 @contextlib.contextmanager

@@ -94,9 +94,12 @@ def export_plainly(
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(model_state.restored_afterwards(model))
+            stack.enter_context(data_parallel.unwrapped(model))
             if not options.get("strict"):
                 stack.enter_context(interception.intercepting(model, watch, interception.communicates))
-            return stock_export(model, *args, **options)
+            program = stock_export(model, *args, **options)
+        if not communicated or not model_state.writes_to_a_constant(program):
+            return program
     except CaptureError:
         raise
     except Exception as error:
