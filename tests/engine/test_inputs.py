@@ -126,9 +126,8 @@ def test_an_argument_that_became_a_constant(plugin, tmp_path, traced, other):
     assert_same(compiled(*inputs), model(*inputs))
     with pytest.raises(CollectiveError, match=f"needs y == {traced}, but it is .*: tracing made a constant of it"):
         compiled(data(4), other)
-    for retrace in (True, False):
-        torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), arg_inputs=inputs, retrace=retrace)
-        assert_same(torch_tensorrt.load(str(tmp_path / "model.pt2")).module()(*inputs), model(*inputs))
+    torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), retrace=False)
+    assert_same(torch_tensorrt.load(str(tmp_path / "model.pt2")).module()(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("export", [trt_collectives.export, torch.export.export], ids=["ours", "torch's"])

@@ -106,7 +106,8 @@ def _check_constant(value: object, traced: object, name: str) -> None:
     if isinstance(value, torch.Tensor) or (value != traced and repr(value) != repr(traced)):
         given = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
         raise CollectiveError(
-            f"the module needs {name} == {traced!r}, but it is {given}: tracing made a constant of it; {COMPILE_ANOTHER}"
+            f"the module needs {name} == {traced!r}, but it is {given}: tracing made a constant of it; "
+            f"{COMPILE_ANOTHER}"
         )
 
 
