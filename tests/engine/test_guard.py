@@ -141,7 +141,7 @@ def test_ranks_that_refused_different_calls_both_raise(plugin):
 @pytest.mark.stock_export
 def test_a_refusal_by_a_hook_counts(plugin, tmp_path):
     loaded = saved(plugin.compile(doubled(), [data(4)], timeout=20), tmp_path, data(4))()
-    with pytest.raises((ValueError, RuntimeError), match="Expected input|tree spec"):
+    with pytest.raises((ValueError, RuntimeError), match=r"Expected input|tree spec"):
         loaded(data(5)) if rank() else loaded(data(4), data(4))
     assert_same(loaded(data(4)), doubled()(data(4)))
 

@@ -127,7 +127,10 @@ def test_an_argument_that_became_a_constant(plugin, tmp_path, traced, other):
     with pytest.raises(CollectiveError, match=f"needs y == {traced}, but it is .*: tracing made a constant of it"):
         compiled(data(4), other)
     torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), retrace=False)
-    assert_same(torch_tensorrt.load(str(tmp_path / "model.pt2")).module()(*inputs), model(*inputs))
+    loaded = torch_tensorrt.load(str(tmp_path / "model.pt2")).module()
+    assert_same(loaded(*inputs), model(*inputs))
+    with pytest.raises(RuntimeError, match="Expected input"):
+        loaded(data(4), other)
 
 
 @pytest.mark.parametrize("export", [trt_collectives.export, torch.export.export], ids=["ours", "torch's"])

@@ -34,6 +34,18 @@ def test_outputs_are_as_written(emitter, name):
     Compiler(backend=emitter).check(Program(RETURNS[name]), data(4, 2), engines=None)
 
 
+@pytest.mark.stock_export
+def test_such_outputs_are_saved_and_loaded(plugin, tmp_path):
+    import torch_tensorrt
+
+    model, x, path = Program(RETURNS["complex among others"]), data(4, 2), str(tmp_path / "model.pt2")
+    compiled = plugin.compile(model, [x], engines=None)
+    with pytest.raises(ValueError, match="cannot save a module that returns None"):
+        torch_tensorrt.save(compiled, path, retrace=False)
+    torch_tensorrt.save(compiled, path, arg_inputs=[x])
+    plugin.compare(torch_tensorrt.load(path).module(), model, x, orders=1)
+
+
 @pytest.mark.quick
 def test_a_clone_has_memory_of_its_own(plugin):
     first, second = plugin.compile(Program(twice(torch.clone)), [data(4)])(data(4))

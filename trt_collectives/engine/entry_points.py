@@ -14,6 +14,7 @@ from trt_collectives import torch_internals
 from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.graph import queries
 from trt_collectives.graph.stock import has_collectives
+from trt_collectives.ops.input_checks import CHECK_CONSTANT
 from trt_collectives.schedule import compiled_schedule
 
 _COLLECTIVE_IN_TORCHSCRIPT = re.compile(r"\b(\w*c10d\w*::|trt_collectives::|tensorrt::fused_nccl_)\w+")
@@ -47,13 +48,22 @@ def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
             f"output_format={format!r} cannot be used with collectives: such a file keeps neither their order nor "
             "what connect needs to know of them; use 'exported_program'"
         )
+    if not kwargs.get("retrace", True) and _communicates(module) and _returns_constants(module):
+        raise ValueError("retrace=False cannot save a module that returns None or a number; use retrace=True")
     stock(module, *args, **kwargs)
+
+
+def _returns_constants(module: Any) -> bool:
+    return isinstance(module, fx.GraphModule) and not all(isinstance(x, fx.Node) for x in queries.outputs(module.graph))
 
 
 def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: Any) -> ExportedProgram:
     """By default a program may not write in place, but the outer graph ends with the model's writes."""
     if _communicates(parts["root"]) and queries.write_backs(parts["graph"]):
         parts["verifiers"] = [torch_internals.TrainingIRVerifier]
+    # A saved graph cannot refer to a constant argument. The loaded program compares those itself.
+    for check in parts["graph"].find_nodes(op="call_function", target=CHECK_CONSTANT):
+        parts["graph"].erase_node(check)
     return stock(**parts)
 
 
