@@ -126,10 +126,12 @@ def test_an_argument_that_became_a_constant(plugin, tmp_path, traced, other):
     assert_same(compiled(*inputs), model(*inputs))
     with pytest.raises(CollectiveError, match=f"needs y == {traced}, but it is .*: tracing made a constant of it"):
         compiled(data(4), other)
-    torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), retrace=False)
-    loaded = torch_tensorrt.load(str(tmp_path / "model.pt2")).module()
+    with pytest.raises(ValueError, match="cannot save a module that takes None or a number"):
+        torch_tensorrt.save(compiled, str(tmp_path / "model.pt2"), retrace=False)
+    torch.save(compiled, tmp_path / "model.pt")
+    loaded = torch.load(tmp_path / "model.pt", weights_only=False)
     assert_same(loaded(*inputs), model(*inputs))
-    with pytest.raises(RuntimeError, match="Expected input"):
+    with pytest.raises(CollectiveError, match="tracing made a constant of it"):
         loaded(data(4), other)
 
 

@@ -48,22 +48,19 @@ def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
             f"output_format={format!r} cannot be used with collectives: such a file keeps neither their order nor "
             "what connect needs to know of them; use 'exported_program'"
         )
-    if not kwargs.get("retrace", True) and _communicates(module) and _returns_constants(module):
-        raise ValueError("retrace=False cannot save a module that returns None or a number; use retrace=True")
+    if not kwargs.get("retrace", True) and isinstance(module, fx.GraphModule) and _communicates(module):
+        # It declares every input and output a tensor, and the file would not load.
+        if not all(isinstance(output, fx.Node) for output in queries.outputs(module.graph)):
+            raise ValueError("retrace=False cannot save a module that returns None or a number; use retrace=True")
+        if module.graph.find_nodes(op="call_function", target=CHECK_CONSTANT):
+            raise ValueError("retrace=False cannot save a module that takes None or a number; use torch.save")
     stock(module, *args, **kwargs)
-
-
-def _returns_constants(module: Any) -> bool:
-    return isinstance(module, fx.GraphModule) and not all(isinstance(x, fx.Node) for x in queries.outputs(module.graph))
 
 
 def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: Any) -> ExportedProgram:
     """By default a program may not write in place, but the outer graph ends with the model's writes."""
     if _communicates(parts["root"]) and queries.write_backs(parts["graph"]):
         parts["verifiers"] = [torch_internals.TrainingIRVerifier]
-    # A saved graph cannot refer to a constant argument. The loaded program compares those itself.
-    for check in parts["graph"].find_nodes(op="call_function", target=CHECK_CONSTANT):
-        parts["graph"].erase_node(check)
     return stock(**parts)
 
 
