@@ -105,7 +105,7 @@ def test_every_setting_and_entry_point_is_classified(upstream):
         found = {x for x in names if x[0] != "_" and (not part or inspect.isfunction(names[x]))}
         assert found - {"sanitized_torch_version"} == set(known.split()), part
     functions = [upstream.compile, upstream.convert_method_to_trt_engine, upstream.save, upstream.load, dynamo.compile]
-    functions += [dynamo.convert_exported_program_to_serialized_trt_engine]
+    functions += [dynamo.convert_exported_program_to_serialized_trt_engine, dynamo.refit_module_weights]
     found = {name for function in functions for name in inspect.signature(function).parameters}
     found |= {field.name for field in dataclasses.fields(dynamo.CompilationSettings)}
     assert found - {name for each in WORKING.values() for name in each} - TESTED_APART - REFUSED - UNRELATED == set()
@@ -255,6 +255,11 @@ def test_modes_of_the_runtime(plugin, upstream):
         with mode(compiled):
             for seed in range(2):
                 assert_like_eager(compiled, model, data(2, 4, seed=seed))
+
+
+def test_the_debugger(plugin, upstream, tmp_path):
+    with upstream.dynamo.Debugger("error", logging_dir=str(tmp_path), engine_builder_monitor=False):
+        plugin.check(summed(), data(2, 4))
 
 
 def test_the_other_ir(upstream):
