@@ -40,7 +40,7 @@ def empty_results(module: fx.GraphModule, context: Context) -> None:
             continue
         tensor = node.meta["val"]
         if not all(isinstance(size, int) for size in tensor.shape):
-            context.skip(node, "it has a dynamic size")
+            context.skip(node, "it has a dynamic size, so its engine gets an output allocator")
             continue
         # Without an index, the device is the current one of whichever rank runs the program.
         arguments = (list(tensor.shape), tensor.dtype, torch.device(tensor.device.type))
