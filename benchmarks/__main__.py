@@ -18,6 +18,7 @@ COMMANDS = {
     "compile_scaling": [*PYTHON, "benchmarks.compile_scaling"],
     "scaling": [*PYTHON, "benchmarks.scaling"],
     "verify": [*PYTHON, "benchmarks.verify"],
+    "call": [*PYTHON, "benchmarks.call"],
     "enqueue": [CPP_BUILD / "enqueue_benchmark"],
     "overlap": mpirun_command(2, *PYTHON, "benchmarks.overlap"),
     "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),
@@ -31,7 +32,7 @@ if unknown := set(names) - COMMANDS.keys():
     parser.error(f"there is no benchmark {unknown.pop()}")
 for name in names:
     print(f"\n==== {name}", flush=True)
-    if name in ("counts", "compile_share", "compile_scaling", "overlap") and torch.cuda.is_available():
+    if name in ("counts", "compile_share", "compile_scaling", "call", "overlap") and torch.cuda.is_available():
         print("left out: it builds offline, with TensorRT-RTX")
     else:
         subprocess.run(COMMANDS[name], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True)

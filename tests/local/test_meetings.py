@@ -23,9 +23,9 @@ PAIR, SHORT = (0, 1), 0.05
 either = pytest.mark.parametrize("odd", PAIR)
 
 
-def meet(rank, word="", seconds=20, group=PAIR, **options):
+def meet(rank, word="", seconds=20, group=PAIR):
     """What the members said."""
-    with rank.meeting([group], seconds, **options) as meeting:
+    with rank.meeting([group], seconds) as meeting:
         return list(meeting.exchange("words", {group: word})[group].values())
 
 
@@ -84,22 +84,6 @@ def test_ranks_on_different_lines_are_in_step_after_an_error_and_a_barrier(odd):
     job.barrier()
     for word in "ab":
         assert job.run(lambda rank, word=word: meet_by_own_line(rank, word)) == [[word, word]] * 2
-
-
-@either
-def test_a_meeting_aside_disturbs_no_other(odd):
-    job, aside = Job(2), {"purpose": "a refusal", "is_aside": True}
-
-    def during(rank):
-        if rank.rank == odd:
-            with pytest.raises(TimeoutError, match=f"rank {1 - odd} .* did not arrive at a refusal"):
-                meet(rank, "", SHORT, **aside)
-        return meet_by_own_line(rank, "a")
-
-    for _ in range(2):
-        assert job.run(during) == [["a", "a"]] * 2
-        assert job.run(lambda rank: meet(rank, "b", **aside)) == [["b", "b"]] * 2
-    assert not job.ranks[0].attendance.notices()
 
 
 @either

@@ -112,11 +112,11 @@ class Attendance:
         self._first_beats: dict[str, bytes] = {}
         self._vouching: Pulse | None = None
 
-    def begin(self, purpose: str, *, is_counted: bool = True) -> Call:
+    def begin(self, purpose: str) -> Call:
         if (epoch := self._read_epoch()) != self._epoch:
             self._epoch, self._visits = epoch, Counter()
         stack = fingerprint([(frame.f_code.co_qualname, line) for frame, line in traceback.walk_stack(None)])
-        self._visits[stack] += is_counted
+        self._visits[stack] += 1
         return Call(purpose, Place(epoch, stack, self._visits[stack]), self._visits.total(), len(self.notices()))
 
     def has_been_at(self, place: Place) -> bool:

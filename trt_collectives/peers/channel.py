@@ -39,10 +39,8 @@ class _Arrival(NamedTuple):
 
 
 class Channel:
-    """``is_aside`` is as in ``Rendezvous``."""
-
-    def __init__(self, ranks: Ranks, own: Attendance, call: Call, timeout: timedelta, *, is_aside: bool) -> None:
-        self.ranks, self.name = ranks, fingerprint([ranks, call.purpose if is_aside else None])
+    def __init__(self, ranks: Ranks, own: Attendance, call: Call, timeout: timedelta) -> None:
+        self.ranks, self.name = ranks, fingerprint(ranks)
         # Empty outside a room. Once all have gathered, it is the same on all members and unique to this meeting.
         self.room = ""
         self.has_gathered = False
@@ -51,7 +49,7 @@ class Channel:
         self._own, self._call, self._seconds = own, call, timeout.total_seconds()
         self._store, self._is_host = own.find_store(), own.rank == ranks[0]
         self._door = f"trt_collectives/doors/{self.name}"
-        self._is_aside, self._number = is_aside, 0 if is_aside else own.take_number(self.name)
+        self._number = own.take_number(self.name)
         self._step = 0
 
     def combine(self, subject: str, message: Any, combine: Combine, *, patient: bool = False) -> Waiting[Any]:
@@ -128,8 +126,7 @@ class Channel:
             keeps_waiting()
 
         self.has_gathered = True
-        if not self._is_aside:
-            self._own.catch_up(self.name, verdict["number"])
+        self._own.catch_up(self.name, verdict["number"])
         if verdict["problem"]:
             raise CollectiveError(verdict["problem"])
 
@@ -153,7 +150,7 @@ class Channel:
         arrivals = dict(zip(self.ranks, map(_Arrival._make, messages), strict=True))
         lives, number = {each.life for each in arrivals.values()}, max(each.number for each in arrivals.values())
         current_places = {each.place for each in arrivals.values() if each.number == number}
-        notices = [(index, notice) for index, notice in enumerate(self._notices()) if notice.life in lives]
+        notices = [(index, notice) for index, notice in enumerate(self._own.notices()) if notice.life in lives]
         late = {}
         for rank, each in arrivals.items():
             missed = [(i, notice) for i, notice in notices if notice.may_be(each.purpose, self.name, each.number)]
@@ -166,7 +163,7 @@ class Channel:
 
     def _heed_notices(self) -> None:
         """Raises if a member gave up this very call. Doubtful notices wait for the host's verdict."""
-        for index, notice in enumerate(self._notices()):
+        for index, notice in enumerate(self._own.notices()):
             if self._is_about_this_call(index, notice) and self._own.is_of_this_job(index):
                 raise self._call_off(index)
 
@@ -180,9 +177,6 @@ class Channel:
         is_level = (notice.place.epoch, notice.turn) == (call.place.epoch, call.turn)
         is_now = index >= call.earlier_notices or (is_level and notice.number_elsewhere is not None)
         return is_now and notice.number_in(self.name) == self._number
-
-    def _notices(self) -> list[Notice]:
-        return [] if self._is_aside else self._own.notices()
 
     def _call_off(self, index: int) -> Exception:
         notice = self._own.notices()[index]

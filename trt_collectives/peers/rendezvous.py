@@ -31,9 +31,7 @@ class Rendezvous:
 
     ``call`` is what the meeting is for, or a call that began earlier. ``own`` is by default this process's attendance.
 
-    Meetings are counted, so that a late rank does not join its peers' next one. One that ``is_aside`` is for when only
-    some ranks may come. It gathers those that are waiting with the same purpose at the same time, and however it ends,
-    no other meeting hears of it.
+    Meetings are counted, so that a late rank does not join its peers' next one.
     """
 
     def __init__(
@@ -42,13 +40,11 @@ class Rendezvous:
         timeout: timedelta,
         call: str | Call,
         own: Attendance | None = None,
-        *,
-        is_aside: bool = False,
     ) -> None:
         self.groups = sorted(set(groups))
-        self._timeout, self._own, self._is_aside = timeout, own or attendance(), is_aside
-        self._call = self._own.begin(call, is_counted=not is_aside) if isinstance(call, str) else call
-        self._channels = [Channel(ranks, self._own, self._call, timeout, is_aside=is_aside) for ranks in self.groups]
+        self._timeout, self._own = timeout, own or attendance()
+        self._call = self._own.begin(call) if isinstance(call, str) else call
+        self._channels = [Channel(ranks, self._own, self._call, timeout) for ranks in self.groups]
 
     def exchange(self, step: str, messages: Mapping[Ranks, Any]) -> dict[Ranks, dict[int, Any]]:
         """Sends each group its message, None by default, and returns every member's by global rank."""
@@ -100,7 +96,7 @@ class Rendezvous:
         untold = [channel.name for channel in channels if not channel.has_gathered and not channel.is_called_off]
         # The store may be gone with a failed rank 0, and that is no reason to hide the first error.
         with contextlib.suppress(dist.DistError):
-            if failure is not None and untold and not self._is_aside:
+            if failure is not None and untold:
                 self._own.give_up(self._call, failure, untold, self._timeout)
             for channel in channels:
                 channel.leave(failure)
