@@ -29,10 +29,10 @@ def meet(rank, word="", seconds=20, group=PAIR):
         return list(meeting.exchange("words", {group: word})[group].values())
 
 
-def meet_by_own_line(rank, *arguments, **options):
+def meet_by_own_line(rank, *arguments):
     if rank.rank == 0:
-        return meet(rank, *arguments, **options)
-    return meet(rank, *arguments, **options)
+        return meet(rank, *arguments)
+    return meet(rank, *arguments)
 
 
 def fail_in_capture(rank, call):

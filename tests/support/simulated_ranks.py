@@ -42,8 +42,8 @@ class SimulatedRank:
         self.rank, self.store, self.barriers = rank, CountingStore(store), 0
         self.attendance = Attendance(rank, lambda: self.store, lambda: self.barriers)
 
-    def meeting(self, groups, seconds=60, purpose="verify", **options):
-        return Rendezvous(groups, timedelta(seconds=seconds), purpose, self.attendance, **options)
+    def meeting(self, groups, seconds=60, purpose="verify"):
+        return Rendezvous(groups, timedelta(seconds=seconds), purpose, self.attendance)
 
     def verify(self, collectives, seconds=60):
         own = [dataclasses.replace(c, position=c.ranks.index(self.rank)) for c in collectives]
