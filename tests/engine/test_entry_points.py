@@ -105,7 +105,9 @@ def test_every_setting_and_entry_point_is_classified(upstream):
         found = {x for x in names if x[0] != "_" and (not part or inspect.isfunction(names[x]))}
         assert found - {"sanitized_torch_version"} == set(known.split()), part
     functions = [upstream.compile, upstream.convert_method_to_trt_engine, upstream.save, upstream.load, dynamo.compile]
-    functions += [dynamo.convert_exported_program_to_serialized_trt_engine, dynamo.refit_module_weights]
+    functions += [dynamo.convert_exported_program_to_serialized_trt_engine]
+    # Its decorator hides its signature.
+    functions += [inspect.getclosurevars(dynamo.refit_module_weights).nonlocals["f"]]
     found = {name for function in functions for name in inspect.signature(function).parameters}
     found |= {field.name for field in dataclasses.fields(dynamo.CompilationSettings)}
     assert found - {name for each in WORKING.values() for name in each} - TESTED_APART - REFUSED - UNRELATED == set()
