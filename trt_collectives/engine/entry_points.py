@@ -14,6 +14,7 @@ from trt_collectives import torch_internals
 from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.graph import queries
 from trt_collectives.graph.stock import has_collectives
+from trt_collectives.ops.input_checks import CHECK_CONSTANT
 from trt_collectives.schedule import compiled_schedule
 
 _COLLECTIVE_IN_TORCHSCRIPT = re.compile(r"\b(\w*c10d\w*::|trt_collectives::|tensorrt::fused_nccl_)\w+")
@@ -47,6 +48,12 @@ def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
             f"output_format={format!r} cannot be used with collectives: such a file keeps neither their order nor "
             "what connect needs to know of them; use 'exported_program'"
         )
+    if not kwargs.get("retrace", True) and isinstance(module, fx.GraphModule) and _communicates(module):
+        # It declares every input and output a tensor, and the file would not load.
+        if not all(isinstance(output, fx.Node) for output in queries.outputs(module.graph)):
+            raise ValueError("retrace=False cannot save a module that returns None or a number; use retrace=True")
+        if module.graph.find_nodes(op="call_function", target=CHECK_CONSTANT):
+            raise ValueError("retrace=False cannot save a module that takes None or a number; use torch.save")
     stock(module, *args, **kwargs)
 
 
