@@ -48,6 +48,7 @@ def connect(
         return
     if any(schedule.collectives and schedule.emitter != "native" for _, schedule in programs):
         everything = dataclasses.replace(everything, emitter=None)
+    connection.start_afresh()
     with verified_and_connected(everything, limit, used, groups) as meeting:
         for module, schedule in programs:
             if schedule.collectives and device.is_available():

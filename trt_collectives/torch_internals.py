@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
 from typing import Any, TypeVar, cast
 from unittest import mock
 
@@ -113,6 +114,12 @@ def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     return max(int(lower), 0) if lower.is_Integer else 0, int(upper) if upper.is_Integer else None
 
 
+def exclude_zero(symbol: torch.SymInt) -> None:
+    """Narrows a size's range, with no guard."""
+    ranges = cast(Any, symbol.node.shape_env).var_to_range
+    ranges[symbol.node.expr] &= ValueRanges(1, int_oo)
+
+
 def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
     """A lower bound, from the least and greatest value of each symbol. None means unbounded."""
     known = {
@@ -139,14 +146,14 @@ def watching_guards(watch: Callable[[Any, Any], None]) -> contextlib.AbstractCon
     return mock.patch.object(ShapeEnv, "_log_guard", log_guard)
 
 
-def saved_guards(program: ExportedProgram) -> list[str]:
-    """A program's guards as Python, in the names of its placeholders: ``L['batch']['ids']`` is ``batch_ids``."""
+def saved_guards(program: ExportedProgram, texts: Mapping[str, str]) -> list[str]:
+    """A program's guards on sizes. ``texts`` has the Python for each input: ``L['batch']['ids']`` is ``batch_ids``."""
 
-    def name_of(path: re.Match[str]) -> str:
-        return "_".join(re.findall(r"\w+", path[1])).lower()
+    def text_of(path: re.Match[str]) -> str:
+        return texts.get("_".join(re.findall(r"\w+", path[1])).lower(), path[0])
 
-    named = [re.sub(r"\bL((?:\[[^]]+])+)", name_of, guard) for guard in program._guards_code]
-    return [guard.replace(".size()", ".shape") for guard in named if ".stride()" not in guard]
+    named = [re.sub(r"\bL((?:\[[^]]+])+)", text_of, guard) for guard in program._guards_code]
+    return [guard.replace(".size()", ".shape") for guard in named if ".stride()" not in guard and "L[" not in guard]
 
 
 def as_python(expression: Any, texts: Mapping[Any, str]) -> str:
@@ -197,6 +204,21 @@ def overruling_recompile_limit(goes_on: Callable[[str], bool]) -> contextlib.Abs
         return is_exceeded and not goes_on(limit), limit
 
     return mock.patch.object(convert_frame, "exceeds_recompile_limit", exceeds)
+
+
+def around_compiling_a_frame(
+    context: Callable[[CodeType], contextlib.AbstractContextManager[object]],
+) -> contextlib.AbstractContextManager[object]:
+    """When no graph fits a call, ``torch.compile`` does its work in a context, which is given the function's code."""
+    from torch._dynamo.convert_frame import CatchErrorsWrapper
+
+    stock = CatchErrorsWrapper.__call__
+
+    def compile_frame(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        with context(frame.f_code):
+            return stock(wrapper, frame, *args, **kwargs)
+
+    return mock.patch.object(CatchErrorsWrapper, "__call__", compile_frame)
 
 
 @contextlib.contextmanager

@@ -56,6 +56,36 @@ void require_no_live_graphs() {
   }
 }
 
+void close_connections(bool with_peers) {
+  const Claim claim;
+  if (!connections) return;
+  connections->require_current_device();
+
+  auto& communicators = connections->communicators;
+  bool is_drained = false;
+  // After a failure, work may be stuck on any group, and only an abort releases it.
+  if (connections->is_intact()) {
+    const Watchdog::Blocking timed(connections->watchdog, {"disconnect"});
+    is_drained = cudaDeviceSynchronize() == cudaSuccess;
+  }
+  // Only now, because CUDA lets go of a destroyed graph once its launches have been synchronized.
+  require_no_live_graphs();
+  {
+    const Watchdog::Blocking timed(connections->watchdog, {"disconnect"});
+    if (!is_drained || !with_peers) {
+      for (auto& entry : communicators) entry.second->mark_broken();
+    }
+    connections->watchdog.stop_polling_errors();
+    for (auto& entry : communicators) entry.second->abort_if_broken();
+    connections->reservations.clear();
+    // Peers meet inside each destruction, so all take the groups in the table's order.
+    for (auto& entry : communicators) entry.second->close();
+  }
+  connections->watchdog.stop();
+  delete connections;
+  connections = nullptr;
+}
+
 }  // namespace
 
 Connections* Connections::current() { return connections; }
@@ -131,35 +161,9 @@ void set_timeout(std::chrono::milliseconds timeout) {
   if (connections) connections->watchdog.set_timeout(timeout);
 }
 
-void disconnect() {
-  const Claim claim;
-  if (!connections) return;
-  connections->require_current_device();
+void disconnect() { close_connections(/*with_peers=*/true); }
 
-  auto& communicators = connections->communicators;
-  bool is_drained = false;
-  // After a failure, work may be stuck on any group, and only an abort releases it.
-  if (connections->is_intact()) {
-    const Watchdog::Blocking timed(connections->watchdog, {"disconnect"});
-    is_drained = cudaDeviceSynchronize() == cudaSuccess;
-  }
-  // Only now, because CUDA lets go of a destroyed graph once its launches have been synchronized.
-  require_no_live_graphs();
-  {
-    const Watchdog::Blocking timed(connections->watchdog, {"disconnect"});
-    if (!is_drained) {
-      for (auto& entry : communicators) entry.second->mark_broken();
-    }
-    connections->watchdog.stop_polling_errors();
-    for (auto& entry : communicators) entry.second->abort_if_broken();
-    connections->reservations.clear();
-    // Peers meet inside each destruction, so all take the groups in the table's order.
-    for (auto& entry : communicators) entry.second->close();
-  }
-  connections->watchdog.stop();
-  delete connections;
-  connections = nullptr;
-}
+void abandon() { close_connections(/*with_peers=*/false); }
 
 ReservationId new_reservation() {
   const Claim claim;

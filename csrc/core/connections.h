@@ -23,6 +23,8 @@ TRTC_EXPORT void assign(const Ranks& compiled, const Ranks& actual);
 TRTC_EXPORT void set_timeout(std::chrono::milliseconds timeout);
 // Frees everything. Throws, and frees nothing, while a CUDA graph that holds a collective is alive.
 TRTC_EXPORT void disconnect();
+// Like disconnect, but waits for no peer.
+TRTC_EXPORT void abandon();
 
 TRTC_EXPORT ReservationId new_reservation();
 // Gives a slot memory, in place of what it had. With `window_of`, memory that can be that group's window.

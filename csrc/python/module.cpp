@@ -83,6 +83,7 @@ PYBIND11_MODULE(_cpp, module) {
   module.def("assign", assign, "compiled"_a, "actual"_a);
   module.def("set_timeout", set_timeout, "timeout"_a);
   module.def("disconnect", disconnect, no_gil);
+  module.def("abandon", abandon, no_gil);
 
   module.def("new_reservation", new_reservation);
   module.def(

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import typing
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 import trt_collectives
 from tests.support.compiler import HAS_GPU, engines_of, needs_double, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_like_eager, assert_same, data, rank
+from trt_collectives.engine import entry_points
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -240,14 +242,44 @@ def test_what_a_bare_engine_cannot_do(upstream, make_model, lifts, problem):
 def test_what_a_compiled_module_is_refused(plugin, upstream, tmp_path):
     model, x = Program(lambda x, weight: writes_its_input(x).lgamma() * weight, data(4)), data(4)
     compiled = plugin.compile(model, [x], engines=2, settings={"immutable_weights": False})
-    for format in ("torchscript", "aot_inductor", "executorch"):
-        with pytest.raises(ValueError, match=f"output_format='{format}' cannot be used with collectives"):
-            upstream.save(compiled, str(tmp_path / "model"), output_format=format, arg_inputs=[x])
-    with pytest.raises(ValueError, match="verify_output cannot be used with collectives"):
-        upstream.dynamo.refit_module_weights(compiled, trt_collectives.export(model, (x,)), (x,), verify_output=True)
     with pytest.raises(ValueError, match=r"enable_cudagraphs cannot be used .* writes to x"):
         upstream.runtime.enable_cudagraphs(compiled).__enter__()
     upstream.runtime.set_cudagraphs_mode(False)
+
+
+@pytest.mark.parametrize("format", ["torchscript", "aot_inductor", "executorch"])
+def test_other_formats_take_only_engines_that_need_no_guard(plugin, upstream, format, caplog):
+    stock, model = mock.Mock(), Program(lambda x: all_reduce(x * 2))
+    entry_points._save(stock, plugin.compile(model, [data(4)]), "model", output_format=format)
+    assert stock.call_count == 1 and "neither verified nor guarded" in caplog.text
+    with pytest.raises(ValueError, match=f"output_format='{format}' cannot be used with collectives that .* buffers"):
+        upstream.save(plugin.compile(model, [data(4)], symmetric=True), "model", output_format=format)
+
+
+@pytest.mark.stock_export
+def test_refit_verifies_its_outputs(plugin, upstream, monkeypatch):
+    monkeypatch.setattr("torch_tensorrt.dynamo._refit.logger", logger := mock.Mock())
+
+    def model(seed):
+        return Program(lambda x, weight: (x + 1, None, writes_its_input(x) * weight), data(4, seed=seed))
+
+    compiled = plugin.compile(model(0), [x := data(4)], settings={"immutable_weights": False})
+    program = trt_collectives.export(model(1), (data(4),))
+    refitted = upstream.dynamo.refit_module_weights(compiled, program, (x,), verify_output=True)
+    assert not logger.error.called and torch.equal(x, data(4))
+    plugin.compare(refitted, model(1), data(4), orders=1)
+    plugin.compare(compiled, model(0), data(4), orders=1)
+    with mock.patch("torch_tensorrt.dynamo._refit._refit_single_trt_engine_with_gm"):
+        upstream.dynamo.refit_module_weights(compiled, program, (x,), verify_output=True)
+    logger.error.assert_called_once_with("Refitting Failed! The outputs do not match.")
+
+
+def test_pre_allocated_outputs_keep_earlier_results(plugin, upstream):
+    model, inputs = summed(), [data(2, 4, seed=seed) for seed in range(4)]
+    compiled = plugin.compile(model, inputs[:1])
+    with upstream.runtime.enable_pre_allocated_outputs(compiled):
+        results = list(map(compiled, inputs))
+    assert_same(results, list(map(model, inputs)))
 
 
 def test_modes_of_the_runtime(plugin, upstream):

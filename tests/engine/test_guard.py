@@ -146,6 +146,42 @@ def test_a_refusal_by_a_hook_counts(plugin, tmp_path):
     assert_same(loaded(data(4)), doubled()(data(4)))
 
 
+@pytest.mark.parametrize("refusing", [(0,), (0, 1)], ids=["one", "both"])
+@pytest.mark.stock_export
+def test_a_refusal_before_the_first_connection_counts(plugin, tmp_path, refusing):
+    loaded = saved(plugin.compile(doubled(), [data(4)], timeout=20), tmp_path, data(4))()
+    trt_collectives.disconnect()
+    if rank() in refusing:
+        with pytest.raises((ValueError, RuntimeError), match="Expected input"):
+            loaded(data(5))
+    if len(refusing) == 1:
+        for _ in range(2):
+            with pytest.raises(CollectiveError, match=r"out of step: .* rank 0 refused a call and rank 1 did not"):
+                loaded(data(4))
+        trt_collectives.disconnect()
+        trt_collectives.connect(loaded)
+    assert_same(loaded(data(4)), doubled()(data(4)))
+
+
+@pytest.mark.stock_export
+def test_a_recompile_that_fails_is_a_refused_call(plugin):
+    trt_collectives.enable(**plugin.options)
+    model = Program(lambda x: all_reduce(x.view(2, 2) * 2))
+    compiled = torch.compile(model, backend="tensorrt", dynamic=False)
+    try:
+        for refusing in ((0, 1), (0,)):
+            assert_same(compiled(data(4)), model(data(4)))
+            if rank() in refusing:
+                with pytest.raises(RuntimeError, match="invalid for input of size 5"):
+                    compiled(data(5))
+        trt_collectives.connect(dist.group.WORLD, timeout=1)
+        if rank() == 0:
+            with pytest.raises(CollectiveError, match="out of step"):
+                compiled(data(4))
+    finally:
+        torch.compiler.reset()
+
+
 @pytest.mark.ranks(4)
 def test_torch_tensorrts_choice_of_a_group_is_honoured_or_refused(plugin):
     from torch_tensorrt.distributed import distributed_context, set_distributed_mode

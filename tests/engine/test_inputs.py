@@ -8,7 +8,7 @@ import torch
 from torch.export import Dim
 
 import trt_collectives
-from tests.support.compiler import Compiler, profile
+from tests.support.compiler import Compiler, engines_of, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, reduce_scatter
 from trt_collectives import CollectiveError
 
@@ -77,6 +77,48 @@ def test_branches_and_divisibility(plugin, forward, is_refused, line):
     if line:
         with pytest.raises(CollectiveError, match=line_of(forward, line)):
             compiled(data(*expected[-1]))
+
+
+class NamedLikeBuiltins(torch.nn.Module):
+    def forward(self, max, input):
+        return by_batch(input) + max
+
+
+@pytest.mark.stock_export
+def test_a_branch_is_known_whatever_the_argument_is_called(plugin):
+    compiled = plugin.compile(NamedLikeBuiltins(), [data(3), profile((1, 3), (4, 3), (6, 3))])
+    plugin.compare(compiled, NamedLikeBuiltins(), data(3), data(2, 3), orders=1)
+    with pytest.raises(CollectiveError, match="only that branch of"):
+        compiled(data(3), data(1, 3))
+
+
+@pytest.mark.parametrize(
+    ("part", "fits_from"),
+    [(slice(4), 4), (slice(-3, None), 3), (slice(2, -2), 4), (slice(3, None), 3), (slice(1, None), 1)],
+    ids=str,
+)
+@pytest.mark.stock_export
+def test_a_slice_that_pytorch_would_clip(plugin, part, fits_from):
+    model = Program(lambda x: torch.cat([(y := all_reduce(x * 2))[part], y]))
+    compiled = plugin.compile(model, [profile((1, 3), (6, 3), (8, 3))])
+    assert sweep(compiled, model, [(rows, 3) for rows in range(1, 9)]) == {(rows, 3) for rows in range(1, fits_from)}
+
+
+@pytest.mark.parametrize("rows", [Dim("rows", max=8), Dim.DYNAMIC], ids=["no min", "dynamic"])
+@pytest.mark.stock_export
+def test_a_size_with_no_lower_bound_begins_at_one(plugin, rows):
+    trt_collectives.enable(**plugin.options)
+    model = Program(lambda x: all_reduce(x.softmax(0) * 2))
+    program = trt_collectives.export(model, (data(4, 3),), dynamic_shapes=({0: rows},))
+    compiled = compile_program(program, data(4, 3))
+    assert not any(engine.requires_output_allocator for engine in engines_of(compiled))
+    assert sweep(compiled, model, [(0, 3), (1, 3), (8, 3)]) == {(0, 3)}
+
+
+@pytest.mark.stock_export
+def test_an_input_may_ask_for_no_rows(plugin):
+    model = Program(lambda x: all_reduce(x.sum(0)))
+    assert sweep(plugin.compile(model, [profile((0, 3), (4, 3), (8, 3))]), model, [(0, 3), (2, 3)]) == set()
 
 
 @pytest.mark.parametrize("emitter", ["plugin", "native"])

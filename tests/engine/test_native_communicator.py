@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support import torch_nccl
-from tests.support.compiler import Compiler, needs_double
+from tests.support.compiler import Compiler, engines_of, needs_double
 from tests.support.programs import Program, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError
 from trt_collectives.engine import native_communicator
@@ -70,7 +70,18 @@ def test_a_context_of_another_group_is_refused(native):
     assert_same(compiled(data(4)), MODEL(data(4)))
 
 
-def test_one_rank_refits_alone(native):
+def test_a_context_that_a_setting_replaces_is_bound_again(native):
+    compiled = native.check(MODEL, data(4))
+    [engine] = engines_of(compiled)
+    engine.use_dynamically_allocated_resources(True)
+    engine.use_dynamically_allocated_resources(False)
+    engine.engine.invalidate_context()
+    engine.enable_profiling()
+    native.compare(compiled, MODEL, data(4), orders=1)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_one_rank_refits_alone(native, in_place):
     import torch_tensorrt
 
     def model(seed):
@@ -79,8 +90,10 @@ def test_one_rank_refits_alone(native):
     compiled = native.check(model(0), data(2, 4), settings={"immutable_weights": False})
     if rank():
         program = trt_collectives.export(model(1), (data(2, 4),))
-        compiled = torch_tensorrt.dynamo.refit_module_weights(compiled, program)
+        compiled = torch_tensorrt.dynamo.refit_module_weights(compiled, program, in_place=in_place)
     native.compare(compiled, model(rank()), data(2, 4), orders=1)
+    trt_collectives.disconnect()
+    assert not communicators()[0].contexts
 
 
 def test_a_world_without_nccl_is_named(native):
@@ -107,12 +120,41 @@ class CppEngine:
     def release_nccl_comm(self):
         self.nccl_initialized = False
 
+    def reset_captured_graph(self):
+        self.has_graph = False
+
+    def disable_profiling(self):
+        """It drops the context, and leaves ``nccl_initialized``."""
+
 
 def test_a_loaded_engine_of_the_cpp_runtime_is_told_its_group():
     loaded = torch.nn.Module()
     loaded.engine = CppEngine()
     for _ in range(2):
-        native_communicator.bind(loaded, native_communicator.engines_in(loaded))
+        native_communicator.bind(loaded, native_communicator.places_in(loaded))
         assert loaded.engine.nccl_initialized
+    loaded.engine.has_graph = True
     trt_collectives.disconnect()
-    assert not loaded.engine.nccl_initialized
+    assert not loaded.engine.nccl_initialized and not loaded.engine.has_graph
+
+
+def test_an_engine_of_the_cpp_runtime_that_loses_its_context_is_bound_again():
+    from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
+
+    module = TorchTensorRTModule()
+    module.engine = CppEngine()
+    native_communicator.bind(module, native_communicator.places_in(module))
+    module.disable_profiling()
+    assert not module.engine.nccl_initialized
+
+
+def test_engines_that_never_ran_are_released_too(native):
+    """The C++ runtime binds an engine as it makes it, and keeps it in a list."""
+    from torch_tensorrt.distributed import _distributed
+
+    compiled = native.compile(MODEL, [data(4)])
+    compiled.spare, orphan = CppEngine(), CppEngine()
+    compiled.spare.nccl_initialized = orphan.nccl_initialized = True
+    with mock.patch.object(_distributed._state, "md_engines", [orphan], create=True):
+        trt_collectives.disconnect()
+    assert not compiled.spare.nccl_initialized and not orphan.nccl_initialized

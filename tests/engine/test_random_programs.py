@@ -7,8 +7,9 @@ import pytest
 from torch.nn.parallel import DistributedDataParallel
 
 import trt_collectives
+from tests.support.branching_programs import branching_program
 from tests.support.compiler import profile
-from tests.support.programs import assert_same, size
+from tests.support.programs import assert_same, data, size
 from tests.support.random_models import HAZARDS, RandomModel, random_batch
 from tests.support.random_programs import random_program
 from tests.support.reshaping_programs import reshaping_input, reshaping_program
@@ -58,3 +59,17 @@ def test_models_in_the_forms_that_users_bring(plugin, seed):
 def test_what_a_graph_cannot_hold_is_refused_wherever_it_stands(seed):
     with pytest.raises(trt_collectives.CaptureError):
         trt_collectives.export(RandomModel(seed, HAZARDS[seed % len(HAZARDS)]), (random_batch(0),))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", range(SEEDS or 4))
+@pytest.mark.stock_export
+def test_a_call_is_refused_exactly_if_it_would_branch_another_way(plugin, seed):
+    model, way_for = branching_program(seed)
+    compiled = plugin.compile(model, [profile((1, 2), (6, 2), (12, 2))], engines=None)
+    for rows in range(1, 13):
+        if way_for(rows) == way_for(6):
+            plugin.compare(compiled, model, data(rows, 2), orders=1)
+        else:
+            with pytest.raises(trt_collectives.CollectiveError, match="only that branch of"):
+                compiled(data(rows, 2))

@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from tests.support.programs import all_reduce, all_to_all, data, fake_world, trace
 from tests.support.simulated_ranks import Job
 from trt_collectives import CollectiveError, Options, ScheduleMismatch, verify
-from trt_collectives.peers import compile_call
+from trt_collectives.peers import channel, compile_call
 from trt_collectives.peers.attendance import Failure
 from trt_collectives.peers.differences import difference_in_group
 from trt_collectives.peers.digest import add_up, digest
@@ -23,16 +24,16 @@ PAIR, SHORT = (0, 1), 0.05
 either = pytest.mark.parametrize("odd", PAIR)
 
 
-def meet(rank, word="", seconds=20, group=PAIR):
+def meet(rank, word="", seconds=20, group=PAIR, purpose="verify"):
     """What the members said."""
-    with rank.meeting([group], seconds) as meeting:
+    with rank.meeting([group], seconds, purpose) as meeting:
         return list(meeting.exchange("words", {group: word})[group].values())
 
 
-def meet_by_own_line(rank, *arguments):
+def meet_by_own_line(rank, *arguments, **options):
     if rank.rank == 0:
-        return meet(rank, *arguments)
-    return meet(rank, *arguments)
+        return meet(rank, *arguments, **options)
+    return meet(rank, *arguments, **options)
 
 
 def fail_in_capture(rank, call):
@@ -104,6 +105,21 @@ def test_a_failure_before_the_peer_has_begun_reaches_it_on_another_line(odd):
     assert isinstance(error, CollectiveError)
     assert f"rank {odd} of group [0, 1] failed in compile: KeyError" in str(error)
     assert job.run(lambda rank: meet_by_own_line(rank, "a", purpose="compile")) == [["a", "a"]] * 2
+
+
+@either
+def test_a_failure_in_a_model_of_its_own_spares_the_next_meeting(odd):
+    def program(rank):
+        if rank.rank == odd:
+            fail_in_capture(rank, rank.attendance.begin("compile"))
+            time.sleep(SHORT)
+        call = rank.attendance.begin("compile")
+        # A capture that takes longer than the peer's doubt.
+        time.sleep(0.5 * (rank.rank == odd))
+        return meet(rank, "a", purpose=call)
+
+    with mock.patch.object(channel, "_DOUBT_SECONDS", 0.3):
+        assert Job(2).run(program) == [["a", "a"]] * 2
 
 
 def test_a_failure_in_one_group_spares_the_next_meeting_of_a_larger_one():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import trt_collectives
 from tests.support import gpu_double
 from tests.support.compiler import HAS_GPU, Compiler, running_engines
 from tests.support.programs import Program, all_reduce, data, rank, trace
+from trt_collectives.runtime.core import cpp
 from trt_collectives.torch_internals import default_store
 
 MODEL = Program(lambda x: all_reduce(x * 2))
@@ -48,7 +50,9 @@ def remade(folder):
         for turn, members in enumerate(([0, 1], [2, 1])):
             if process in members:
                 dist.init_process_group("gloo", store=store, rank=members.index(process), world_size=2)
-                compiled = Compiler(timeout=60).compile(MODEL, [data(4)])
+                # Process 0 never closes its end of the old communicator, and ncclCommDestroy may wait for that.
+                with mock.patch.object(cpp, "disconnect", side_effect=AssertionError):
+                    compiled = Compiler(timeout=60).compile(MODEL, [data(4)])
                 assert compiled(torch.full((4,), 10.0**process)).tolist() == [2 * sum(10**each for each in members)] * 4
                 end_with_a_missed_meeting()
                 dist.destroy_process_group()

@@ -114,7 +114,10 @@ class Compilation:
             if self._meeting is not None:
                 # Builds differ in length, and the first call of a rank that went ahead would time out.
                 stack.enter_context(self._meeting.long_work())
-            with upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)):
+            with (
+                upstream.RANGES_OF_INPUTS.wrapped(self._requirements.exclude_empty_inputs),
+                upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)),
+            ):
                 compiled = self._finish(stock_build())
             if self._schedule.collectives:
                 guard = EngineGuard.of(compiled, self._schedule)
@@ -142,6 +145,7 @@ class Compilation:
         self._effects.carry_out_in(compiled.graph)
         self._requirements.check_in(compiled.graph, self._effects.written_inputs())
         torch_internals.recompile_now(compiled)
+        upstream.disown_outputs(compiled)
         return compiled
 
     def _local_target(self) -> Target:

@@ -36,7 +36,9 @@ class EngineGuard(CallGuard):
         self.connects_itself = True
         self._schedule = schedule
         self._is_native = native_communicator.is_needed_by(schedule)
-        self._native_engines: list[Any] | None = None
+        self._native_engines: list[native_communicator.Place] | None = None
+        if self._is_native and device.is_available():
+            native_communicator.watch(module)
         self._pinned_group: Ranks | None = None
         launches = sum(2 if collective.overlapped else 1 for collective in schedule.collectives)
         self._plugins = launches - sum(map(is_site, queries.all_nodes(module)))
@@ -53,7 +55,7 @@ class EngineGuard(CallGuard):
             self._connect()
         if self._is_native and device.is_available():
             if self._native_engines is None:
-                self._native_engines = native_communicator.engines_in(self._module)
+                self._native_engines = native_communicator.places_in(self._module)
             native_communicator.bind(self._module, self._native_engines)
 
     def _connect(self) -> None:

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import logging
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.graph import queries
+from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.ops.input_checks import CHECK_CONSTANT
-from trt_collectives.schedule import compiled_schedule
+from trt_collectives.schedule import Schedule, compiled_schedule, schedule_of
+
+logger = logging.getLogger("trt_collectives")
 
 _COLLECTIVE_IN_TORCHSCRIPT = re.compile(r"\b(\w*c10d\w*::|trt_collectives::|tensorrt::fused_nccl_)\w+")
 
@@ -34,6 +41,7 @@ def install(stack: contextlib.ExitStack) -> None:
         wrappers |= dict.fromkeys(upstream.TORCHSCRIPT_COMPILERS, _compile_torchscript)
     for name, wrapper in wrappers.items():
         stack.enter_context(name.wrapped(wrapper))
+    stack.enter_context(upstream.COPYING_IN_REFIT.replaced(types.SimpleNamespace(deepcopy=_copy_to_refit)))
 
 
 def _communicates(module: Any) -> bool:
@@ -44,10 +52,7 @@ def _communicates(module: Any) -> bool:
 
 def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     if (format := kwargs.get("output_format", "exported_program")) != "exported_program" and _communicates(module):
-        raise ValueError(
-            f"output_format={format!r} cannot be used with collectives: such a file keeps neither their order nor "
-            "what connect needs to know of them; use 'exported_program'"
-        )
+        _require_no_guard(format, module)
     if not kwargs.get("retrace", True) and isinstance(module, fx.GraphModule) and _communicates(module):
         # It declares every input and output a tensor, and the file would not load.
         if not all(isinstance(output, fx.Node) for output in queries.outputs(module.graph)):
@@ -57,6 +62,21 @@ def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
     stock(module, *args, **kwargs)
 
 
+def _require_no_guard(format: str, module: Any) -> None:
+    """Other formats keep the engines, with the order inside each, and nothing of what surrounds them."""
+    schedule = compiled_schedule(module) if isinstance(module, fx.GraphModule) else None
+    if schedule is None or _needs_buffers(schedule) or any(c.placement == IN_PYTORCH for c in schedule.collectives):
+        raise ValueError(
+            f"output_format={format!r} cannot be used with collectives that run in PyTorch or need buffers: such a "
+            "file keeps neither their order nor what connect needs to know of them; use 'exported_program'"
+        )
+    logger.warning(
+        "A module saved as %s is neither verified nor guarded: connect its process groups before the first call. "
+        "'exported_program' keeps all that",
+        format,
+    )
+
+
 def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: Any) -> ExportedProgram:
     """By default a program may not write in place, but the outer graph ends with the model's writes."""
     if _communicates(parts["root"]) and queries.write_backs(parts["graph"]):
@@ -64,22 +84,48 @@ def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: A
     return stock(**parts)
 
 
-def _verify_refit(stock: Callable[..., bool], new_module: fx.GraphModule, *args: Any, **kwargs: Any) -> bool:
-    if _communicates(new_module):
+def _copy_to_refit(original: Any) -> Any:
+    copied = copy.deepcopy(original)
+    if _communicates(copied):
+        upstream.unshare_engines(copied)
+    return copied
+
+
+def _verify_refit(
+    stock: Callable[..., bool], new_module: fx.GraphModule, refitted_module: Any, arg_inputs: Any, kwarg_inputs: Any
+) -> bool:
+    """``new_module`` is lowered: it takes flat inputs, and returns its effects after the model's tensors."""
+    if not _communicates(new_module):
+        return stock(new_module, refitted_module, arg_inputs, kwarg_inputs)
+    given = (arg_inputs, kwarg_inputs)
+    has_state = len(torch_internals.tree_leaves(given)) != len(new_module.graph.find_nodes(op="placeholder"))
+    if has_state or _needs_buffers(schedule_of(refitted_module)):
         raise ValueError(
-            "verify_output cannot be used with collectives: it runs them, though a rank may refit alone. "
-            "Refit without it, connect the result, and compare the outputs on all ranks together"
+            "verify_output cannot be used with a model that writes to its buffers, or with overlap or windows. "
+            "Refit without it, and compare the outputs on all ranks together"
         )
-    return stock(new_module, *args, **kwargs)
+    args, kwargs = copy.deepcopy(given)
+    expected = new_module(*torch_internals.tree_leaves(given))
+    results = [each for each in torch_internals.tree_leaves(refitted_module(*args, **kwargs)) if torch.is_tensor(each)]
+    pairs = zip(map(_as_real, results), map(_as_real, expected), strict=False)
+    return all(upstream.OUTPUTS_ARE_EQUAL.get()(*pair) for pair in pairs)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _needs_buffers(schedule: Schedule) -> bool:
+    return any(each.slot >= 0 for each in schedule.collectives)
 
 
 def _whole_module_cuda_graph(stock: Callable[..., None], wrapper: Any, compiled_module: Any) -> None:
     if _communicates(compiled_module):
-        for copy in queries.write_backs(compiled_module.graph):
+        for write in queries.write_backs(compiled_module.graph):
             raise ValueError(
                 "enable_cudagraphs cannot be used with this module: as part of it runs in PyTorch, Torch-TensorRT "
                 f"would run it on examples and then on copies of the inputs, but it writes to "
-                f"{queries.operand(copy).target}. Use set_cudagraphs_mode(True), or torch.cuda.graph"
+                f"{queries.operand(write).target}. Use set_cudagraphs_mode(True), or torch.cuda.graph"
             )
     stock(wrapper, compiled_module)
 

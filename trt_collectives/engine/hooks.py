@@ -19,7 +19,7 @@ from trt_collectives.engine import converters, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
 from trt_collectives.engine.engine_guard import guarding_new_modules
-from trt_collectives.engine.recompiles import RecompileLimit
+from trt_collectives.engine.recompiles import FailedRecompiles, RecompileLimit
 from trt_collectives.graph import assumptions
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.options import Options
@@ -65,6 +65,7 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     stack.enter_context(converters.registered())
     stack.enter_context(guarding_new_modules())
     stack.enter_context(limit.lifted_for_collectives())
+    stack.enter_context(FailedRecompiles().counted_as_refusals())
     stack.enter_context(upstream.without_barrier_in_engines())
 
 

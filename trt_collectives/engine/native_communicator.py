@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 from unittest import mock
 
@@ -23,8 +23,11 @@ from trt_collectives.runtime import connection, device
 from trt_collectives.runtime.call_guard import CallGuard
 from trt_collectives.schedule import Schedule
 
-_bound: weakref.WeakKeyDictionary[torch.nn.Module, Sequence[Any]] = weakref.WeakKeyDictionary()
-_watching_shutdown = contextlib.ExitStack()
+# The attributes of a module, and the name of one that holds an engine. Refit puts a new engine there.
+Place = tuple[dict[str, Any], str]
+
+_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+_patches: contextlib.ExitStack | None = None
 
 
 def is_needed_by(schedule: Schedule) -> bool:
@@ -39,31 +42,46 @@ def prepare(schedule: Schedule) -> None:
         _address_of_communicator()
 
 
-def engines_in(module: torch.nn.Module) -> list[Any]:
-    """Those with collective layers. A compiled module holds them in its children, and a loaded one itself."""
-    values = [value for each in module.modules() for value in vars(each).values() if not isinstance(value, CallGuard)]
-    return [value for value in values if getattr(value, "requires_native_multidevice", False)]
+def watch(module: torch.nn.Module) -> None:
+    """From now on its engines are released in time, also those that were bound as they were made and never ran."""
+    global _patches
+    _modules.add(module)
+    if _patches is None:
+        _patches = contextlib.ExitStack()
+        _patches.enter_context(_releasing_before_shutdown())
+        _patches.enter_context(upstream.unbinding_with_contexts())
 
 
-def bind(module: torch.nn.Module, engines: Sequence[Any]) -> None:
+def places_in(module: torch.nn.Module) -> list[Place]:
+    """Of engines with collective layers. A compiled module holds them in its children, and a loaded one itself."""
+    return [
+        (vars(each), name)
+        for each in module.modules()
+        for name, value in vars(each).items()
+        if not isinstance(value, CallGuard) and getattr(value, "requires_native_multidevice", False)
+    ]
+
+
+def bind(module: torch.nn.Module, places: Iterable[Place]) -> None:
     """Gives the communicator to the engines that lack it. A context takes one only once."""
-    for engine in engines:
-        if not upstream.has_communicator(engine):
+    for attributes, name in places:
+        if not upstream.has_communicator(engine := attributes[name]):
+            watch(module)
             address = _address_of_communicator()
             upstream.give_communicator(engine, torch_internals.default_group().group_name, address)
-    if module not in _bound:
-        if not _bound:
-            _watch_shutdown()
-        _bound[module] = engines
 
 
 def release() -> None:
     """The next call of each engine binds it again."""
-    for engines in list(_bound.values()):
-        for engine in filter(upstream.has_communicator, engines):
-            upstream.take_communicator(engine)
-    _bound.clear()
-    _watching_shutdown.close()
+    global _patches
+    if _patches is None:
+        return
+    engines = [attributes[name] for module in list(_modules) for attributes, name in places_in(module)]
+    for engine in filter(upstream.has_communicator, [*engines, *upstream.registered_native_engines()]):
+        upstream.take_communicator(engine)
+    _modules.clear()
+    _patches.close()
+    _patches = None
 
 
 def _address_of_communicator() -> int:
@@ -80,8 +98,7 @@ def _address_of_communicator() -> int:
     return torch_internals.nccl_communicator_of_world() or 0
 
 
-def _watch_shutdown() -> None:
-    _watching_shutdown.close()
+def _releasing_before_shutdown() -> contextlib.AbstractContextManager[object]:
     stock = dist.ProcessGroup.shutdown
 
     def shutdown(group: dist.ProcessGroup) -> None:
@@ -89,7 +106,7 @@ def _watch_shutdown() -> None:
             release()
         stock(group)
 
-    _watching_shutdown.enter_context(mock.patch.object(dist.ProcessGroup, "shutdown", shutdown))
+    return mock.patch.object(dist.ProcessGroup, "shutdown", shutdown)
 
 
 connection.on_disconnect.append(release)

@@ -6,7 +6,7 @@ Torch-TensorRT drops a program's assertions, and its Python runtime ignores Tens
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -41,6 +41,18 @@ class InputRequirements:
             least, greatest = torch_internals.size_bounds(size)
             # torch traces as if no size were below 2, and its graphs hold for 1 too.
             self._narrow(size, 1 if least == 2 else least, greatest)
+
+    def exclude_empty_inputs(self, stock: Callable[..., Mapping[Any, Any]], *args: Any, **kwargs: Any) -> Any:
+        """Goes around the step that reads the ranges of the user's ``Input``s.
+
+        A ``Dim`` with no ``min`` begins at 0, which costs an output allocator. Only an ``Input`` can ask for that.
+        """
+        asked = stock(*args, **kwargs)
+        for size in _dynamic_sizes(self._inputs.values.values()):
+            if size.node.expr.is_Symbol and size.node.expr not in asked:
+                torch_internals.exclude_zero(size)
+                self._narrow(size, 1, None)
+        return asked
 
     def add_profile(self, engine: fx.GraphModule, specs: Sequence[Any]) -> None:
         """``specs`` are Torch-TensorRT's ``Input``s for the engine's inputs."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -79,6 +80,8 @@ FEATURES = Name("", "ENABLED_FEATURES")
 SAVE = Name("", "save")
 PROGRAM_WITHOUT_RETRACING = Name("dynamo._exporter", "ExportedProgram")
 VERIFY_REFIT = Name("dynamo._refit", "check_module_output")
+COPYING_IN_REFIT = Name("dynamo._refit", "copy")
+OUTPUTS_ARE_EQUAL = Name("dynamo.utils", "check_output_equal")
 WHOLE_MODULE_CUDA_GRAPH = Name(
     "dynamo.runtime._CudaGraphsTorchTensorRTModule", "CudaGraphsTorchTensorRTModule.__init__"
 )
@@ -112,11 +115,17 @@ TO_TRT_TENSOR = Name("dynamo.conversion.converter_utils", "get_trt_tensor")
 LOAD_TORCHS_NCCL = Name("distributed._nccl_utils", "setup_nccl_for_torch_tensorrt")
 CREATE_TORCHS_COMMUNICATOR = Name("distributed._nccl_utils", "initialize_nccl_comm")
 
+RANGES_OF_INPUTS = Name("dynamo._compiler", "_build_user_symbol_bounds")
 MARK_OUTPUTS = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter.output")
 
 # The runtime.
 CONTEXT_STATE = Name("distributed._distributed", "_state")
 ENGINES_REPLAY_GRAPHS = Name("runtime._cudagraphs", "get_cudagraphs_mode")
+DROP_PYTHONS_CONTEXT = Name("dynamo.runtime._TRTEngine", "TRTEngine.invalidate_context")
+DISABLE_PROFILING = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.disable_profiling")
+ALLOCATE_DYNAMICALLY = Name(
+    "dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.use_dynamically_allocated_resources"
+)
 PYTHON_ENGINES_DIST = Name("dynamo.runtime._TRTEngine", "dist")
 
 # What touches the driver while compiling.
@@ -137,6 +146,13 @@ def operator_support(settings: Any) -> Any:
     return tester(**{name: getattr(settings, name) for name in names})
 
 
+def disown_outputs(compiled: torch.nn.Module) -> None:
+    """With pre-allocated outputs, an engine that has several would write each call's results over the last one's."""
+    for child in compiled.children():
+        if (disown := getattr(child, "set_output_tensors_as_unowned", None)) is not None:
+            disown(True)
+
+
 def group_of_distributed_context() -> Any:
     """None outside one. It runs on each call, also where a module without engines needs no Torch-TensorRT."""
     module = sys.modules.get(f"torch_tensorrt.{CONTEXT_STATE.module}")
@@ -146,6 +162,13 @@ def group_of_distributed_context() -> Any:
 def _is_pythons(engine: Any) -> bool:
     """Torch-TensorRT has a runtime in C++, and one in Python for where that is not built."""
     return not isinstance(engine, torch.ScriptObject) and hasattr(engine, "_nccl_comm")
+
+
+def unshare_engines(copied: torch.nn.Module) -> None:
+    """A deep copy of a module shares its engines, and refit changes those of the Python runtime in place."""
+    for child in copied.children():
+        if _is_pythons(engine := getattr(child, "engine", None)):
+            vars(child)["engine"] = copy.deepcopy(engine)
 
 
 def has_communicator(engine: Any) -> bool:
@@ -166,12 +189,41 @@ def give_communicator(engine: Any, group_name: str, address: int) -> None:
 
 
 def take_communicator(engine: Any) -> None:
+    device.synchronize()
+    # It would replay into the old context, and NCCL does not destroy a communicator that a graph holds.
+    engine.reset_captured_graph()
     if _is_pythons(engine):
-        device.synchronize()
         engine.invalidate_context()
+        engine.runtime_states.context_changed = True
         engine._nccl_comm = None
     else:
         engine.release_nccl_comm()
+
+
+@contextlib.contextmanager
+def unbinding_with_contexts() -> Iterator[None]:
+    """Some settings give an engine a new context, but leave it believing that it has its communicator."""
+
+    def drop_context(stock: Callable[[Any], None], engine: Any) -> None:
+        stock(engine)
+        engine._nccl_comm = None
+
+    def change_setting(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(module.engine, "requires_native_multidevice", False) and has_communicator(module.engine):
+            take_communicator(module.engine)
+        stock(module, *args, **kwargs)
+
+    with (
+        DROP_PYTHONS_CONTEXT.wrapped(drop_context),
+        DISABLE_PROFILING.wrapped(change_setting),
+        ALLOCATE_DYNAMICALLY.wrapped(change_setting),
+    ):
+        yield
+
+
+def registered_native_engines() -> list[Any]:
+    """This thread's in the C++ runtime. It binds them as it makes them, and keeps them after their modules are gone."""
+    return list(getattr(CONTEXT_STATE.get(), "md_engines", None) or ())
 
 
 def without_barrier_in_engines() -> contextlib.AbstractContextManager[Any]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import keyword
-import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,11 +15,12 @@ from trt_collectives import torch_internals
 from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import tensor_of, value_of
 from trt_collectives.graph.sites import Site, is_site
-from trt_collectives.ops.input_checks import COMPILE_ANOTHER, FUNCTIONS, Assumption
+from trt_collectives.ops.input_checks import COMPILE_ANOTHER, Assumption
 
 aten = torch.ops.aten
 _TRACED = f"that held while the model was traced; {COMPILE_ANOTHER}"
 # In a module's ``meta["custom"]``, which torch keeps through decompositions and in saved programs.
+# A note names an input by its position, as in ``{0}.shape[1] > 2``, since a copy of the graph may rename it.
 _NOTES = "trt_collectives.assumptions"
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 
@@ -56,8 +56,8 @@ class Inputs:
 
     @staticmethod
     def of_program(program: ExportedProgram) -> Inputs:
-        weights = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is not None}
-        return Inputs({name: value for name, value in Inputs.of(program.graph).values.items() if name not in weights})
+        """Named as in a note."""
+        return Inputs({_position(index): value_of(node) for index, node in enumerate(_user_inputs(program))})
 
     def shapes(self) -> Iterator[Assumption]:
         """Ranks, static sizes and equal sizes."""
@@ -74,10 +74,6 @@ class Inputs:
         texts = [(self._text_of(fact), reason) for fact, reason in known if fact.free_symbols]
         return [Assumption(text, reason) for text, reason in texts if text is not None]
 
-    def knows(self, condition: str) -> bool:
-        names = set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", condition))
-        return all(name in self.values or name in FUNCTIONS or keyword.iskeyword(name) for name in names)
-
     def _text_of(self, expression: Any) -> str | None:
         is_known = expression.free_symbols <= self._texts.keys()
         return torch_internals.as_python(expression, self._texts) if is_known else None
@@ -93,8 +89,8 @@ def facts_of(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:
 
 
 def noted(module: fx.GraphModule, inputs: Inputs) -> list[Assumption]:
-    notes = map(Assumption._make, module.meta.get("custom", {}).get(_NOTES, ()))
-    return [note for note in notes if inputs.knows(note.condition)]
+    notes = module.meta.get("custom", {}).get(_NOTES, ())
+    return [Assumption(condition.format(*inputs.values), reason) for condition, reason in notes]
 
 
 def note(program: ExportedProgram, branches: Iterable[Fact] = ()) -> None:
@@ -106,8 +102,8 @@ def note(program: ExportedProgram, branches: Iterable[Fact] = ()) -> None:
     notes = [*noted(module, inputs), *inputs.stated([*branches, *_guards(module, inputs)])]
     if _NOTES not in custom and not torch_internals.guards_of(inputs.shape_env):
         # It was loaded, and torch has kept its guards only as text.
-        conditions = filter(inputs.knows, torch_internals.saved_guards(program))
-        notes += [Assumption(condition, _TRACED) for condition in conditions]
+        positions = {node.name: _position(index) for index, node in enumerate(_user_inputs(program))}
+        notes += [Assumption(condition, _TRACED) for condition in torch_internals.saved_guards(program, positions)]
     module.meta["custom"] = custom | {_NOTES: [list(each) for each in distinct(notes)]}
 
 
@@ -117,6 +113,15 @@ def distinct(assumptions: Iterable[Assumption]) -> list[Assumption]:
     for each in assumptions:
         first.setdefault(each.condition, each)
     return list(first.values())
+
+
+def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    weights = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is not None}
+    return [node for node in program.graph.find_nodes(op="placeholder") if node.name not in weights]
+
+
+def _position(index: int) -> str:
+    return f"{{{index}}}"
 
 
 def _needs_of(node: fx.Node) -> Iterator[Fact]:
@@ -135,6 +140,29 @@ def _needs_of(node: fx.Node) -> Iterator[Fact]:
         for dim in [dims] if isinstance(dims, int) else dims:
             reason = f"the squeeze at {queries.source_line(node)} was traced as keeping it; name the dimensions to drop"
             yield sympy.Ne(expression_of(source.shape[dim]), 1), reason
+    elif node.target is aten.slice.Tensor:
+        yield from _needs_of_slice(node)
+
+
+def _needs_of_slice(node: fx.Node) -> Iterator[Fact]:
+    """PyTorch clips the bounds of a slice to a dynamic size, and Torch-TensorRT does not."""
+    arguments, source, result = queries.named_arguments(node), tensor_of(node.args[0]), tensor_of(node)
+    if source is None or result is None:
+        return
+    size, length = (expression_of(each.shape[arguments["dim"]]) for each in (source, result))
+    if not any(each.func.__name__ in ("Min", "Max") for each in sympy.preorder_traversal(length)):
+        return
+    start, end = (value_of(arguments[name]) for name in ("start", "end"))
+    start = _counted_from_the_front(0 if start is None else start, size)
+    end = size if end is None or expression_of(end) == sys.maxsize else _counted_from_the_front(end, size)
+    reason = f"an engine cannot clip the slice at {queries.source_line(node)}; pad the input, or {COMPILE_ANOTHER}"
+    for lesser, greater in ((0, start), (start, end), (end, size)):
+        yield sympy.Le(lesser, greater), reason
+
+
+def _counted_from_the_front(bound: int | torch.SymInt, size: Any) -> Any:
+    hint = torch_internals.size_hint(bound)
+    return expression_of(bound) + (size if hint is not None and hint < 0 else 0)
 
 
 def _guards(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:

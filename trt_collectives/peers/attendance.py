@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import traceback
 import uuid
@@ -115,9 +116,18 @@ class Attendance:
     def begin(self, purpose: str) -> Call:
         if (epoch := self._read_epoch()) != self._epoch:
             self._epoch, self._visits = epoch, Counter()
-        stack = fingerprint([(frame.f_code.co_qualname, line) for frame, line in traceback.walk_stack(None)])
+        frames = traceback.walk_stack(inspect.currentframe())
+        stack = fingerprint([(frame.f_code.co_qualname, line) for frame, line in frames])
         self._visits[stack] += 1
-        return Call(purpose, Place(epoch, stack, self._visits[stack]), self._visits.total(), len(self.notices()))
+        place = Place(epoch, stack, self._visits[stack])
+        if self._calls_without_groups:
+            self.find_store().set(_place_key(self.life), fingerprint(place))
+        return Call(purpose, place, self._visits.total(), len(self.notices()))
+
+    def has_gone_on_to(self, notice: Notice, place: Place) -> bool:
+        """Whether the writer of a notice without groups has since begun the call at ``place``."""
+        store, key = self.find_store(), _place_key(notice.life)
+        return store.check([key]) and store.get(key).decode() == fingerprint(place)
 
     def has_been_at(self, place: Place) -> bool:
         return place.epoch == self._epoch and self._visits[place.stack] >= place.visit
@@ -171,6 +181,10 @@ class Attendance:
 
 def _notice_key(index: int) -> str:
     return f"trt_collectives/notices/{index}"
+
+
+def _place_key(life: str) -> str:
+    return f"trt_collectives/places/{life}"
 
 
 def _pulse_key(rank: int) -> str:

@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 Waiting = Generator[None, None, Result]
 # From every member's message, in the group's order, to the answer.
 Combine = Callable[[list[Any]], Any]
+# How long a rank has to show that a call which it gave up at another line was not its peers' call.
+_DOUBT_SECONDS = 3.0
 
 
 class _Arrival(NamedTuple):
@@ -51,6 +53,7 @@ class Channel:
         self._door = f"trt_collectives/doors/{self.name}"
         self._number = own.take_number(self.name)
         self._step = 0
+        self._doubted_since: dict[int, float] = {}
 
     def combine(self, subject: str, message: Any, combine: Combine, *, patient: bool = False) -> Waiting[Any]:
         """Returns the host's answer. ``patient`` waits beyond the timeout for members whose pulse still beats."""
@@ -176,7 +179,14 @@ class Channel:
         # Its writer came by another line. One that fails in capture may do so before this rank has begun.
         is_level = (notice.place.epoch, notice.turn) == (call.place.epoch, call.turn)
         is_now = index >= call.earlier_notices or (is_level and notice.number_elsewhere is not None)
-        return is_now and notice.number_in(self.name) == self._number
+        if not is_now or notice.number_in(self.name) != self._number:
+            return False
+        if notice.number_elsewhere is None:
+            return True
+        # Or it failed in a model of its own, and comes to this call next.
+        doubted_for = time.monotonic() - self._doubted_since.setdefault(index, time.monotonic())
+        has_waited = doubted_for > min(_DOUBT_SECONDS, self._seconds / 2)
+        return has_waited and not self._own.has_gone_on_to(notice, call.place)
 
     def _call_off(self, index: int) -> Exception:
         notice = self._own.notices()[index]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
+from collections.abc import Mapping
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -39,14 +40,23 @@ class Refusals:
             self.posted += 1
             self._write(self.posted, json.dumps([self.completed, collectives, launches]))
 
+    def compare_earlier(self, counts: Mapping[int, int]) -> None:
+        """``counts`` has the number of calls that each member refused before the group was connected."""
+        if len(set(counts.values())) > 1:
+            most, fewest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
+            self._problem = f"before it was connected, rank {most} refused a call and rank {fewest} did not"
+            self.posted += 1
+
     def settle(self) -> None:
         """Raises unless all members have refused the same calls."""
         while self._problem is None and self.settled < self.posted:
-            self._problem = self._compare(self.settled + 1)
-            self.settled += self._problem is None
+            if (difference := self._compare(self.settled + 1)) is None:
+                self.settled += 1
+            else:
+                self._problem = f"this rank refused a call, {difference}"
         if self._problem is not None:
             raise CollectiveError(
-                f"the ranks of group {list(self._ranks)} are out of step: this rank refused a call, {self._problem}. "
+                f"the ranks of group {list(self._ranks)} are out of step: {self._problem}. "
                 "Its next collective would pair with another request's; call disconnect() and connect() on every rank"
             )
 

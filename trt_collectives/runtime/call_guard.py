@@ -21,6 +21,8 @@ from trt_collectives.schedule import Schedule
 
 # Of each connected group, by its ranks in this job.
 refusals: dict[Ranks, Refusals] = {}
+# Of each other group, until a module's first call connects it.
+refused_before_connecting: Counter[Ranks] = Counter()
 
 
 class CallGuard:
@@ -84,7 +86,7 @@ class CallGuard:
 
     def end(self, *_: object) -> None:
         if not torch.compiler.is_dynamo_compiling() and vars(self._before_forward).pop("guard", None) is self:
-            self._note_refusal()
+            self.note_refusal()
 
     @torch_internals.hidden_from_dynamo
     def _call(self, args: Any, kwargs: Any) -> Any:
@@ -95,7 +97,7 @@ class CallGuard:
             self._prepare()
             result = self._run_in_core(args, kwargs) if self._uses_core else self._run_in_step(args, kwargs)
         except BaseException:
-            self._note_refusal()
+            self.note_refusal()
             raise
         for group, count in self._connected_groups():
             group.completed += count
@@ -127,7 +129,8 @@ class CallGuard:
         groups = ((refusals.get(actual_ranks(ranks)), count) for ranks, count in self._collectives.items())
         return [(group, count) for group, count in groups if group is not None]
 
-    def _note_refusal(self) -> None:
+    def note_refusal(self) -> None:
+        """Tells the peers that a call of the module did not run to its end."""
         if torch_internals.is_tracing():
             return
         for ranks, count in self._collectives.items():
@@ -137,6 +140,8 @@ class CallGuard:
                 with contextlib.suppress(CollectiveError):
                     launches = cpp.launches_in(actual_ranks(ranks)) if self._uses_core else None
                 group.post(count, launches)
+            else:
+                refused_before_connecting[actual_ranks(ranks)] += 1
 
 
 # The name under which pickles of format 1 hold it.

@@ -19,7 +19,7 @@ from trt_collectives.peers.attendance import Attendance, attendance, fingerprint
 from trt_collectives.peers.refusals import Refusals
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import buffers, device, leases
-from trt_collectives.runtime.call_guard import CallGuard, refusals
+from trt_collectives.runtime.call_guard import CallGuard, refusals, refused_before_connecting
 from trt_collectives.runtime.core import EagerCore, cpp
 from trt_collectives.schedule import Schedule
 
@@ -37,14 +37,19 @@ on_disconnect: list[Callable[[], None]] = []
 
 def disconnect() -> None:
     """Frees every communicator and staging buffer. Call it on all ranks, after destroying CUDA graphs that use them."""
+    _disconnect(cpp.disconnect)
+
+
+def _disconnect(close_core: Callable[[], None]) -> None:
     global _generation
     if _connected:
-        cpp.disconnect()
+        close_core()
     for release in on_disconnect:
         release()
     _generation += 1
     _joined.clear()
     refusals.clear()
+    start_afresh()
     _connected.clear()
     assignments.clear()
     eager.cores.clear()
@@ -56,8 +61,14 @@ def forget_destroyed_world() -> None:
     """In a new default process group, the same ranks may be other processes."""
     global _world
     if _world not in (None, attendance()):
-        disconnect()
+        # The old peers may be gone, or disconnect at another time.
+        _disconnect(cpp.abandon)
     _world = attendance()
+
+
+def start_afresh() -> None:
+    """Ranks that compile or connect together are in step, whatever calls they refused before."""
+    refused_before_connecting.clear()
 
 
 def is_connected(ranks: Ranks, *, needs_core: bool = True) -> bool:
@@ -79,6 +90,7 @@ def open_groups(
         ranks: {
             "connected": ranks in _connected,
             "open": ranks in refusals,
+            "refused": refused_before_connecting[ranks],
             "id": cpp.unique_id().hex() if creates and ranks[0] == rank and ranks not in _connected else None,
         }
         for ranks in meeting.groups
@@ -95,6 +107,8 @@ def open_groups(
             _connected.add(ranks)
         if not all(reply["open"] for reply in replies[ranks].values()):
             refusals[ranks] = Refusals(ranks, meeting.names()[ranks], timeout)
+            refusals[ranks].compare_earlier({peer: reply["refused"] for peer, reply in replies[ranks].items()})
+        del refused_before_connecting[ranks]
         refusals[ranks].timeout = timeout
 
     assignments.update(wanted)
@@ -107,6 +121,7 @@ def open_groups(
 
 def groups_with_windows(meeting: Rendezvous, schedule: Schedule, timeout: timedelta) -> set[Ranks]:
     """Connects the schedule's groups, and returns those of them that have symmetric memory."""
+    start_afresh()
     wanted = _assigned(schedule)
     open_groups(meeting, wanted, timeout)
     supported = buffers.probe_windows(meeting)
@@ -115,6 +130,7 @@ def groups_with_windows(meeting: Rendezvous, schedule: Schedule, timeout: timede
 
 def connect_to_compile(meeting: Rendezvous, schedule: Schedule, timeout: timedelta, *, may_be_alone: bool) -> int:
     """Connects the meeting's groups, and returns the reservation for the module that is about to be built."""
+    start_afresh()
     wanted = {ranks: actual for ranks, actual in _assigned(schedule).items() if actual in meeting.groups}
     open_groups(meeting, wanted, timeout, needs_core=schedule.emitter != "native")
     return _reserve(schedule, None if may_be_alone else meeting)
