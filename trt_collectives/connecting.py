@@ -52,7 +52,7 @@ def connect(
     with verified_and_connected(everything, limit, used, groups) as meeting:
         for module, schedule in programs:
             if schedule.collectives and device.is_available():
-                connection.give_buffers(guard_of(module, schedule), schedule, meeting)
+                connection.give_buffers(guard_of(module, schedule), schedule, meeting, limit)
 
 
 def _is_foreign_group(argument: object) -> bool:

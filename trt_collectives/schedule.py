@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import json
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,14 +20,36 @@ from trt_collectives.graph.meta import EPILOGUE_REASON, PLACEMENT_REASON, STRATE
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.sites import Site, is_site
 from trt_collectives.graph.stock import is_stock_collective
-from trt_collectives.ops.groups import Group, Ranks
-from trt_collectives.ops.kinds import Size
+from trt_collectives.ops.groups import Group, Ranks, link_between
+from trt_collectives.ops.kinds import EXCHANGE, Size
 from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TOKEN, require_known_format
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
 
 PLACE_NAMES = {"plugin": "in plugins", "native": "in native layers", "pytorch": "in PyTorch"}
 NO_EPILOGUE_PASS = "the epilogue pass, which needs fused_all_reduce=True, did not run on it"
+_TUPLES = ("ranks", "sends_to", "receives_from", "tags", "lines")
+
+
+@dataclasses.dataclass(frozen=True)
+class ScheduledMessage:
+    """One send or receive of an exchange. Its dtype and shape are None if they were not recorded."""
+
+    is_sent: bool
+    peer: int
+    link: Group
+    tag: int
+    dtype: str | None
+    shape: Sequence[int | str] | None
+    source: str
+
+    @property
+    def elements(self) -> int | None:
+        return None if self.shape is None else static_product(self.shape)
+
+    def __str__(self) -> str:
+        tensor = "" if self.shape is None else f"({self.dtype}{format_shape(self.shape)})"
+        return f"{f'send{tensor} to' if self.is_sent else f'recv{tensor} from'} rank {self.peer} at {self.source}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +85,41 @@ class ScheduledCollective:
     # Manifests of format 1 lack these.
     epilogue: str = ""
     epilogue_reason: str = NO_EPILOGUE_PASS
+    # As in ``Collective``, for an exchange.
+    sends_to: Sequence[int] = ()
+    receives_from: Sequence[int] = ()
+    tags: Sequence[int] = ()
+    lines: Sequence[str] = ()
+
+    @property
+    def is_exchange(self) -> bool:
+        return self.kind == EXCHANGE.name
+
+    def messages(self) -> list[ScheduledMessage]:
+        return [
+            ScheduledMessage(
+                index < len(self.sends_to),
+                self.ranks[peer],
+                link_between(self.ranks, self.position, peer),
+                self.tags[index],
+                self.dtypes[index] if self.dtypes else None,
+                self.shapes[index] if self.shapes else None,
+                self.lines[index],
+            )
+            for index, peer in enumerate([*self.sends_to, *self.receives_from])
+        ]
+
+    def counterparts(self) -> list[Group]:
+        """With whom it must agree: its group, or for an exchange the link of each message."""
+        return [message.link for message in self.messages()] if self.is_exchange else [self.group]
 
     @property
     def group(self) -> Group:
         return Group(self.ranks, self.position)
 
     def __str__(self) -> str:
+        if self.is_exchange:
+            return ", ".join(map(str, self.messages()))
         tensors = ", ".join(
             f"{dtype}{format_shape(shape)}" for dtype, shape in zip(self.dtypes, self.shapes, strict=True)
         )
@@ -96,7 +148,15 @@ class Schedule:
         return Schedule(collectives, emitter, computed, tuple(stamp for part in parts for stamp in part.stamps))
 
     def groups(self) -> list[Group]:
-        return list(dict.fromkeys(collective.group for collective in self.collectives))
+        """Links included."""
+        return list(dict.fromkeys(group for collective in self.collectives for group in collective.counterparts()))
+
+    def whole_groups(self) -> set[Ranks]:
+        """Those with a call that all members make."""
+        return {collective.ranks for collective in self.collectives if not collective.is_exchange}
+
+    def links(self) -> list[Group]:
+        return list(dict.fromkeys(message.link for c in self.collectives for message in c.messages()))
 
     def summary(self) -> str:
         places = Counter(PLACE_NAMES[collective.placement] for collective in self.collectives)
@@ -116,7 +176,8 @@ class Schedule:
     def from_plain(plain: dict[str, Any]) -> Schedule:
         require_known_format(plain["format"])
         collectives = [
-            ScheduledCollective(**(entry | {"ranks": tuple(entry["ranks"])})) for entry in plain["collectives"]
+            ScheduledCollective(**(entry | {name: tuple(entry.get(name, ())) for name in _TUPLES}))
+            for entry in plain["collectives"]
         ]
         stamps = tuple((tuple(ranks), stamp) for ranks, stamp in plain.get("stamps", ()))
         return Schedule(collectives, plain["emitter"], plain["compute_seconds"], stamps)
@@ -128,6 +189,11 @@ class Schedule:
     @staticmethod
     def from_manifest(manifest: str) -> Schedule:
         return Schedule.from_plain(json.loads(zlib.decompress(base64.b64decode(manifest))))
+
+
+def static_product(sizes: Sequence[int | str]) -> int | None:
+    static = [size for size in sizes if isinstance(size, int)]
+    return math.prod(static) if len(static) == len(sizes) else None
 
 
 def format_shape(shape: Sequence[int | str]) -> str:
@@ -223,7 +289,7 @@ def _describe(site: Site, computed: float) -> ScheduledCollective:
         send_splits=list(map(_plain_size, call.send_splits)),
         recv_splits=list(map(_plain_size, call.recv_splits)),
         bytes=site.byte_bounds()[1],
-        source=queries.source_line(site.node),
+        source=call.lines[0] if call.lines else queries.source_line(site.node),
         placement=site.placement,
         placement_reason=meta.get(PLACEMENT_REASON, "the program is not compiled"),
         strategy=call.strategy,
@@ -236,4 +302,8 @@ def _describe(site: Site, computed: float) -> ScheduledCollective:
         awaited_after=computed,
         epilogue=call.epilogue.name,
         epilogue_reason=meta.get(EPILOGUE_REASON, "the program has it" if call.epilogue else NO_EPILOGUE_PASS),
+        sends_to=tuple(call.sends_to),
+        receives_from=tuple(call.receives_from),
+        tags=tuple(call.tags),
+        lines=tuple(call.lines),
     )

@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any, TypeVar, cast
 from unittest import mock
 
@@ -367,6 +367,24 @@ def allowing_autograd_collectives() -> Iterator[None]:
         mock.patch.object(functional._AlltoAll, "apply", all_to_all),
     ):
         yield
+
+
+def enclosing_batch() -> object | None:
+    """Stands for the call of ``batch_isend_irecv`` that this thread is in, if any."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if frame.f_code is dist.batch_isend_irecv.__code__), None)
+
+
+def batches_without_coalescing(work_for: Callable[[object], object]) -> contextlib.AbstractContextManager[object]:
+    """Under NCCL, ``batch_isend_irecv`` returns the backend's work for the batch. In this, it returns ours."""
+    stock = distributed_c10d._coalescing_manager
+
+    def manager(*args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[object]:
+        if (batch := enclosing_batch()) is None:
+            return stock(*args, **kwargs)
+        return contextlib.nullcontext(SimpleNamespace(works=[work_for(batch)]))
+
+    return mock.patch.object(distributed_c10d, "_coalescing_manager", manager)
 
 
 def is_in_wait_for_tracing() -> bool:

@@ -1,4 +1,5 @@
 #include <cstring>
+#include <numeric>
 
 #include "core/windows.h"
 #include "include/trt_collectives.h"
@@ -57,6 +58,16 @@ int32_t trtCollectivesConnectWindow(int64_t reservation, int32_t slot, size_t by
     }
     *isWindow =
         trtc::reserve_window(reservation, slot, bytes, {ranks, ranks + size}, trtc::parse<trtc::Strategy>(strategy));
+  });
+}
+
+int32_t trtCollectivesCarryExchanges(int64_t reservation, const int32_t* ranks, int32_t size) {
+  return status_of([&] {
+    if (!ranks || size <= 0) trtc::fail("exchanges need ranks");
+    const trtc::Ranks group(ranks, ranks + size);
+    std::vector<int32_t> positions(group.size());
+    std::iota(positions.begin(), positions.end(), 0);
+    trtc::carry_exchanges(reservation, group, group, positions);
   });
 }
 

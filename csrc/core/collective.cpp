@@ -12,7 +12,7 @@ namespace {
 
 // In the order of each enum.
 constexpr auto names(Kind) {
-  return std::array{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"};
+  return std::array{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "exchange"};
 }
 constexpr auto names(Reduction) { return std::array{"none", "sum", "avg", "min", "max", "product"}; }
 constexpr auto names(Strategy) { return std::array{"direct", "symmetric", "copy_engine", "fused"}; }
@@ -33,10 +33,15 @@ std::string join(const Range& values) {
 
 int64_t total(const std::vector<int64_t>& splits) { return std::accumulate(splits.begin(), splits.end(), int64_t{0}); }
 
+bool takes_all_rows(const std::vector<int64_t>& splits) {
+  return std::find(splits.begin(), splits.end(), kAllRows) != splits.end();
+}
+
 void validate_splits(const std::vector<int64_t>& splits, int32_t group_size) {
   if (splits.size() != static_cast<size_t>(group_size)) {
     fail("splits need one entry for each of ", group_size, " ranks, not ", splits.size());
   }
+  if (takes_all_rows(splits) && std::count(splits.begin(), splits.end(), 0) == group_size - 1) return;
   for (int64_t rows : splits) {
     if (rows < 0 || rows > std::numeric_limits<int64_t>::max() / group_size) fail("split ", rows, " is out of range");
   }
@@ -96,9 +101,12 @@ RowRule Collective::row_rule() const {
     case Kind::AllGather: return {true, false, size()};
     case Kind::ReduceScatter: return {true, true, 1, size()};
     case Kind::AllToAll:
-      return {true, true, 1, 1, recv_splits.empty() ? std::nullopt : std::optional(total(recv_splits))};
+      if (recv_splits.empty() || takes_all_rows(recv_splits)) return {true, true};
+      return {true, true, 1, 1, total(recv_splits)};
     case Kind::AllReduce:
-    case Kind::Broadcast: break;
+    case Kind::Broadcast:
+    case Kind::Reduce:
+    case Kind::Exchange: break;
   }
   return {};
 }
@@ -108,19 +116,26 @@ void Collective::validate() const {
   if (reduces() == (reduction == Reduction::None)) {
     fail("reduction '", name_of(reduction), "' does not suit ", name_of(kind));
   }
-  if (root < 0 || root >= (kind == Kind::Broadcast ? size() : 1)) fail("root ", root, " is out of range");
+  const bool has_root = kind == Kind::Broadcast || kind == Kind::Reduce;
+  if (root < 0 || root >= (has_root ? size() : 1)) fail("root ", root, " is out of range");
   if (!send_splits.empty() || !recv_splits.empty()) {
     if (kind != Kind::AllToAll) fail(name_of(kind), " takes no splits");
     validate_splits(send_splits, size());
     validate_splits(recv_splits, size());
     if (send_splits[position] != recv_splits[position]) fail("the splits of this rank to itself differ");
   }
+  if ((kind == Kind::Exchange) == (sends_to.empty() && receives_from.empty())) {
+    fail(name_of(kind), kind == Kind::Exchange ? " needs" : " takes no", " peers");
+  }
+  for (size_t i = 0; i < sends_to.size() + receives_from.size(); ++i) {
+    if (peer_of(i) < 0 || peer_of(i) >= size() || peer_of(i) == position) fail("peer ", peer_of(i), " is out of range");
+  }
 
   const bool sums = reduction == Reduction::Sum;
   const bool copies = kind == Kind::AllGather || (kind == Kind::ReduceScatter && (sums || reduction == Reduction::Avg));
   const bool can_fuse = kind == Kind::AllReduce && sums && phase == Phase::Whole;
   if (!epilogue.empty() && !can_fuse) fail("only a whole all-reduce that sums takes an epilogue");
-  if ((strategy == Strategy::Symmetric && (!sums || phase != Phase::Whole)) ||
+  if ((strategy == Strategy::Symmetric && (!sums || has_root || phase != Phase::Whole)) ||
       (strategy == Strategy::CopyEngine && !copies) || (strategy == Strategy::Fused && !can_fuse)) {
     fail("strategy '", name_of(strategy), "' does not suit this ", name_of(kind));
   }
@@ -136,7 +151,7 @@ void Collective::validate(const Operand& operand) const {
   if (splits_evenly && operand.rows % size() != 0) {
     fail("dimension 0 has size ", operand.rows, ", which ", size(), " ranks do not divide");
   }
-  if (!send_splits.empty() && total(send_splits) != operand.rows) {
+  if (!send_splits.empty() && !takes_all_rows(send_splits) && total(send_splits) != operand.rows) {
     fail("dimension 0 has size ", operand.rows, ", but the splits add up to ", total(send_splits));
   }
   if (operand.dtype == DType::Bool && reduction == Reduction::Avg) fail("bool has no average");

@@ -13,7 +13,7 @@
 
 namespace trtc {
 
-enum class Kind { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast };
+enum class Kind { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce, Exchange };
 enum class Reduction { None, Sum, Avg, Min, Max, Product };
 enum class Strategy { Direct, Symmetric, CopyEngine, Fused };
 // The way that one call really took. A strategy falls back to Nccl for want of a window, or by its size rule.
@@ -49,6 +49,9 @@ using Ranks = std::vector<int32_t>;
 TRTC_EXPORT std::string describe(const Ranks& ranks);
 void validate_membership(const Ranks& ranks, int32_t position);
 
+// A split of as many rows as the input has, however many that is. The other splits of its list are then 0.
+constexpr int64_t kAllRows = -2;
+
 // One tensor that travels, contiguous. A 0-d tensor is one row of one element.
 struct Operand {
   const void* input = nullptr;
@@ -58,6 +61,8 @@ struct Operand {
   int64_t row_elements = 0;
   // The last dimension, along which an epilogue works. Rows above are along the first.
   int64_t width = 1;
+  // In an exchange, the position of its other end in the communicator. The launcher fills it in.
+  int32_t peer = -1;
 
   size_t elements() const { return static_cast<size_t>(rows) * static_cast<size_t>(row_elements); }
   size_t row_bytes() const { return static_cast<size_t>(row_elements) * size_of(dtype); }
@@ -95,14 +100,30 @@ struct TRTC_EXPORT Collective {
   Epilogue epilogue = {};
   // The line of the model that issues it, such as "model.py:12", for profilers; empty if unknown.
   std::string source = {};
+  // Of an exchange, whose ranks are this one and its peers: the other end of each tensor, as a position. The tensors to
+  // send come first. The others stand only for the type and shape of what is received.
+  std::vector<int32_t> sends_to = {};
+  std::vector<int32_t> receives_from = {};
 
   int32_t size() const { return static_cast<int32_t>(ranks.size()); }
-  bool reduces() const { return kind == Kind::AllReduce || kind == Kind::ReduceScatter; }
+  bool reduces() const { return kind == Kind::AllReduce || kind == Kind::ReduceScatter || kind == Kind::Reduce; }
+  bool has_input(size_t tensor) const { return kind != Kind::Exchange || tensor < sends_to.size(); }
+  int32_t peer_of(size_t tensor) const {
+    return has_input(tensor) ? sends_to[tensor] : receives_from[tensor - sends_to.size()];
+  }
 
-  // The result rule. A start has no results. Any other call has one for each tensor that travels, and then one for each
-  // value that its epilogue keeps. A result has the type and shape of its source, apart from its rows.
-  size_t result_count(size_t tensors) const { return phase == Phase::Start ? 0 : tensors + epilogue.kept_count(); }
-  static size_t source_of(size_t result, size_t tensors) { return result < tensors ? result : 0; }
+  // The result rule. A start has no results. Any other call has one for each tensor that does not only leave, and then
+  // one for each value that its epilogue keeps. A result has the type and shape of its source, apart from its rows.
+  size_t only_leaving(size_t tensors) const {
+    return kind == Kind::Reduce && position != root ? tensors : sends_to.size();
+  }
+  size_t result_count(size_t tensors) const {
+    return phase == Phase::Start ? 0 : tensors - only_leaving(tensors) + epilogue.kept_count();
+  }
+  size_t source_of(size_t result, size_t tensors) const {
+    const size_t tensor = only_leaving(tensors) + result;
+    return tensor < tensors ? tensor : 0;
+  }
   RowRule row_rule() const;
   int64_t output_rows(int64_t input_rows) const {
     const RowRule rule = row_rule();

@@ -36,7 +36,7 @@ ncclRedOp_t nccl_reduction(Reduction reduction, DType dtype) {
 }  // namespace
 
 Communicator::Communicator(const Ranks& ranks, int32_t position, const ncclUniqueId& id, uint16_t number)
-    : ranks_(ranks), position_(position), number_(number) {
+    : ranks_(ranks), position_(position), number_(number), messages_(ranks.size()) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 1;
   // Fixed at creation, and later models share this communicator. It affects only gathers and
@@ -83,12 +83,12 @@ ncclResult_t Communicator::poll() const noexcept {
 
 void Communicator::issue(const Collective& collective, const Operand* operands, size_t count, cudaStream_t stream) {
   const std::lock_guard lock(inside_nccl_);
-  if (count == 1 && collective.kind != Kind::AllToAll) return issue_one(collective, *operands, stream);
+  if (count == 1 && collective.kind != Kind::AllToAll) return issue_one(collective, 0, *operands, stream);
 
   check(ncclGroupStart(), "ncclGroupStart");
   grouping_ = true;
   try {
-    for (size_t i = 0; i < count; ++i) issue_one(collective, operands[i], stream);
+    for (size_t i = 0; i < count; ++i) issue_one(collective, i, operands[i], stream);
   } catch (...) {
     // An open group would swallow this thread's later NCCL calls, torch's included.
     grouping_ = false;
@@ -99,7 +99,7 @@ void Communicator::issue(const Collective& collective, const Operand* operands, 
   settle(ncclGroupEnd(), "ncclGroupEnd");
 }
 
-void Communicator::issue_one(const Collective& collective, const Operand& operand, cudaStream_t stream) {
+void Communicator::issue_one(const Collective& collective, size_t index, const Operand& operand, cudaStream_t stream) {
   const void* in = operand.input;
   void* out = operand.output;
   const DType dtype = operand.dtype;
@@ -116,11 +116,18 @@ void Communicator::issue_one(const Collective& collective, const Operand& operan
                        nccl_reduction(collective.reduction, dtype), handle_, stream);
     case Kind::AllGather: return TRTC_NCCL(ncclAllGather, in, out, bytes, ncclUint8, handle_, stream);
     case Kind::Broadcast: return TRTC_NCCL(ncclBroadcast, in, out, bytes, ncclUint8, collective.root, handle_, stream);
-    case Kind::AllToAll: return exchange(collective, operand, stream);
+    case Kind::AllToAll: return all_to_all(collective, operand, stream);
+    case Kind::Reduce:
+      return TRTC_NCCL(ncclReduce, in, out, operand.elements(), nccl_type(dtype),
+                       nccl_reduction(collective.reduction, dtype), collective.root, handle_, stream);
+    case Kind::Exchange:
+      ++messages_[operand.peer];
+      if (collective.has_input(index)) return TRTC_NCCL(ncclSend, in, bytes, ncclUint8, operand.peer, handle_, stream);
+      return TRTC_NCCL(ncclRecv, out, bytes, ncclUint8, operand.peer, handle_, stream);
   }
 }
 
-void Communicator::exchange(const Collective& collective, const Operand& operand, cudaStream_t stream) {
+void Communicator::all_to_all(const Collective& collective, const Operand& operand, cudaStream_t stream) {
   const auto* in = static_cast<const char*>(operand.input);
   auto* out = static_cast<char*>(operand.output);
   const size_t even_bytes = operand.input_bytes() / ranks_.size();
@@ -131,7 +138,8 @@ void Communicator::exchange(const Collective& collective, const Operand& operand
 
   // Splits that are even on this rank may be uneven on another, so all ranks send and receive.
   const auto bytes_for = [&](const std::vector<int64_t>& splits, int peer) {
-    return splits.empty() ? even_bytes : static_cast<size_t>(splits[peer]) * operand.row_bytes();
+    if (splits.empty()) return even_bytes;
+    return splits[peer] == kAllRows ? operand.input_bytes() : static_cast<size_t>(splits[peer]) * operand.row_bytes();
   };
   for (int peer = 0; peer < collective.size(); ++peer) {
     const size_t send = bytes_for(collective.send_splits, peer);

@@ -38,6 +38,8 @@ class Communicator {
   // Collectives launched or captured so far, by NCCL or by our kernels. Ranks that are in step have the same count.
   void count_launch() { ++launches_; }
   uint64_t launches() const { return launches_; }
+  // Exchanges involve only some ranks, so they are counted apart: the messages to and from a position.
+  uint64_t messages_with(int32_t peer) const { return messages_[peer]; }
 
   // After a launch that stopped half way, the ranks no longer agree on what comes next.
   void mark_broken() { broken_ = true; }
@@ -48,8 +50,8 @@ class Communicator {
   void close() noexcept;
 
  private:
-  void issue_one(const Collective& collective, const Operand& operand, cudaStream_t stream);
-  void exchange(const Collective& collective, const Operand& operand, cudaStream_t stream);
+  void issue_one(const Collective& collective, size_t index, const Operand& operand, cudaStream_t stream);
+  void all_to_all(const Collective& collective, const Operand& operand, cudaStream_t stream);
   ncclResult_t poll() const noexcept;
   void settle(ncclResult_t status, const char* call);
 
@@ -61,6 +63,7 @@ class Communicator {
   mutable std::mutex inside_nccl_;
   bool grouping_ = false;
   uint64_t launches_ = 0;
+  std::vector<uint64_t> messages_;
   std::atomic<bool> broken_{false};
 };
 

@@ -96,6 +96,11 @@ Communicator* Connections::find(const Ranks& compiled) const {
   return own == communicators.end() ? nullptr : own->second.get();
 }
 
+const Reservation* Connections::with_carrier(ReservationId reservation) const {
+  const auto entry = reservations.find(reservation);
+  return entry != reservations.end() && entry->second.carrier ? &entry->second : nullptr;
+}
+
 Slot& Connections::slot(ReservationId reservation, int32_t number) {
   if (const auto entry = reservations.find(reservation); entry != reservations.end()) {
     auto& slots = entry->second.slots;
@@ -192,6 +197,27 @@ bool open_mailboxes(ReservationId reservation, int32_t slot) {
   return all.slot(reservation, slot).open_mailboxes(all.watchdog.alarm());
 }
 
+void carry_exchanges(ReservationId reservation, const Ranks& actual, const Ranks& compiled,
+                     const std::vector<int32_t>& positions) {
+  const Claim claim;
+  Connections& all = open_connections();
+  Communicator& carrier = communicator_of(all, actual);
+  if (compiled.size() != positions.size()) fail("each rank needs one position");
+  std::map<int32_t, int32_t> by_rank;
+  for (size_t i = 0; i < compiled.size(); ++i) {
+    validate_membership(actual, positions[i]);
+    by_rank[compiled[i]] = positions[i];
+  }
+  Reservation& owner = reservation_of(all, reservation);
+  owner.carrier = &carrier;
+  owner.carrier_positions = std::move(by_rank);
+}
+
+bool carries_exchanges() {
+  const Claim claim;
+  return connections && connections->with_carrier(current_reservation());
+}
+
 bool can_release(ReservationId reservation) {
   const Claim claim;
   Connections& all = open_connections();
@@ -211,6 +237,13 @@ void release_slots(ReservationId reservation, const std::vector<int32_t>& slots)
 uint64_t launches_in(const Ranks& actual) {
   const Claim claim;
   return connections && connections->communicators.count(actual) ? communicator_of(*connections, actual).launches() : 0;
+}
+
+uint64_t messages_with(ReservationId reservation, int32_t rank) {
+  const Claim claim;
+  const Reservation* owner = connections ? connections->with_carrier(reservation) : nullptr;
+  if (!owner || !owner->carrier_positions.count(rank)) return 0;
+  return owner->carrier->messages_with(owner->carrier_positions.at(rank));
 }
 
 uint64_t launches_on(Route route) {

@@ -34,6 +34,12 @@ TRTC_EXPORT bool register_window(ReservationId reservation, int32_t slot);
 // Makes a window the mailboxes of the fused all-reduce; false where that kernel cannot serve the group. The ranks must
 // then meet before any of them launches, and unless all have succeeded, all must allocate the slot anew.
 TRTC_EXPORT bool open_mailboxes(ReservationId reservation, int32_t slot);
+// Has the reservation's exchanges travel on the communicator of `actual`, in which the rank that was compiled as
+// `compiled[i]` has position `positions[i]`. Their peers must choose the same communicator.
+TRTC_EXPORT void carry_exchanges(ReservationId reservation, const Ranks& actual, const Ranks& compiled,
+                                 const std::vector<int32_t>& positions);
+// Whether that was done for the reservation of the current call.
+TRTC_EXPORT bool carries_exchanges();
 // False while a CUDA graph may hold the reservation's addresses, and after a failure, when work may be stuck on them.
 TRTC_EXPORT bool can_release(ReservationId reservation);
 // Waits for the device, and frees the slots. NCCL places a new window by those that exist, so all ranks of a group
@@ -44,6 +50,8 @@ TRTC_EXPORT void release_slots(ReservationId reservation, const std::vector<int3
 TRTC_EXPORT uint64_t launches_on(Route route);
 // The same for a group, by its ranks in this job; 0 if it has no communicator.
 TRTC_EXPORT uint64_t launches_in(const Ranks& actual);
+// The messages to and from a compiled rank, on the communicator that carries the reservation's exchanges.
+TRTC_EXPORT uint64_t messages_with(ReservationId reservation, int32_t rank);
 
 // Exists from the first connect until disconnect. Every member needs a Claim.
 class Connections {
@@ -53,6 +61,8 @@ class Connections {
 
   // The communicator for what was compiled for these ranks, or null.
   Communicator* find(const Ranks& compiled) const;
+  // The reservation, if it has a communicator for exchanges; else null.
+  const Reservation* with_carrier(ReservationId reservation) const;
   Slot& slot(ReservationId reservation, int32_t number);
   void note_capture_of(ReservationId reservation);
   bool is_intact() const;

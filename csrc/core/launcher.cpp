@@ -52,6 +52,10 @@ Launcher::Launcher(Collective collective, size_t operand_count)
       kept_(collective_.epilogue.kept_count()) {
   collective_.validate();
   if (operand_count == 0) fail("a collective needs at least one tensor");
+  const size_t peers = collective_.sends_to.size() + collective_.receives_from.size();
+  if (collective_.kind == Kind::Exchange && peers != operand_count) {
+    fail("an exchange with ", peers, " peers cannot have ", operand_count, " tensors");
+  }
   if (operand_count > 1 && (collective_.strategy == Strategy::Fused || !collective_.epilogue.empty())) {
     fail("a fused all-reduce takes one tensor, not ", operand_count);
   }
@@ -73,18 +77,42 @@ void Launcher::launch(cudaStream_t stream) try {
   fail(describe(Activity{name_of(collective_.kind), &collective_.ranks, collective_.serial}), ": ", error.what());
 }
 
-Communicator& Launcher::checked_communicator(const Connections& connections) const {
+Communicator& Launcher::checked_communicator(const Connections& connections) {
   if (current_call_failed()) fail("an earlier collective of this call failed");
+  Communicator& communicator =
+      collective_.kind == Kind::Exchange ? carrier_of_exchange(connections) : communicator_of_group(connections);
+  if (communicator.broken()) fail("the communicator failed earlier; disconnect and connect again on every rank");
+  connections.require_current_device();
+  for (const Operand& operand : operands_) collective_.validate(operand);
+  return communicator;
+}
+
+Communicator& Launcher::communicator_of_group(const Connections& connections) const {
   Communicator* communicator = connections.find(collective_.ranks);
   if (!communicator) fail(kNotConnected);
-  if (communicator->broken()) fail("the communicator failed earlier; disconnect and connect again on every rank");
   if (communicator->position() != collective_.position) {
     fail("this was compiled for position ", collective_.position, " of the group, but this rank has position ",
          communicator->position());
   }
-  connections.require_current_device();
-  for (const Operand& operand : operands_) collective_.validate(operand);
   return *communicator;
+}
+
+// Also gives each operand its peer there.
+Communicator& Launcher::carrier_of_exchange(const Connections& connections) {
+  const Reservation* reservation = connections.with_carrier(current_reservation());
+  if (!reservation) fail("its peers are not connected; pass the module to trt_collectives.connect()");
+  const auto in_carrier = [&](int32_t position) {
+    const auto found = reservation->carrier_positions.find(collective_.ranks[position]);
+    if (found == reservation->carrier_positions.end()) {
+      fail("rank ", collective_.ranks[position], " is not in ", describe(reservation->carrier->ranks()));
+    }
+    return found->second;
+  };
+  if (in_carrier(collective_.position) != reservation->carrier->position()) {
+    fail("this was compiled for rank ", collective_.ranks[collective_.position], ", which is another one");
+  }
+  for (size_t i = 0; i < operands_.size(); ++i) operands_[i].peer = in_carrier(collective_.peer_of(i));
+  return *reservation->carrier;
 }
 
 template <typename Launch>
@@ -97,7 +125,7 @@ void Launcher::issue(Connections& connections, Communicator& communicator, const
       const Watchdog::Blocking timed(connections.watchdog, activity);
       launch();
     }
-    communicator.count_launch();
+    if (collective_.kind != Kind::Exchange) communicator.count_launch();
     connections.timeline.append(lane, activity, done);
   } catch (const Error&) {
     communicator.mark_broken();
@@ -190,21 +218,21 @@ size_t Launcher::lay_out(const Collective& on_wire, const Slot& slot) {
   };
   for (size_t i = 0; i < operands_.size(); ++i) {
     staged_[i] = operands_[i];
-    staged_[i].input = take(operands_[i].input_bytes());
-    staged_[i].output = take(on_wire.output_bytes(operands_[i]));
+    staged_[i].input = collective_.has_input(i) ? take(operands_[i].input_bytes()) : nullptr;
+    staged_[i].output = has_result(i) ? take(on_wire.output_bytes(operands_[i])) : nullptr;
   }
   return used;
 }
 
 void Launcher::copy_in(cudaStream_t stream) const {
   for (size_t i = 0; i < operands_.size(); ++i) {
-    copy(staged_[i].input, operands_[i].input, operands_[i].input_bytes(), stream);
+    if (collective_.has_input(i)) copy(staged_[i].input, operands_[i].input, operands_[i].input_bytes(), stream);
   }
 }
 
 void Launcher::copy_out(const Collective& on_wire, cudaStream_t stream) const {
   const int ranks = collective_.size();
-  for (size_t i = 0; i < operands_.size(); ++i) {
+  for (size_t i = collective_.only_leaving(operands_.size()); i < operands_.size(); ++i) {
     const Operand& operand = operands_[i];
     if (on_wire.kind == collective_.kind) {
       copy(operand.output, staged_[i].output, collective_.output_bytes(operand), stream);

@@ -35,7 +35,9 @@ class TRTC_EXPORT Launcher {
   void launch(cudaStream_t stream);
 
  private:
-  Communicator& checked_communicator(const Connections& connections) const;
+  Communicator& checked_communicator(const Connections& connections);
+  Communicator& communicator_of_group(const Connections& connections) const;
+  Communicator& carrier_of_exchange(const Connections& connections);
   Route run(Connections& connections, Communicator& communicator, const Lane& lane);
   std::optional<Route> run_fused(Connections& connections, Communicator& communicator, const Lane& lane,
                                  const BoundEpilogue& epilogue);
@@ -43,6 +45,7 @@ class TRTC_EXPORT Launcher {
   template <typename Launch>
   void issue(Connections& connections, Communicator& communicator, const Lane& lane, cudaEvent_t done, Launch launch);
   size_t lay_out(const Collective& on_wire, const Slot& slot);
+  bool has_result(size_t tensor) const { return tensor >= collective_.only_leaving(operands_.size()); }
   void copy_in(cudaStream_t stream) const;
   void copy_out(const Collective& on_wire, cudaStream_t stream) const;
 

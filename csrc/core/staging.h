@@ -49,6 +49,9 @@ class Slot {
 struct Reservation {
   std::map<int32_t, Slot> slots;
   bool was_captured = false;
+  // Where its exchanges travel, and the position there of each rank that they were compiled for.
+  Communicator* carrier = nullptr;
+  std::map<int32_t, int32_t> carrier_positions;
 };
 
 }  // namespace trtc

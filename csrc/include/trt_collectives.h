@@ -44,6 +44,10 @@ int32_t trtCollectivesReserve(const size_t* slotBytes, int32_t slotCount, int64_
 int32_t trtCollectivesConnectWindow(int64_t reservation, int32_t slot, size_t bytes, const char* strategy,
                                     const int32_t* ranks, int32_t size, int32_t* isWindow);
 
+/* Has the sends and receives of the calls that use a reservation, which needs no buffers, travel on a connected group.
+ * It must hold this rank and all of its peers, and they must choose the same one. Not collective. */
+int32_t trtCollectivesCarryExchanges(int64_t reservation, const int32_t* ranks, int32_t size);
+
 /* Put these around enqueueV3 to use a reservation (0 for none) and to learn why a collective failed.
  * The time-out bounds a whole call, so use one for each enqueueV3. Its stream must outlive it. */
 int32_t trtCollectivesBeginCall(int64_t reservation);

@@ -35,6 +35,8 @@ void for_each_field(int32_t format, Description& collective, int32_t& tensors, V
   if (format < 2) return;
   visit("epilogue", collective.epilogue);
   visit("source", collective.source);
+  visit("sends_to", collective.sends_to);
+  visit("receives_from", collective.receives_from);
 }
 
 template <typename Element>

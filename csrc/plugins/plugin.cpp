@@ -1,5 +1,6 @@
 #include "plugins/plugin.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "core/call.h"
@@ -37,7 +38,17 @@ Operand operand_of(const PluginTensorDesc& desc, const void* input, void* output
   return operand;
 }
 
+// Turns the sizes of the input that stands for a received tensor into that tensor's.
+template <typename Sizes>
+Sizes without_leading_zero(Sizes sizes) {
+  if (sizes.nbDims == 0) fail("the input for a received tensor needs a 0 before its sizes");
+  std::copy(sizes.d + 1, sizes.d + sizes.nbDims, sizes.d);
+  --sizes.nbDims;
+  return sizes;
+}
+
 DimsExprs result_shape(const Collective& collective, DimsExprs shape, IExprBuilder& builder) {
+  if (collective.kind == Kind::Exchange) return without_leading_zero(shape);
   const RowRule rule = collective.row_rule();
   if (!rule.applies) return shape;
   if (shape.nbDims == 0) {
@@ -115,8 +126,14 @@ int32_t CollectivePlugin::enqueue(const Desc* input_descs, const Desc* output_de
     }
     return 0;
   }
+  const Collective& collective = launcher_.collective();
+  const auto only_leaving = static_cast<int32_t>(collective.only_leaving(launcher_.operand_count()));
   for (int32_t i = 0; i < tensors(); ++i) {
-    launcher_.operands()[i] = operand_of(input_descs[i], inputs[i], i < results() ? outputs[i] : nullptr);
+    Desc desc = input_descs[i];
+    if (!collective.has_input(i)) desc.dims = without_leading_zero(desc.dims);
+    const int32_t result = i - only_leaving;
+    launcher_.operands()[i] =
+        operand_of(desc, inputs[i], result >= 0 && result < results() ? outputs[result] : nullptr);
   }
   for (int32_t i = 0; i < extras(); ++i) {
     const Operand extra = operand_of(input_descs[tensors() + i], inputs[tensors() + i], nullptr);

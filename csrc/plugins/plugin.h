@@ -3,6 +3,8 @@
 //   inputs:  the tensors that travel, the epilogue's extras, then at least one more that the layer only has to follow
 //   outputs: the results, as Collective::result_count has them, then a token
 //
+// For a tensor that an exchange receives, the input is an empty one: of its type, and with a 0 before its sizes.
+//
 // The token is one float that orders layers. Nothing reads its value, so it is never written.
 #pragma once
 
@@ -55,7 +57,7 @@ class CollectivePlugin final : public nvinfer1::IPluginV3,
   int32_t tensors() const { return static_cast<int32_t>(launcher_.operand_count()); }
   int32_t extras() const { return static_cast<int32_t>(launcher_.extra_count()); }
   int32_t results() const { return static_cast<int32_t>(launcher_.result_count()); }
-  size_t source_of(int32_t result) const { return Collective::source_of(result, launcher_.operand_count()); }
+  size_t source_of(int32_t result) const { return launcher_.collective().source_of(result, launcher_.operand_count()); }
   void require_arity(int32_t input_count, int32_t output_count) const;
 
   Launcher launcher_;

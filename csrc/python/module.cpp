@@ -25,11 +25,13 @@ void launch(const std::vector<OperandTuple>& operands, uintptr_t stream, const s
             int32_t position, const std::string& reduction, int32_t root, std::vector<int64_t> send_splits,
             std::vector<int64_t> recv_splits, const std::string& phase, const std::string& strategy, int32_t slot,
             int64_t staging_bytes, const std::string& epilogue, std::string source, int64_t width,
-            const std::vector<ExtraTuple>& extras, const std::vector<uintptr_t>& kept) {
-  Launcher launcher({parse<Kind>(kind), std::move(ranks), position, parse<Reduction>(reduction), root,
-                     std::move(send_splits), std::move(recv_splits), parse<Phase>(phase), parse<Strategy>(strategy),
-                     slot, staging_bytes, -1, Epilogue(epilogue), std::move(source)},
-                    operands.size());
+            const std::vector<ExtraTuple>& extras, const std::vector<uintptr_t>& kept, std::vector<int32_t> sends_to,
+            std::vector<int32_t> receives_from) {
+  Launcher launcher(
+      {parse<Kind>(kind), std::move(ranks), position, parse<Reduction>(reduction), root, std::move(send_splits),
+       std::move(recv_splits), parse<Phase>(phase), parse<Strategy>(strategy), slot, staging_bytes, -1,
+       Epilogue(epilogue), std::move(source), std::move(sends_to), std::move(receives_from)},
+      operands.size());
   if (extras.size() != launcher.extras().size() || kept.size() != launcher.kept().size()) {
     fail("the epilogue '", epilogue, "' does not take ", extras.size(), " extras and keep ", kept.size(), " values");
   }
@@ -94,6 +96,9 @@ PYBIND11_MODULE(_cpp, module) {
       "reservation"_a, "slot"_a, "size"_a, "window_of"_a, no_gil);
   module.def("register_window", register_window, "reservation"_a, "slot"_a, no_gil);
   module.def("open_mailboxes", open_mailboxes, "reservation"_a, "slot"_a, no_gil);
+  module.def("carry_exchanges", carry_exchanges, "reservation"_a, "actual"_a, "compiled"_a, "positions"_a);
+  module.def("carries_exchanges", carries_exchanges);
+  module.def("messages_with", messages_with, "reservation"_a, "rank"_a);
   module.def("can_release", can_release, "reservation"_a);
   module.def("release_slots", release_slots, "reservation"_a, "slots"_a, no_gil);
   module.def("launches_in", launches_in, "actual"_a);
@@ -106,5 +111,5 @@ PYBIND11_MODULE(_cpp, module) {
   module.def("launch", launch, "operands"_a, "stream"_a, py::kw_only(), "kind"_a, "ranks"_a, "position"_a,
              "reduction"_a, "root"_a, "send_splits"_a, "recv_splits"_a, "phase"_a, "strategy"_a, "slot"_a,
              "staging_bytes"_a, "epilogue"_a = "none", "source"_a = "", "width"_a = 1, "extras"_a = py::tuple(),
-             "kept"_a = py::tuple(), no_gil);
+             "kept"_a = py::tuple(), "sends_to"_a = py::tuple(), "receives_from"_a = py::tuple(), no_gil);
 }

@@ -33,5 +33,7 @@ inline std::vector<driver::Field> fields_of(const trtc::Collective& collective) 
           numbers<int64_t>("staging_bytes", {collective.staging_bytes}),
           numbers<int32_t>("serial", {collective.serial}),
           text("epilogue", collective.epilogue.text()),
-          text("source", collective.source.empty() ? std::string(1, '\0') : collective.source)};
+          text("source", collective.source.empty() ? std::string(1, '\0') : collective.source),
+          numbers("sends_to", collective.sends_to),
+          numbers("receives_from", collective.receives_from)};
 }

@@ -12,6 +12,8 @@ from tests.support.programs import reduce_ranks
 
 GUARD_BYTES = 64
 GARBAGE = 0x7B
+# A split of as many rows as the input has.
+ALL_ROWS = -2
 # By DimensionOperation.
 OPERATIONS = {0: ("SUM", operator.add), 1: ("PROD", operator.mul), 7: ("FLOOR_DIV", operator.floordiv)}
 
@@ -59,10 +61,18 @@ def documented_outputs(fields, inputs, count):
     kind, ranks = stored["kind"].decode(), len(np.frombuffer(stored["ranks"], np.int32))
     [tensors] = np.frombuffer(stored["tensors"], np.int32)
     received = [int(rows) for rows in np.frombuffer(stored["recv_splits"], np.int64) if rows >= 0]
+    if ALL_ROWS in np.frombuffer(stored["recv_splits"], np.int64):
+        received = []
     results = [
         ([sum(received), *x.shape[1:]] if received else documented_shape(kind, ranks, x.shape), x.dtype)
         for x in inputs[:tensors]
     ]
+    if kind == "exchange":
+        sent = sum(np.frombuffer(stored["sends_to"], np.int32) >= 0)
+        assert all(len(x) == 0 for x in inputs[sent:tensors])
+        results = [(list(x.shape[1:]), x.dtype) for x in inputs[sent:tensors]]
+    elif kind == "reduce" and stored["root"] != stored["position"]:
+        results = []
     token = [1], torch.float32
     if stored["phase"] == b"start":
         return [token]
@@ -130,6 +140,10 @@ class PluginLayer:
             return network.add_quantize(widened, scale, trt.fp8).get_output(0)
         rank = len(shape)
         if rank != len(source.shape):
+            if source_rank := len(source.shape):
+                first = network.add_slice(source, (0,) * source_rank, (1,) * source_rank, (1,) * source_rank)
+                first.mode = trt.SampleMode.FILL
+                source = first.get_output(0)
             layer = network.add_shuffle(source)
             layer.reshape_dims = (1,) * rank
             source = layer.get_output(0)

@@ -14,7 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
-from trt_collectives.capture import data_parallel, distributed_calls, dtensor, interception, model_state
+from trt_collectives.capture import data_parallel, distributed_calls, dtensor, interception, model_state, point_to_point
 from trt_collectives.capture.branches import noting_branches
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
@@ -202,6 +202,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
         model_state.restored_afterwards(model),
         dtensor.with_local_shards(model),
         interception.intercepting(model, trace, lambda _: True),
+        torch_internals.around_calls(model, point_to_point.following_messages),
     ):
         program = torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)
     model_state.refuse_fake_constants(program)
@@ -226,8 +227,8 @@ def _without_raw_ops(module: fx.GraphModule) -> fx.GraphModule:
     for node in queries.all_nodes(module):
         if node.target is run_in_c10d:
             raise CaptureError(
-                f"c10d::{node.args[0]} at {queries.source_line(node)} cannot be exported; "
-                "use all_reduce, all_gather, broadcast or all_to_all instead"
+                f"c10d::{node.args[0]} at {queries.source_line(node)} cannot be exported from a module "
+                "that an earlier release has lowered; export the model itself"
             )
     pipeline.recompile(module)
     return module

@@ -176,7 +176,9 @@ class Compilation:
             connection.forget_destroyed_world()
             # Peers connected these groups when they first met them, and may not come again.
             is_connected = functools.partial(connection.is_connected, needs_core=self._emitter == "plugin")
-            present = [c for c in as_issued.collectives if not (self._may_be_alone and is_connected(c.ranks))]
+            present = [
+                c for c in as_issued.collectives if c.is_exchange or not (self._may_be_alone and is_connected(c.ranks))
+            ]
             meeting = verification.meet_for(
                 Schedule(present), self._options.timeout, compile_call.PURPOSE if call is None else call.call
             )

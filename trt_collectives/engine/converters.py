@@ -17,15 +17,19 @@ from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, SERIAL
 from trt_collectives.graph.queries import source_line
 from trt_collectives.graph.sites import Site
 from trt_collectives.ops import library
-from trt_collectives.ops.kinds import Collective, reduction_for
-from trt_collectives.ops.ordering import TIE, TOKEN
+from trt_collectives.ops.kinds import EXCHANGE, Collective, reduction_for
+from trt_collectives.ops.ordering import TIE, TOKEN, UNWRITTEN
 
 _EMITTERS = {"plugin": plugin_emitter.emit, "native": native_emitter.emit}
 
 
 @contextlib.contextmanager
 def registered() -> Iterator[None]:
-    converters: dict[Any, Callable[..., Any]] = {TOKEN: _convert_token, TIE: _convert_tie}
+    converters: dict[Any, Callable[..., Any]] = {
+        TOKEN: _convert_token,
+        TIE: _convert_tie,
+        UNWRITTEN: _convert_unwritten,
+    }
     converters |= dict.fromkeys(library.collective_ops(), _convert_collective)
     for op, convert in converters.items():
         register = upstream.REGISTER_CONVERTER.get()(op, capability_validator=_is_placed, supports_dynamic_shapes=True)
@@ -54,6 +58,11 @@ def _convert_tie(layers: Layers, node: fx.Node, x: Any, token: Tensor) -> Tensor
     return layers.tie(layers.tensor(x), token)
 
 
+def _convert_unwritten(layers: Layers, node: fx.Node, sizes: list[Any], dtype: torch.dtype, device: object) -> Tensor:
+    """Its exchange reads only its shape, so TensorRT never fills it."""
+    return layers.zeros(sizes, dtype)
+
+
 def _convert_collective(layers: Layers, node: fx.Node, *args: Any) -> list[Tensor]:
     site = Site.of(node)
     if site.call.phase == "start" and not _is_awaited_in_this_engine(site):
@@ -63,14 +72,27 @@ def _convert_collective(layers: Layers, node: fx.Node, *args: Any) -> list[Tenso
         )
     given = (*library.unpack(node.target, args)[1:], library.extras_in(node.target, args))
     inputs, after, extras = (list(map(layers.tensor, tensors)) for tensors in given)
-    # Even splits follow the input's size at run time, so they may be symbolic.
-    call = dataclasses.replace(site.call, send_splits=(), recv_splits=()) if site.has_even_splits() else site.call
+    call = site.call_in_engine()
+    assert call is not None
     dtypes = [inputs[source].dtype for source in call.result_sources(len(inputs))]
 
     wire = dataclasses.replace(call, reduction=_reduction_on_wire(call, inputs[0].dtype))
-    widened = [layers.cast(x, trt.int32) if x.dtype in (trt.bool, trt.uint8) else x for x in inputs]
+    if call.kind is EXCHANGE:
+        widened = [
+            _for_exchange(layers, x, traced, call.has_input(i))
+            for i, (x, traced) in enumerate(zip(inputs, site.tensors() or (), strict=True))
+        ]
+    else:
+        widened = [layers.cast(x, trt.int32) if x.dtype in (trt.bool, trt.uint8) else x for x in inputs]
     *results, token = _EMITTERS[site.placement](layers, node, wire, widened, after, extras)
     return [*(_narrow(layers, call, result, dtype) for result, dtype in zip(results, dtypes, strict=True)), token]
+
+
+def _for_exchange(layers: Layers, tensor: Tensor, traced: torch.Tensor, is_sent: bool) -> Tensor:
+    """A bool stays one byte, as it is for a peer in PyTorch. What is received has an empty input, for its sizes."""
+    if not is_sent:
+        return layers.zeros([0, *layers.shape(tensor)], torch.int8 if traced.dtype == torch.bool else traced.dtype)
+    return layers.cast(layers.cast(tensor, trt.int32), trt.int8) if tensor.dtype == trt.bool else tensor
 
 
 def _is_awaited_in_this_engine(start: Site) -> bool:
@@ -96,4 +118,4 @@ def _narrow(layers: Layers, call: Collective, result: Tensor, dtype: Any) -> Ten
             result = layers.elementwise(
                 "FLOOR_DIV", result, layers.constant(call.group.size, torch.int32, len(result.shape))
             )
-    return layers.cast(result, dtype)
+    return layers.cast(layers.cast(result, trt.int32) if dtype == trt.bool else result, dtype)

@@ -63,11 +63,12 @@ class EngineGuard(CallGuard):
         if (enabled is not None and not enabled.connect) or not (device.is_available() and has_peers()):
             return
         connection.forget_destroyed_world()
+        timeout = options.timeout_or_default(None)
         if connection.can_join_alone(self._schedule):
-            connection.give_buffers(self, self._schedule, None)
+            connection.give_buffers(self, self._schedule, None, timeout)
             return
-        with joining.verified_and_connected(self._schedule, options.timeout_or_default(None)) as meeting:
-            connection.give_buffers(self, self._schedule, meeting)
+        with joining.verified_and_connected(self._schedule, timeout) as meeting:
+            connection.give_buffers(self, self._schedule, meeting, timeout)
 
     def _require_own_group(self, chosen: Ranks, how: str) -> None:
         """Stock engines run on whatever group is chosen. Ours run on those that the model named."""

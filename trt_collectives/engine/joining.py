@@ -38,39 +38,48 @@ def verified_and_connected(
     """
     require_process_group()
     connection.forget_destroyed_world()
-    wanted = _resolve([*further, *schedule.groups()], groups or {})
+    links = [link.ranks for link in schedule.links()]
+    wanted = _resolve([*further, *schedule.groups()], links, groups or {})
     if any(c.placement == "native" and wanted[c.ranks] != c.ranks for c in schedule.collectives):
         raise CollectiveError("an engine of the native emitter runs only on the ranks that it was compiled for")
 
-    with Rendezvous(wanted.values(), timeout, "connect") as meeting:
+    with Rendezvous(wanted.values(), timeout, "connect", uses=verification.uses_of(schedule, wanted)) as meeting:
         # Ranks that chose different strategies fall back to plain NCCL when they reserve their buffers. Placements
         # stand for the emitter, of which several modules in sequence have no single one.
         own = dataclasses.replace(verification.as_run(schedule, wanted), emitter=None)
         verification.compare(meeting, own, tolerated=["strategy", BUCKET_SHAPES])
         # TensorRT's own layers use torch's communicator.
         needs_core = bool(further or groups) or schedule.emitter != "native"
-        connection.open_groups(meeting, wanted, timeout, needs_core=needs_core)
+        only_links = set(links) - {*(group.ranks for group in further), *schedule.whole_groups()}
+        connection.open_groups(meeting, wanted, timeout, needs_core=needs_core, only_links=only_links)
         native_communicator.prepare(schedule)
         yield meeting
         meeting.exchange("ready", {})
 
 
-def _resolve(used: Iterable[Group], groups: Mapping[Sequence[int], dist.ProcessGroup]) -> dict[Ranks, Ranks]:
+def _resolve(
+    used: Iterable[Group], links: Sequence[Ranks], groups: Mapping[Sequence[int], dist.ProcessGroup]
+) -> dict[Ranks, Ranks]:
     wanted = {group.ranks: assignments.get(group.ranks, group.ranks) for group in used}
     compiled_for = list(wanted)
     for key, process_group in groups.items():
         if not isinstance(key, tuple) or not isinstance(process_group, dist.ProcessGroup):
             raise TypeError("groups must map tuples of ranks to process groups that this rank belongs to")
         actual = Group.of(process_group).ranks
-        if compiled_for and key not in compiled_for:
+        inside = [link for link in links if set(link) <= set(key)]
+        if compiled_for and key not in compiled_for and not inside:
             raise CollectiveError(f"nothing was compiled for ranks {key}; the groups in use are {compiled_for}")
         if len(actual) != len(key):
             raise CollectiveError(
                 f"what was compiled for the {len(key)} ranks {key} cannot run on a group of {len(actual)}"
             )
-        if assignments.get(key, actual) != actual:
-            raise CollectiveError(f"ranks {key} already run on ranks {assignments[key]}; call disconnect() first")
-        wanted[key] = actual
+        # Ranks that only send and receive need no group of them all.
+        for ranks in inside if inside and key not in compiled_for else [key, *inside]:
+            wanted[ranks] = tuple(actual[key.index(rank)] for rank in ranks)
+            if assignments.get(ranks, wanted[ranks]) != wanted[ranks]:
+                raise CollectiveError(
+                    f"ranks {ranks} already run on ranks {assignments[ranks]}; call disconnect() first"
+                )
     for compiled, actual in wanted.items():
         require_member(compiled, actual)
     return wanted

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,25 @@ class Layers:
     def constant(self, value: float, dtype: torch.dtype, rank: int) -> Tensor:
         with unset_fake_temporarily():
             return self.tensor(torch.full((1,) * rank, value, dtype=dtype, device="cpu"))
+
+    def zeros(self, sizes: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        """``sizes`` are numbers, or tensors of one element."""
+        rank = len(sizes)
+        zero = self.constant(0, dtype, rank)
+        if rank == 0:
+            return zero
+        layer = self.named(self.network.add_slice(zero, (0,) * rank, (1,) * rank, (0,) * rank))
+        if all(isinstance(size, int) for size in sizes):
+            layer.shape = sizes
+        else:
+            parts = [
+                self.constant(size, torch.int32, 1)
+                if isinstance(size, int)
+                else self.reshape(self.cast(size, trt.int32), (1,))
+                for size in sizes
+            ]
+            layer.set_input(2, self.named(self.network.add_concatenation(parts)).get_output(0))
+        return layer.get_output(0)
 
     def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
         if tensor.dtype == dtype:

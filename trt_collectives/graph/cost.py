@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from trt_collectives.graph.shapes import typical_elements, value_of
 from trt_collectives.graph.sites import Site
+from trt_collectives.ops.kinds import EXCHANGE
 from trt_collectives.torch_internals import OpOverload, outside_tracing, tree_leaves
 
 aten = torch.ops.aten
@@ -48,6 +49,10 @@ def compute_seconds(node: fx.Node) -> float:
 
 
 def link_seconds(site: Site) -> float:
+    if site.call.kind is EXCHANGE:
+        # A link carries both ways at once.
+        sizes, sent = list(map(_typical_bytes, site.tensors() or ())), len(site.call.sends_to)
+        return max(sum(sizes[:sent]), sum(sizes[sent:])) / LINK_BYTES_PER_SECOND
     size = site.call.group.size
     sent = sum(map(_typical_bytes, site.tensors() or ())) * site.call.kind.traffic(size)
     return sent * (size - 1) / size / LINK_BYTES_PER_SECOND

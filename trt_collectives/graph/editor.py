@@ -48,7 +48,7 @@ class Editor:
 
     def collective(self, call: Collective, inputs: Sequence[fx.Node]) -> list[fx.Node]:
         node = self.site(call, inputs).node
-        return [self.call(operator.getitem, node, index) for index in range(len(inputs))]
+        return [self.call(operator.getitem, node, index) for index in range(len(call.answered(len(inputs))))]
 
     def repeat(self, node: fx.Node, on: fx.Node) -> fx.Node:
         """The node's op and arguments, with another first argument."""
@@ -66,6 +66,13 @@ class Editor:
 
     def same_shape(self, first: fx.Node, second: fx.Node) -> bool:
         return shapes.same_shape(first.meta["val"].shape, second.meta["val"].shape)
+
+    def traced(self, tensor: fx.Node) -> torch.Tensor:
+        value: torch.Tensor = tensor.meta["val"]
+        return value
+
+    def source_line(self) -> str:
+        return queries.source_line(self._origin)
 
     def reshape(self, tensor: fx.Node, sizes: Sequence[Size]) -> fx.Node:
         """A contiguous tensor with these sizes. The caller vouches for the count, so nothing is guarded."""

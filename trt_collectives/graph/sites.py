@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT
 from trt_collectives.graph.shapes import element_bounds, same_size, tensor_of
 from trt_collectives.ops import library
-from trt_collectives.ops.kinds import Collective
+from trt_collectives.ops.kinds import ALL_ROWS, EXCHANGE, Collective, Size
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,8 +78,21 @@ class Site:
         splits = [*self.call.send_splits, *self.call.recv_splits]
         return all(same_size(split, splits[0]) for split in splits)
 
-    def has_static_splits(self) -> bool:
-        return all(isinstance(split, int) for split in (*self.call.send_splits, *self.call.recv_splits))
+    def call_in_engine(self) -> Collective | None:
+        """The call with no symbolic split; None if there is no such form."""
+        if self.has_even_splits():
+            return dataclasses.replace(self.call, send_splits=(), recv_splits=())
+        send, recv = map(self._without_symbols, (self.call.send_splits, self.call.recv_splits))
+        return None if None in (send, recv) else dataclasses.replace(self.call, send_splits=send, recv_splits=recv)
+
+    def _without_symbols(self, splits: Sequence[Size]) -> Any:
+        """As in a permutation, one peer may have as many rows as the input, and the others none."""
+        if all(isinstance(split, int) for split in splits):
+            return tuple(splits)
+        [first, *others] = [split for split in splits if not same_size(split, 0)] or [0]
+        if others or not all(same_size(first, tensor.shape[0]) for tensor in self.tensors() or ()):
+            return None
+        return tuple(ALL_ROWS if split is first else 0 for split in splits)
 
 
 def is_site(node: fx.Node) -> bool:
@@ -110,10 +124,10 @@ def holds_collectives(node: fx.Node) -> bool:
 
 
 def turns(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Each collective's index among those of its group: the name by which all members know it."""
+    """Each collective's index among those of its group: the name by which all members know it. An exchange has none."""
     seen: Counter[object] = Counter()
     indices = {}
-    for site in issued(graph):
+    for site in (site for site in issued(graph) if site.call.kind is not EXCHANGE):
         indices[site.node] = seen[site.call.group.ranks]
         seen[site.call.group.ranks] += 1
     return indices

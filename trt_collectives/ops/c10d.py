@@ -9,14 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trt_collectives.ops.groups import process_group_for
-from trt_collectives.ops.kinds import ALL_GATHER, Collective, reduction_for
+from trt_collectives.ops.groups import actual_ranks, link_between, process_group_for, require_position
+from trt_collectives.ops.kinds import ALL_GATHER, EXCHANGE, Collective, reduction_for
 
 Finish = Callable[[], list[torch.Tensor]]
 
 
 def start(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
     """Returns a function that waits and gives the results."""
+    if call.kind is EXCHANGE:
+        return _start_exchange(call, inputs)
     batches: dict[object, list[int]] = {}
     for index, tensor in enumerate(inputs):
         batches.setdefault(tensor.dtype if call.kind.uniform else index, []).append(index)
@@ -24,7 +26,7 @@ def start(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
 
     def finish() -> list[torch.Tensor]:
         results = {index: result for batch, wait in started for index, result in zip(batch, wait(), strict=True)}
-        return [results[index] for index in range(len(inputs))]
+        return [results[index] for index in call.answered(len(inputs))]
 
     return finish
 
@@ -52,6 +54,7 @@ def _start_batch(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
     # What is only moved goes as bytes, which every backend takes.
     wire = dtype if kind.reduces and dtype != torch.bool else torch.uint8
     is_needed = sent.numel() > 0 or not kind.uniform
+    assert kind.start_in_c10d is not None
     work = kind.start_in_c10d(received.view(wire), sent.view(wire), **how) if is_needed else None
 
     def finish() -> list[torch.Tensor]:
@@ -65,6 +68,29 @@ def _start_batch(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
         table = received.view(pieces, len(received) // pieces)
         columns = torch.ops.aten.split_with_sizes_copy.default(table, [count // pieces for count in counts], 1)
         return [column.view(shape) for column, shape in zip(columns, shapes, strict=True)]
+
+    return finish
+
+
+def _start_exchange(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
+    """On the default group, which both ends of any message have."""
+    sent, group = len(call.sends_to), call.group
+    results = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs[sent:]]
+    # Copies, since a start's inputs may be overwritten before its wait.
+    tensors = [*(_interleave([x], 1) for x in inputs[:sent]), *results]
+    ops = []
+    for index, (tensor, peer) in enumerate(zip(tensors, [*call.sends_to, *call.receives_from], strict=True)):
+        link = link_between(group.ranks, group.position, peer)
+        require_position(link, ends := actual_ranks(link.ranks))
+        if tensor.numel():
+            op = dist.isend if index < sent else dist.irecv
+            ops.append(dist.P2POp(op, tensor.view(-1).view(torch.uint8), ends[1 - link.position]))
+    works = dist.batch_isend_irecv(ops) if ops else []
+
+    def finish() -> list[torch.Tensor]:
+        for work in works:
+            work.wait()
+        return results
 
     return finish
 

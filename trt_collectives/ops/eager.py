@@ -12,7 +12,7 @@ import torch
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops import c10d
 from trt_collectives.ops.groups import Ranks
-from trt_collectives.ops.kinds import BITWISE_REDUCTIONS, REDUCTIONS, Collective
+from trt_collectives.ops.kinds import BITWISE_REDUCTIONS, EXCHANGE, REDUCTIONS, Collective
 
 
 class Core(Protocol):
@@ -25,7 +25,8 @@ class Core(Protocol):
     ) -> list[torch.Tensor]: ...
 
 
-# By compiled ranks. Filled by connect().
+# By compiled ranks, or under ANY_PEERS for all exchanges. Filled by connect().
+ANY_PEERS: Ranks = ()
 cores: dict[Ranks, Core] = {}
 
 
@@ -49,7 +50,7 @@ class _InPyTorch:
 
 def run(call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
     _check(call, inputs)
-    core = cores.get(call.group.ranks)
+    core = cores.get(ANY_PEERS if call.kind is EXCHANGE else call.group.ranks)
     if core is not None and core.takes(call, inputs):
         return core.run(call, inputs, extras)
     if call.phase == "wait":

@@ -34,6 +34,11 @@ class Group:
         return Group(ranks, ranks.index(dist.get_rank()))
 
 
+def link_between(ranks: Ranks, position: int, peer: int) -> Group:
+    """The group of the two ends of a message, which needs no process group. Both are positions in ``ranks``."""
+    return Group((ranks[min(position, peer)], ranks[max(position, peer)]), int(position > peer))
+
+
 def process_group_of(argument: dist.ProcessGroup | str | None) -> dist.ProcessGroup:
     if isinstance(argument, str):
         return torch_internals.process_group_named(argument)

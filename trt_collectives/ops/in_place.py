@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,25 +20,17 @@ from trt_collectives.ops.kinds import (
     ALL_TO_ALL,
     BITWISE_REDUCTIONS,
     BROADCAST,
+    REDUCE,
     REDUCE_SCATTER,
     REDUCTIONS,
     Collective,
     Size,
 )
+from trt_collectives.ops.messages import Builder, Message, Value, exchange
 
 aten = torch.ops.aten
-# A tensor, or the node that computes one.
-Value = Any
-
-
-class Builder(Protocol):
-    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
-
-    def collective(self, call: Collective, inputs: Sequence[Value]) -> list[Value]: ...
-
-    def shape(self, tensor: Value) -> list[Size]: ...
-
-    def same_shape(self, first: Value, second: Value) -> bool: ...
+# Of the messages that carry a gather or a scatter. torch's own tags are not negative.
+_ROOTED_TAG = -1
 
 
 def reduction_name(op: Any) -> str | None:
@@ -63,6 +55,28 @@ class InPlace:
 
     def broadcast(self, tensors: Sequence[Value], root: int) -> None:
         self._run(Collective(BROADCAST, self._group, root=root), tensors, tensors)
+
+    def reduce(self, tensors: Sequence[Value], reduction: str, root: int) -> None:
+        call = Collective(REDUCE, self._group, reduction, root)
+        self._run(call, [tensors[index] for index in call.answered(len(tensors))], tensors)
+
+    def gather(self, outputs: Sequence[Value], tensor: Value, root: int) -> None:
+        """NCCL has it only for pieces in one buffer. As in torch, it is a message from each rank."""
+        self._through_root(outputs, tensor, root, towards_root=True)
+
+    def gather_into(self, output: Value | None, tensor: Value, root: int) -> None:
+        """The output has the pieces concatenated or stacked. Only the root's is read."""
+        if self._group.position != root:
+            self.gather([], tensor, root)
+        elif output is None:
+            raise ValueError("the root needs a tensor to gather into")
+        else:
+            pieces = [self._builder.call(aten.clone.default, tensor) for _ in self._group.ranks]
+            self.gather(pieces, tensor, root)
+            self._write(output, self._join(pieces))
+
+    def scatter(self, output: Value, inputs: Sequence[Value], root: int) -> None:
+        self._through_root(inputs, output, root, towards_root=False)
 
     def all_gather(self, outputs: Sequence[Value], inputs: Sequence[Value]) -> None:
         """Each output has the pieces concatenated or stacked."""
@@ -130,6 +144,18 @@ class InPlace:
     def _run(self, call: Collective, outputs: Sequence[Value], inputs: Sequence[Value]) -> None:
         for output, result in zip(outputs, self._builder.collective(call, inputs), strict=True):
             self._write(output, result)
+
+    def _through_root(self, pieces: Sequence[Value], own: Value, root: int, *, towards_root: bool) -> None:
+        message = functools.partial(Message.on, self._group, tag=_ROOTED_TAG, source=self._builder.source_line())
+        messages = [message(root, own, is_sent=towards_root)]
+        if self._group.position == root:
+            self._require_one_for_each_rank(pieces)
+            if not self._alike([own, *pieces]):
+                raise ValueError("the tensors of the list must have the shape of this rank's own")
+            messages += [message(position, piece, is_sent=not towards_root) for position, piece in enumerate(pieces)]
+        elif pieces:
+            raise ValueError("only the root passes a list")
+        exchange(self._builder, messages)
 
     def _write(self, output: Value, result: Value) -> None:
         if not self._builder.same_shape(output, result):

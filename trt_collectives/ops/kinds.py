@@ -16,6 +16,8 @@ from trt_collectives.ops.groups import Group
 Size = Any
 
 REDUCTIONS = ("sum", "avg", "min", "max", "product")
+# As kAllRows in csrc/core/collective.h: in an engine, a split of as many rows as the input has.
+ALL_ROWS = -2
 # NCCL has none of these, so they always run in torch.distributed.
 BITWISE_REDUCTIONS = ("band", "bor", "bxor")
 
@@ -28,13 +30,16 @@ class Kind:
     # The size of a result's dimension 0, from the input's; None where the shape does not change.
     result_rows: Callable[[Collective, Size], Size] | None
     # Starts it in torch.distributed on flat (output, input); the output begins as the input if shapes are kept.
-    start_in_c10d: Callable[..., Any]
+    # None for an exchange, which takes a call for each tensor.
+    start_in_c10d: Callable[..., Any] | None
     # The member of TensorRT's CollectiveOperation; None if it has none.
     native_operation: str | None
     # Whether each input is cut into one piece for each rank.
     splits_input: bool = False
-    # Whether all ranks pass inputs of one size, so that several can share a call.
+    # Whether all ranks pass inputs of one size.
     uniform: bool = True
+    # Whether each tensor has a result on every rank.
+    answers_all: bool = True
     # For the cost model, from the group's size: how many times an input's bytes cross a rank's link in a large group.
     traffic: Callable[[int], int] = lambda _: 1
 
@@ -72,13 +77,29 @@ class Collective:
     epilogue: Epilogue = NO_EPILOGUE
     # Such as "model.py:12", for profilers. The last pass sets it, so that no other tells calls apart by it.
     source: str = ""
+    # Of an exchange, whose group is this rank and its peers: the other end of each tensor, as a position. The tensors to
+    # send come first. The others stand only for the dtype and shape of what is received.
+    sends_to: Sequence[int] = ()
+    receives_from: Sequence[int] = ()
+    # For each of those messages, so that ``verify`` can pair and name them.
+    tags: Sequence[int] = ()
+    lines: Sequence[str] = ()
 
     def result_sources(self, tensors: int) -> list[int]:
         """The result rule: for each result, the travelling tensor from which it takes its dtype and ``result_shape``.
 
-        A start has no results. Any other call has one for each tensor, and then the values that its epilogue keeps.
+        A start has no results. Any other call has one for each tensor that does not only leave, and then the values that
+        its epilogue keeps.
         """
-        return [] if self.phase == "start" else [*range(tensors), *[0] * self.epilogue.kept_count]
+        return [] if self.phase == "start" else [*self.answered(tensors), *[0] * self.epilogue.kept_count]
+
+    def answered(self, tensors: int) -> range:
+        """The tensors for which this rank gets something back."""
+        only_sends = self.kind is REDUCE and self.group.position != self.root
+        return range(tensors if only_sends else len(self.sends_to), tensors)
+
+    def has_input(self, tensor: int) -> bool:
+        return self.kind is not EXCHANGE or tensor < len(self.sends_to)
 
     def result_shape(self, shape: Sequence[Size]) -> list[Size]:
         if self.kind.result_rows is None:
@@ -89,7 +110,7 @@ class Collective:
 
     def fields(self) -> dict[str, Any]:
         """The description as the C++ core and the plugin take it."""
-        own = {name: value for name, value in vars(self).items() if name != "group"}
+        own = {name: value for name, value in vars(self).items() if name not in ("group", "tags", "lines")}
         group = {"ranks": self.group.ranks, "position": self.group.position}
         return own | group | {"kind": self.kind.name, "epilogue": str(self.epilogue)}
 
@@ -141,5 +162,23 @@ BROADCAST = Kind(
     start_in_c10d=lambda output, _, **how: dist.broadcast(output, **how),
     native_operation="BROADCAST",
 )
+REDUCE = Kind(
+    "reduce",
+    {"reduction": "str", "root": "int"},
+    result_rows=None,
+    start_in_c10d=lambda output, _, group_src, **how: dist.reduce(output, group_dst=group_src, **how),
+    native_operation=None,
+    answers_all=False,
+)
+# Sends and receives that are under way together. Unlike the others, it is no call that a whole group makes alike.
+EXCHANGE = Kind(
+    "exchange",
+    {"sends_to": "int[]", "receives_from": "int[]", "tags": "int[]", "lines": "str[]"},
+    result_rows=None,
+    start_in_c10d=None,
+    native_operation=None,
+    uniform=False,
+    answers_all=False,
+)
 
-KINDS = {kind.name: kind for kind in (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST)}
+KINDS = {kind.name: kind for kind in (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, REDUCE, EXCHANGE)}

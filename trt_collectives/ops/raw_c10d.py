@@ -12,10 +12,7 @@ from trt_collectives.ops.groups import Group, process_group_for
 from trt_collectives.ops.in_place import InPlace
 from trt_collectives.torch_internals import tree_leaves
 
-POINT_TO_POINT_ADVICE = (
-    "send and receive cannot be part of an engine. Compile each pipeline stage alone and send between them in "
-    "Python, or exchange the tensors with all_to_all_single"
-)
+ANY_SOURCE_ADVICE = "NCCL cannot receive from any source; name the sender"
 
 
 def _gather_lists(ops: InPlace, outputs: list[list[fx.Node]], inputs: list[fx.Node]) -> None:
@@ -42,10 +39,17 @@ RECIPES: dict[str, Callable[..., None]] = {
     "reduce_scatter_tensor_coalesced_": lambda ops, outputs, inputs, op, *_: ops.reduce_scatter(outputs, inputs, op),
     "alltoall_": lambda ops, outputs, inputs, *_: ops.all_to_all_list(outputs, inputs),
     "alltoall_base_": lambda ops, output, tensor, recv, send, *_: ops.all_to_all(output, tensor, send, recv),
+    "reduce_": lambda ops, tensors, op, root, *_: ops.reduce(tensors, op, root),
+    "gather_": lambda ops, outputs, inputs, root, *_: ops.gather(outputs[0] if outputs else [], inputs[0], root),
+    "gather_into_tensor_": lambda ops, output, tensor, root, *_: ops.gather_into(output, tensor, root),
+    "scatter_": lambda ops, outputs, inputs, root, *_: ops.scatter(outputs[0], inputs[0] if inputs else [], root),
     "barrier": lambda ops, tensor, *_: ops.barrier(tensor.meta["val"].device),
 }
-# These have no functional form. Each takes the group, and then arguments as above.
-ROOTED: dict[str, Callable[..., object]] = {
+# Whether each sends. Its arguments are the tensors, the other end's position, and the tag.
+POINT_TO_POINT = {"send": True, "recv_": False}
+
+# Each takes the group, and then arguments as in RECIPES.
+_ROOTED: dict[str, Callable[..., object]] = {
     "reduce_": lambda group, tensors, op, root, *_: dist.reduce(
         tensors[0], op=getattr(dist.ReduceOp, op.upper()), group=group, group_dst=root
     ),
@@ -56,15 +60,14 @@ ROOTED: dict[str, Callable[..., object]] = {
         outputs[0], list(inputs[0]) if inputs else None, group=group, group_src=root
     ),
 }
-POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 
 
 @fx.node.has_side_effect
 def run_in_c10d(name: str, ranks: tuple[int, ...], position: int, arguments: list[Any]) -> None:
-    """Stands in a graph for an op that was not rewritten. Unlike the op, it waits and holds no boxed object."""
+    """Lowered modules of format 1 call this for a reduce, a gather or a scatter."""
     first = tree_leaves(arguments)[0]
     if isinstance(first, fx.Proxy):
         # Unpickling a module traces its code.
         first.tracer.create_proxy("call_function", run_in_c10d, (name, ranks, position, arguments), {})
     else:
-        ROOTED[name](process_group_for(Group(tuple(ranks), position), first.device.type), *arguments)
+        _ROOTED[name](process_group_for(Group(tuple(ranks), position), first.device.type), *arguments)

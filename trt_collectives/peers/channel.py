@@ -41,7 +41,8 @@ class _Arrival(NamedTuple):
 
 
 class Channel:
-    def __init__(self, ranks: Ranks, own: Attendance, call: Call, timeout: timedelta) -> None:
+    def __init__(self, ranks: Ranks, own: Attendance, call: Call, timeout: timedelta, use: str | None = None) -> None:
+        self._advice = "every member of a group must make the same calls" if use is None else f"it is needed for {use}"
         self.ranks, self.name = ranks, fingerprint(ranks)
         # Empty outside a room. Once all have gathered, it is the same on all members and unique to this meeting.
         self.room = ""
@@ -242,7 +243,7 @@ class Channel:
     def _timeout(self, ranks: list[int], what: str = "did not arrive at") -> TimeoutError:
         return TimeoutError(
             f"rank {', '.join(map(str, ranks))} of group {list(self.ranks)} {what} {self._call.purpose} "
-            f"within {self._seconds:g} s; every member of a group must make the same calls"
+            f"within {self._seconds:g} s; {self._advice}"
         )
 
     def _key(self, *parts: object) -> str:

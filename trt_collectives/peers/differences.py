@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from trt_collectives.ops.groups import Ranks
 from trt_collectives.ops.kinds import KINDS
-from trt_collectives.schedule import ScheduledCollective, format_shape
+from trt_collectives.peers.pairing import ByRank, unpaired
+from trt_collectives.schedule import ScheduledCollective, format_shape, static_product
 
-# Each rank's collectives, on all of its groups, in the order of issue.
-ByRank = Mapping[int, Sequence[ScheduledCollective]]
 # A difference that is likely a mistake, though the collective runs as it does in eager PyTorch.
 BUCKET_SHAPES = "shape"
 
 
-def _static_product(sizes: Sequence[int | str]) -> int | None:
-    static = [size for size in sizes if isinstance(size, int)]
-    return math.prod(static) if len(static) == len(sizes) else None
-
-
 def _element_count(index: int) -> Callable[[ScheduledCollective], int | None]:
-    return lambda c: _static_product(c.shapes[index]) if KINDS[c.kind].uniform and c.shapes else None
+    return lambda c: static_product(c.shapes[index]) if KINDS[c.kind].uniform and c.shapes else None
 
 
 # None stands for what a rank does not know, and differs from nothing.
@@ -43,7 +35,7 @@ def shared_facts(collective: ScheduledCollective) -> list[object]:
 
 
 def difference_in_group(ranks: Ranks, by_rank: ByRank, tolerated: Collection[str] = ()) -> str | None:
-    sequences = [[collective for collective in by_rank[rank] if collective.ranks == ranks] for rank in ranks]
+    sequences = [[c for c in by_rank[rank] if c.ranks == ranks and not c.is_exchange] for rank in ranks]
     for turn, row in enumerate(itertools.zip_longest(*sequences)):
         if None in row:
             problem: str | None = f"the number of collectives: {', '.join(str(len(x)) for x in sequences)}"
@@ -52,7 +44,7 @@ def difference_in_group(ranks: Ranks, by_rank: ByRank, tolerated: Collection[str
         if problem is not None:
             lines = [f"\n  rank {rank}: {collective or 'nothing'}" for rank, collective in zip(ranks, row, strict=True)]
             return f"the ranks of group {list(ranks)} differ at collective {turn}, in {problem}{''.join(lines)}"
-    return None
+    return unpaired(ranks, by_rank) if len(ranks) == 2 else None
 
 
 def _difference_in_call(ranks: Ranks, row: Sequence[ScheduledCollective], tolerated: Collection[str]) -> str | None:
@@ -76,7 +68,7 @@ def _transposed_in_bucket(row: Sequence[ScheduledCollective]) -> str | None:
     """The same sizes in another order. Other shapes of equally many elements may be the work of ``sink_views``."""
     buckets = [collective.shapes for collective in row if len(collective.shapes) > 1]
     for shapes in zip(*buckets, strict=True):
-        orders = {tuple(size for size in shape if size != 1) for shape in shapes if _static_product(shape)}
+        orders = {tuple(size for size in shape if size != 1) for shape in shapes if static_product(shape)}
         if len({tuple(sorted(order)) for order in orders}) < len(orders):
             return f"{BUCKET_SHAPES}: {' against '.join(map(format_shape, shapes))}"
     return None
@@ -87,23 +79,6 @@ def elements_for(collective: ScheduledCollective, index: int, splits: Sequence[i
         return None
     shape = collective.shapes[index]
     if splits:
-        return _static_product([splits[peer], *shape[1:]])
-    total = _static_product(shape)
+        return static_product([splits[peer], *shape[1:]])
+    total = static_product(shape)
     return None if total is None else total // len(collective.ranks)
-
-
-def deadlock(orders: Mapping[int, Sequence[tuple[Ranks, str]]]) -> str | None:
-    """Plays through each rank's (group, source line) list. Ranks that are not listed are taken to be ready."""
-    queues = {rank: deque(order) for rank, order in orders.items()}
-
-    def is_ready(ranks: Ranks) -> bool:
-        return all(queues[rank] and queues[rank][0][0] == ranks for rank in ranks if rank in queues)
-
-    while heads := {queue[0][0] for queue in queues.values() if queue}:
-        ready = [ranks for ranks in heads if is_ready(ranks)]
-        if not ready:
-            lines = [f"\n  rank {rank}: group {list(q[0][0])} at {q[0][1]}" for rank, q in sorted(queues.items()) if q]
-            return f"ranks use their groups in different orders, and would wait for each other{''.join(lines)}"
-        for rank in (rank for ranks in ready for rank in ranks if rank in queues):
-            queues[rank].popleft()
-    return None

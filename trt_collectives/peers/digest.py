@@ -5,6 +5,7 @@ Digests that do not add up prove nothing: ranks may differ in harmless ways, whi
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,13 +21,14 @@ Digest = tuple[str, int]
 
 def digest(ranks: Ranks, collectives: Sequence[ScheduledCollective], settings: Mapping[str, Any]) -> Digest:
     """``collectives`` are this rank's on all of its groups."""
-    own = [(serial, collective) for serial, collective in enumerate(collectives) if collective.ranks == ranks]
+    own = [(serial, c) for serial, c in enumerate(collectives) if c.ranks == ranks and not c.is_exchange]
     # If each collective has one serial on all its members, the serials are one order for all, and none can deadlock.
     alike = [(serial, shared_facts(c), None if _has_splits(c) else c.shapes) for serial, c in own]
     balance = sum(term for serial, collective in own for term in _split_terms(serial, collective))
-    if own:
-        rank = ranks[own[0][1].position]
-        balance += sum(_membership_term(rank, ranks, other) for other in {c.ranks for c in collectives})
+    balance += sum(_message_terms(ranks, collectives))
+    positions = {group.ranks: group.position for c in collectives for group in c.counterparts()}
+    if ranks in positions:
+        balance += sum(_membership_term(ranks[positions[ranks]], ranks, other) for other in positions)
     return fingerprint([alike, settings]), balance
 
 
@@ -47,6 +49,17 @@ def _split_terms(serial: int, collective: ScheduledCollective) -> Iterator[int]:
         for peer in range(len(collective.ranks)):
             yield _number([serial, index, own, peer, elements_for(collective, index, collective.send_splits, peer)])
             yield -_number([serial, index, peer, own, elements_for(collective, index, collective.recv_splits, peer)])
+
+
+def _message_terms(link: Ranks, collectives: Sequence[ScheduledCollective]) -> Iterator[int]:
+    """A send cancels a receive that is like it, and has its serial and its place among the messages of that way."""
+    counts: Counter[bool] = Counter()
+    for serial, collective in enumerate(collectives):
+        for each in (message for message in collective.messages() if message.link.ranks == link):
+            counts[each.is_sent] += 1
+            sender = each.link.position if each.is_sent else 1 - each.link.position
+            term = _number([serial, counts[each.is_sent], sender, each.tag, each.dtype, each.shape])
+            yield term if each.is_sent else -term
 
 
 def _membership_term(rank: int, ranks: Ranks, other: Ranks) -> int:

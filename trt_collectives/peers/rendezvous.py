@@ -30,6 +30,7 @@ class Rendezvous:
     """One meeting of each of some groups. If a rank leaves it with an exception, its peers raise too.
 
     ``call`` is what the meeting is for, or a call that began earlier. ``own`` is by default this process's attendance.
+    ``uses`` says for some groups what this rank needs them for.
 
     Meetings are counted, so that a late rank does not join its peers' next one.
     """
@@ -40,11 +41,15 @@ class Rendezvous:
         timeout: timedelta,
         call: str | Call,
         own: Attendance | None = None,
+        uses: Mapping[Ranks, str] | None = None,
     ) -> None:
         self.groups = sorted(set(groups))
         self._timeout, self._own = timeout, own or attendance()
         self._call = self._own.begin(call) if isinstance(call, str) else call
-        self._channels = [Channel(ranks, self._own, self._call, timeout) for ranks in self.groups]
+        self.rank = self._own.rank
+        self._channels = [
+            Channel(ranks, self._own, self._call, timeout, (uses or {}).get(ranks)) for ranks in self.groups
+        ]
 
     def exchange(self, step: str, messages: Mapping[Ranks, Any]) -> dict[Ranks, dict[int, Any]]:
         """Sends each group its message, None by default, and returns every member's by global rank."""

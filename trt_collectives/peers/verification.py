@@ -16,10 +16,12 @@ from trt_collectives.options import timeout_or_default
 from trt_collectives.passes.context import Proposals
 from trt_collectives.peers.attendance import Call
 from trt_collectives.peers.channel import Channel, Waiting
-from trt_collectives.peers.differences import deadlock, difference_in_group
+from trt_collectives.peers.differences import difference_in_group
 from trt_collectives.peers.digest import add_up, digest
+from trt_collectives.peers.links import spread
+from trt_collectives.peers.pairing import deadlock
 from trt_collectives.peers.rendezvous import Rendezvous
-from trt_collectives.schedule import Schedule, graphs_in, schedule_of
+from trt_collectives.schedule import Schedule, ScheduledCollective, graphs_in, schedule_of
 
 _COMPILATION = "the compilation that made their programs"
 
@@ -40,7 +42,13 @@ def meet_for(schedule: Schedule, timeout: timedelta, call: str | Call) -> Rendez
     groups = {group.ranks: actual_ranks(group.ranks) for group in schedule.groups()}
     for compiled, actual in groups.items():
         require_member(compiled, actual)
-    return Rendezvous(groups.values(), timeout, call)
+    return Rendezvous(groups.values(), timeout, call, uses=uses_of(schedule, groups))
+
+
+def uses_of(schedule: Schedule, actual: Mapping[Ranks, Ranks]) -> dict[Ranks, str]:
+    """The first message on each link, to name if its other end does not come."""
+    messages = [message for collective in schedule.collectives for message in collective.messages()]
+    return {actual[message.link.ranks]: str(message) for message in reversed(messages)}
 
 
 def as_run(schedule: Schedule, wanted: Mapping[Ranks, Ranks] | None = None) -> Schedule:
@@ -48,9 +56,15 @@ def as_run(schedule: Schedule, wanted: Mapping[Ranks, Ranks] | None = None) -> S
     actual = {group.ranks: actual_ranks(group.ranks) for group in schedule.groups()} | dict(wanted or {})
     for group in schedule.groups():
         require_position(group, actual[group.ranks])
+
+    def ranks_of(collective: ScheduledCollective) -> Ranks:
+        pairs = (zip(each.ranks, actual[each.ranks], strict=True) for each in collective.counterparts())
+        moved = {compiled: rank for pair in pairs for compiled, rank in pair}
+        return tuple(moved[rank] for rank in collective.ranks)
+
     return dataclasses.replace(
         schedule,
-        collectives=[dataclasses.replace(c, ranks=actual[c.ranks]) for c in schedule.collectives],
+        collectives=[dataclasses.replace(c, ranks=ranks_of(c)) for c in schedule.collectives],
         stamps=tuple((actual[ranks], stamp) for ranks, stamp in schedule.stamps),
     )
 
@@ -72,7 +86,11 @@ def compare(
     pooled = meeting.exchange("orders", dict.fromkeys(meeting.groups, comparison.news() if meeting.groups[1:] else []))
     for sent in {id(sent): sent for messages in pooled.values() for sent in messages.values()}.values():
         comparison.learn({rank: manifest for manifest, ranks in sent for rank in ranks})
-    _raise_if(deadlock({rank: [(c.ranks, c.source) for c in each] for rank, each in comparison.collectives().items()}))
+    # A cycle of messages may be as long as their circle.
+    links = [link.ranks for link in schedule.links()]
+    if any(spread(meeting, links, "doubts", has_doubts).values()):
+        comparison.learn(spread(meeting, links, "schedules", comparison.own_manifest()))
+    _raise_if(deadlock(comparison.collectives()))
     # No rank goes on until its peers have found nothing either.
     meeting.exchange("verdict", {})
 
@@ -108,16 +126,19 @@ class _Comparison:
             senders.setdefault(manifest, []).append(rank)
         return list(senders.items())
 
+    def own_manifest(self) -> str:
+        """Without positions, ranks that are alike send the same text, which comes back only once."""
+        calls = [c if c.is_exchange else dataclasses.replace(c, position=0) for c in self._schedule.collectives]
+        return Schedule(calls).to_manifest()
+
     def _in_full(self, channel: Channel) -> Waiting[None]:
         self._asked.add(channel.ranks)
-        # Without positions, ranks that are alike send the same text, which comes back only once.
-        collectives = [dataclasses.replace(c, position=0) for c in self._schedule.collectives]
-        own = [Schedule(collectives).to_manifest(), self._settings_for(channel.ranks)]
+        own = [self.own_manifest(), self._settings_for(channel.ranks)]
         sent = yield from channel.exchange("schedules", own)
         _require_same_settings(channel.ranks, {rank: settings for rank, (_, settings) in sent.items()})
         self.learn({rank: manifest for rank, (manifest, _) in sent.items()})
         # Each rank sends all of its schedule, so a group that only some members use is noticed at once.
-        used = {collective.ranks for schedule in self._opened.values() for collective in schedule.collectives}
+        used = {group.ranks for schedule in self._opened.values() for group in schedule.groups()}
         for members in sorted(members for members in used - self._compared if self.known.keys() >= set(members)):
             self._compared.add(members)
             _raise_if(difference_in_group(members, self.collectives(), self._tolerated))

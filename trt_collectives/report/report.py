@@ -139,7 +139,12 @@ def _describe(graph: _Graph) -> str:
     rows[0] += ["epilogue"] if shows_epilogues else []
     for serial, c in enumerate(collectives):
         details = [c.reduction] if c.reduction != "none" else []
-        details += [f"from {c.ranks[c.root]}"] if "root" in KINDS[c.kind].attributes else []
+        if "root" in KINDS[c.kind].attributes:
+            details.append(f"{'to' if KINDS[c.kind].reduces else 'from'} {c.ranks[c.root]}")
+        for direction, peers in (("to", c.sends_to), ("from", c.receives_from)):
+            details += (
+                [f"{direction} {', '.join(str(c.ranks[peer]) for peer in dict.fromkeys(peers))}"] if peers else []
+            )
         rows.append(
             [
                 str(serial),

@@ -30,13 +30,13 @@ def forget() -> None:
     _announced.clear()
 
 
-def probe_windows(meeting: Rendezvous) -> dict[Ranks, bool]:
+def probe_windows(meeting: Rendezvous, groups: Collection[Ranks]) -> dict[Ranks, bool]:
     """Whether each connected group has symmetric memory. NCCL tells only by registering some."""
-    unknown = [ranks for ranks in meeting.groups if ranks not in _has_windows]
+    unknown = [ranks for ranks in sorted(groups) if ranks not in _has_windows]
     probes = {ranks: {slot: 1} for slot, ranks in enumerate(unknown)}
     failures = _register(meeting, _lease(range(len(probes))), probes, {})
     _has_windows.update({ranks: ranks not in failures for ranks in unknown})
-    return {ranks: _has_windows[ranks] for ranks in meeting.groups}
+    return {ranks: _has_windows[ranks] for ranks in groups}
 
 
 def reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
@@ -48,7 +48,7 @@ def reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
     turns: Counter[Ranks] = Counter()
     for collective in schedule.collectives:
         ranks, slot, size = actual_ranks(collective.ranks), collective.slot, collective.staging_bytes
-        turns[ranks] += 1
+        turns[ranks] += not collective.is_exchange
         if slot >= 0:
             # Without its window, only an overlapped collective still needs a buffer.
             plain[slot] = max(plain.get(slot, 0), size if collective.overlapped else 0)
@@ -60,7 +60,8 @@ def reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
             mailboxes.setdefault(ranks, set()).add(slot)
 
     leases.free_plain_memory()
-    lease = _lease(plain)
+    # A reservation also names the carrier of the exchanges.
+    lease = leases.begin(plain) if schedule.links() else _lease(plain)
     registered: set[int] = set()
     try:
         if meeting is not None:

@@ -56,7 +56,8 @@ class CallGuard:
     def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
         self._module = module
         self._uses_core = schedule.emitter != "native"
-        self._collectives = Counter(collective.ranks for collective in schedule.collectives)
+        self._collectives = Counter(group.ranks for each in schedule.collectives for group in each.counterparts())
+        self._peers = {link.ranks: link.ranks[1 - link.position] for link in schedule.links()}
         vars(module)["forward"] = self
         module.register_forward_pre_hook(self.begin, prepend=True)
         module.register_forward_hook(self.end, always_call=True)
@@ -125,6 +126,10 @@ class CallGuard:
                 group.settle()
         return self.__wrapped__(*args, **kwargs)
 
+    def _launches_in(self, ranks: Ranks) -> int:
+        messages = cpp.messages_with(self.reservation, self._peers[ranks]) if ranks in self._peers else 0
+        return cpp.launches_in(actual_ranks(ranks)) + messages
+
     def _connected_groups(self) -> list[tuple[Refusals, int]]:
         groups = ((refusals.get(actual_ranks(ranks)), count) for ranks, count in self._collectives.items())
         return [(group, count) for group, count in groups if group is not None]
@@ -138,7 +143,7 @@ class CallGuard:
                 launches = None
                 # A call that was refused because another thread has the core launched nothing.
                 with contextlib.suppress(CollectiveError):
-                    launches = cpp.launches_in(actual_ranks(ranks)) if self._uses_core else None
+                    launches = self._launches_in(ranks) if self._uses_core else None
                 group.post(count, launches)
             else:
                 refused_before_connecting[actual_ranks(ranks)] += 1

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 
-import torch.distributed as dist
-
-from trt_collectives.errors import CollectiveError
 from trt_collectives.ops import eager
 from trt_collectives.ops.groups import (
     Ranks,
@@ -18,19 +15,19 @@ from trt_collectives.ops.groups import (
 from trt_collectives.peers.attendance import Attendance, attendance, fingerprint
 from trt_collectives.peers.refusals import Refusals
 from trt_collectives.peers.rendezvous import Rendezvous
-from trt_collectives.runtime import buffers, device, leases
+from trt_collectives.runtime import buffers, carriers, communicators, device, leases
 from trt_collectives.runtime.call_guard import CallGuard, refusals, refused_before_connecting
 from trt_collectives.runtime.core import EagerCore, cpp
 from trt_collectives.schedule import Schedule
 
-# The groups that have a communicator, by their ranks in this job.
-_connected: set[Ranks] = set()
 # Counts disconnects, which end every reservation.
 _generation = 0
 # Stands for the default process group whose ranks all of the above mean.
 _world: Attendance | None = None
 # The fingerprints of the schedules that have been connected together with the peers'.
 _joined: set[str] = set()
+# Likewise by fingerprint, the ranks of the communicator that carries a schedule's exchanges.
+_carriers: dict[str, Ranks] = {}
 # For the layers above, which hold other things that end with a connection.
 on_disconnect: list[Callable[[], None]] = []
 
@@ -42,7 +39,7 @@ def disconnect() -> None:
 
 def _disconnect(close_core: Callable[[], None]) -> None:
     global _generation
-    if _connected:
+    if communicators.existing:
         close_core()
     for release in on_disconnect:
         release()
@@ -50,7 +47,8 @@ def _disconnect(close_core: Callable[[], None]) -> None:
     _joined.clear()
     refusals.clear()
     start_afresh()
-    _connected.clear()
+    _carriers.clear()
+    communicators.existing.clear()
     assignments.clear()
     eager.cores.clear()
     buffers.forget()
@@ -81,58 +79,50 @@ def can_join_alone(schedule: Schedule) -> bool:
 
 
 def open_groups(
-    meeting: Rendezvous, wanted: Mapping[Ranks, Ranks], timeout: timedelta, *, needs_core: bool = True
+    meeting: Rendezvous,
+    wanted: Mapping[Ranks, Ranks],
+    timeout: timedelta,
+    *,
+    needs_core: bool = True,
+    only_links: Collection[Ranks] = (),
 ) -> None:
-    """``wanted`` maps compiled ranks to ranks of this job, which are the meeting's groups."""
+    """``wanted`` maps compiled ranks to ranks of this job, which are the meeting's groups.
+
+    Those that are ``only_links`` get no communicator, since their messages travel on their module's carrier.
+    """
     creates = needs_core and device.is_available()
-    rank = dist.get_rank()
-    offers = {
-        ranks: {
-            "connected": ranks in _connected,
-            "open": ranks in refusals,
-            "refused": refused_before_connecting[ranks],
-            "id": cpp.unique_id().hex() if creates and ranks[0] == rank and ranks not in _connected else None,
-        }
-        for ranks in meeting.groups
-    }
-    # After this step every member is here, so that NCCL's own rendezvous cannot hang.
-    replies = meeting.exchange("communicators", offers)
-    for ranks in meeting.groups:
-        if len({reply["connected"] for reply in replies[ranks].values()}) > 1:
-            raise CollectiveError(
-                f"only some ranks of group {list(ranks)} have disconnected; disconnect on all of them"
-            )
-        if creates and ranks not in _connected:
-            cpp.connect(ranks, ranks.index(rank), bytes.fromhex(replies[ranks][ranks[0]]["id"]), timeout)
-            _connected.add(ranks)
-        if not all(reply["open"] for reply in replies[ranks].values()):
+    with_core = {compiled: actual for compiled, actual in wanted.items() if creates and compiled not in only_links}
+    communicators.create(meeting, with_core.values(), timeout)
+    offers = {ranks: [ranks in refusals, refused_before_connecting.pop(ranks, 0)] for ranks in meeting.groups}
+    for ranks, replies in meeting.exchange("refusals", offers).items():
+        if not all(is_open for is_open, _ in replies.values()):
             refusals[ranks] = Refusals(ranks, meeting.names()[ranks], timeout)
-            refusals[ranks].compare_earlier({peer: reply["refused"] for peer, reply in replies[ranks].items()})
-        del refused_before_connecting[ranks]
+            refusals[ranks].compare_earlier({peer: count for peer, (_, count) in replies.items()})
         refusals[ranks].timeout = timeout
 
     assignments.update(wanted)
     if creates:
         cpp.set_timeout(timeout)
-        for compiled, actual in wanted.items():
-            cpp.assign(compiled, actual)
-            eager.cores[compiled] = EagerCore()
+    for compiled, actual in with_core.items():
+        cpp.assign(compiled, actual)
+        eager.cores[compiled] = EagerCore()
 
 
 def groups_with_windows(meeting: Rendezvous, schedule: Schedule, timeout: timedelta) -> set[Ranks]:
     """Connects the schedule's groups, and returns those of them that have symmetric memory."""
     start_afresh()
     wanted = _assigned(schedule)
-    open_groups(meeting, wanted, timeout)
-    supported = buffers.probe_windows(meeting)
-    return {compiled for compiled, actual in wanted.items() if supported[actual]}
+    open_groups(meeting, wanted, timeout, only_links=_only_links(schedule))
+    supported = buffers.probe_windows(meeting, {wanted[ranks] for ranks in schedule.whole_groups()})
+    return {ranks for ranks in schedule.whole_groups() if supported[wanted[ranks]]}
 
 
 def connect_to_compile(meeting: Rendezvous, schedule: Schedule, timeout: timedelta, *, may_be_alone: bool) -> int:
     """Connects the meeting's groups, and returns the reservation for the module that is about to be built."""
     start_afresh()
     wanted = {ranks: actual for ranks, actual in _assigned(schedule).items() if actual in meeting.groups}
-    open_groups(meeting, wanted, timeout, needs_core=schedule.emitter != "native")
+    open_groups(meeting, wanted, timeout, needs_core=schedule.emitter != "native", only_links=_only_links(schedule))
+    _connect_carrier(schedule, meeting, timeout)
     return _reserve(schedule, None if may_be_alone else meeting)
 
 
@@ -142,7 +132,8 @@ def install(guard: CallGuard, schedule: Schedule, reservation: int) -> None:
     _joined.add(_fingerprint_of(schedule))
 
 
-def give_buffers(guard: CallGuard, schedule: Schedule, meeting: Rendezvous | None) -> None:
+def give_buffers(guard: CallGuard, schedule: Schedule, meeting: Rendezvous | None, timeout: timedelta) -> None:
+    _connect_carrier(schedule, meeting, timeout)
     if guard.generation == _generation:
         # It keeps its buffers, whose addresses a CUDA graph may hold, but peers still expect the exchange.
         _reserve(Schedule([], schedule.emitter), meeting)
@@ -150,8 +141,24 @@ def give_buffers(guard: CallGuard, schedule: Schedule, meeting: Rendezvous | Non
         install(guard, schedule, _reserve(schedule, meeting))
 
 
+def _connect_carrier(schedule: Schedule, meeting: Rendezvous | None, timeout: timedelta) -> None:
+    """A module that joins alone takes the carrier of its original."""
+    if meeting is not None and schedule.emitter != "native" and schedule.links():
+        _carriers[_fingerprint_of(schedule)] = carriers.connect(meeting, schedule, timeout)
+        eager.cores[eager.ANY_PEERS] = EagerCore()
+
+
 def _reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
-    return buffers.NO_RESERVATION if schedule.emitter == "native" else buffers.reserve(schedule, meeting)
+    if schedule.emitter == "native":
+        return buffers.NO_RESERVATION
+    reservation = buffers.reserve(schedule, meeting)
+    if schedule.links():
+        carriers.attach(reservation, schedule, _carriers[_fingerprint_of(schedule)])
+    return reservation
+
+
+def _only_links(schedule: Schedule) -> set[Ranks]:
+    return {link.ranks for link in schedule.links()} - schedule.whole_groups()
 
 
 def _fingerprint_of(schedule: Schedule) -> str:

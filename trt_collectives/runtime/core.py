@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from trt_collectives.errors import CollectiveError
-from trt_collectives.ops.kinds import REDUCTIONS, Collective
+from trt_collectives.ops.kinds import EXCHANGE, REDUCTIONS, Collective
 from trt_collectives.runtime import device
 
 if TYPE_CHECKING:
@@ -78,7 +78,8 @@ class EagerCore:
         is_known = not call.kind.reduces or (
             call.reduction in REDUCTIONS and all(x.dtype in _NCCL_DTYPES for x in inputs)
         )
-        return is_known and all(map(device.holds, inputs))
+        is_connected = call.kind is not EXCHANGE or cpp.carries_exchanges()
+        return is_known and is_connected and all(map(device.holds, inputs))
 
     def run(
         self, call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor] = ()
@@ -89,7 +90,9 @@ class EagerCore:
         sources = inputs if call.phase == "wait" else list(map(_in_plain_memory, inputs))
         extras = list(map(_in_plain_memory, extras))
         results = [inputs[i].new_empty(call.result_shape(inputs[i].shape)) for i in call.result_sources(len(inputs))]
-        addresses = [result.data_ptr() for result in results] or [0] * len(inputs)
+        addresses = [result.data_ptr() for result in results]
+        # Those without a result come first.
+        addresses = [0] * (len(inputs) - len(addresses)) + addresses
         operands = []
         for source, address in zip(sources, addresses[: len(inputs)], strict=True):
             rows, *row_shape = source.shape or (1,)

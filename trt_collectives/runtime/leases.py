@@ -45,7 +45,7 @@ def forget() -> None:
 
 def free_plain_memory() -> None:
     for lease in _ended():
-        if slots := sorted(lease.plain):
+        if (slots := sorted(lease.plain)) or not lease.windows:
             lease.plain.clear()
             _release(lease, slots)
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <random>
 #include <thread>
@@ -45,7 +46,7 @@ struct Peers {
   std::atomic<ncclResult_t> error{ncclSuccess};
 };
 
-enum class Verb { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Send, Recv };
+enum class Verb { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce, Send, Recv };
 
 struct Call {
   Verb verb;
@@ -111,49 +112,105 @@ void take_turn(uint64_t ticket, const Peers& peers) {
   order_changed.wait(lock, [&] { return unfinished.begin()->first == ticket; });
 }
 
-// Each message is the signatures of the calls that concern its peer, a NUL, and then their data.
-void execute(Peers& peers, const std::vector<Call>& calls) {
+void mismatch(const Peers& peers, const std::string& own, int peer, const std::string& other) {
+  violation(concat("mismatched calls: rank ", peers.rank, " issued ", own, " and rank ", peer, " issued ", other));
+}
+
+// As with NCCL, the error shows only when asked for, and the work does not end by itself.
+void hang_on_lost_peer(Peers& peers) {
+  peers.error = ncclRemoteError;
+  while (!peers.aborted) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+}
+
+void take_link_time(std::chrono::steady_clock::time_point began, size_t received) {
+  if (const long speed = setting("link_bytes_per_second")) {
+    std::this_thread::sleep_until(began + std::chrono::duration<double>(static_cast<double>(received) / speed));
+  }
+}
+
+// A send pairs with the peer's oldest open receive, in whichever of its groups that is, and neither ends alone. In
+// each round both say how many they have open, and offer the data of their sends.
+size_t pair_up_with(Peers& peers, int peer, std::deque<Call> sends, std::deque<Call> receives) {
+  size_t received = 0;
+  while (!sends.empty() || !receives.empty()) {
+    const std::string own = concat(sends.size(), " sends and ", receives.size(), " receives");
+    Mesh::Messages outgoing{{peer, own + '\0'}}, incoming;
+    for (const Call& call : sends) {
+      outgoing[peer].append(call.signature + '\0').append(static_cast<const char*>(call.input), call.bytes());
+    }
+    if (!peers.mesh.exchange(outgoing, incoming, peers.aborted)) {
+      hang_on_lost_peer(peers);
+      break;
+    }
+    const char* next = incoming[peer].c_str();
+    size_t peers_sends = 0, peers_receives = 0;
+    std::sscanf(next, "%zu sends and %zu receives", &peers_sends, &peers_receives);
+    const size_t leaving = std::min(sends.size(), peers_receives), arriving = std::min(receives.size(), peers_sends);
+    if (leaving + arriving == 0) mismatch(peers, own, peer, next);
+    next += std::strlen(next) + 1;
+    for (size_t i = 0; i < arriving; ++i, receives.pop_front()) {
+      const Call& call = receives.front();
+      if (next != call.signature) mismatch(peers, call.signature, peer, next);
+      std::memcpy(call.output, next + call.signature.size() + 1, call.bytes());
+      next += call.signature.size() + 1 + call.bytes();
+      received += peer == peers.rank ? 0 : call.bytes();
+    }
+    sends.erase(sends.begin(), sends.begin() + leaving);
+  }
+  return received;
+}
+
+// The calls of a group make progress with all their peers at once.
+void execute_sends_and_receives(Peers& peers, const std::vector<Call>& calls) {
   const auto began = std::chrono::steady_clock::now();
-  Mesh::Messages outgoing, incoming, sent_header, expected_header, payload;
+  std::map<int, std::pair<std::deque<Call>, std::deque<Call>>> by_peer;
   for (const Call& call : calls) {
+    auto& [sends, receives] = by_peer[call.peer];
+    (call.verb == Verb::Send ? sends : receives).push_back(call);
+    if (call.verb == Verb::Send && call.peer != peers.rank) counter("bytes_sent").value += call.bytes();
+  }
+  std::atomic<size_t> received{0};
+  std::vector<std::thread> threads;
+  for (const auto& entry : by_peer) {
+    threads.emplace_back(
+        [&] { received += pair_up_with(peers, entry.first, entry.second.first, entry.second.second); });
+  }
+  for (std::thread& thread : threads) thread.join();
+  take_link_time(began, received);
+}
+
+// Each message is the signatures of the calls that concern its peer, a NUL, and then their data.
+void execute_collectives(Peers& peers, const std::vector<Call>& calls) {
+  const auto began = std::chrono::steady_clock::now();
+  Mesh::Messages outgoing, incoming, payload;
+  std::string header;
+  for (const Call& call : calls) {
+    header += call.signature;
     for (int peer = 0; peer < peers.size; ++peer) {
-      if (!call.is_collective() && call.peer != peer) continue;
-      outgoing[peer];
-      if (call.verb != Verb::Send) expected_header[peer] += call.signature;
-      if (call.verb == Verb::Recv) continue;
-      sent_header[peer] += call.signature;
       if (call.verb == Verb::Broadcast && call.peer != peers.rank) continue;
+      if (call.verb == Verb::Reduce && call.peer != peer) continue;
       payload[peer].append(static_cast<const char*>(call.input) + (call.scatters() ? peer * call.bytes() : 0),
                            call.bytes());
     }
   }
-  for (auto& [peer, message] : outgoing) message = sent_header[peer] + '\0' + payload[peer];
-  if (!peers.mesh.exchange(outgoing, incoming, peers.aborted)) {
-    // As with NCCL, the error shows only when asked for, and the work does not end by itself.
-    peers.error = ncclRemoteError;
-    while (!peers.aborted) std::this_thread::sleep_for(std::chrono::milliseconds(5));
-    return;
-  }
+  for (int peer = 0; peer < peers.size; ++peer) outgoing[peer] = header + '\0' + payload[peer];
+  if (!peers.mesh.exchange(outgoing, incoming, peers.aborted)) return hang_on_lost_peer(peers);
 
   std::vector<const char*> next(peers.size);
   size_t received = 0;
   for (const auto& [peer, message] : incoming) {
-    if (message.c_str() != expected_header[peer]) {
-      violation(concat("mismatched calls: rank ", peers.rank, " issued ", expected_header[peer], " and rank ", peer,
-                       " issued ", message.c_str()));
-    }
-    next[peer] = message.data() + expected_header[peer].size() + 1;
+    if (message.c_str() != header) mismatch(peers, header, peer, message.c_str());
+    next[peer] = message.data() + header.size() + 1;
     if (peer != peers.rank) received += message.size();
   }
-  if (const long speed = setting("link_bytes_per_second")) {
-    std::this_thread::sleep_until(began + std::chrono::duration<double>(static_cast<double>(received) / speed));
-  }
+  take_link_time(began, received);
   for (const Call& call : calls) {
+    if (call.verb == Verb::Reduce && call.peer != peers.rank) continue;
     char* output = static_cast<char*>(call.output);
-    const bool reduces = call.verb == Verb::AllReduce || call.verb == Verb::ReduceScatter;
+    const bool reduces = call.verb == Verb::AllReduce || call.verb == Verb::ReduceScatter || call.verb == Verb::Reduce;
     if (reduces) reduce(call.type, call.op, next, output, call.count);
     for (int peer = 0; peer < peers.size; ++peer) {
-      if (call.verb == Verb::Send || (!reduces && !call.gathers() && peer != call.peer)) continue;
+      if (!reduces && !call.gathers() && peer != call.peer) continue;
       if (!reduces) std::memcpy(output + (call.gathers() ? peer * call.bytes() : 0), next[peer], call.bytes());
       next[peer] += call.bytes();
     }
@@ -167,7 +224,7 @@ ncclResult_t put_on_stream(const Batch& batch) {
     unfinished[ticket] = peers.get();
     return [=] {
       take_turn(ticket, *peers);
-      execute(*peers, calls);
+      (calls.front().is_collective() ? execute_collectives : execute_sends_and_receives)(*peers, calls);
       std::lock_guard lock(order_mutex);
       unfinished.erase(ticket);
       order_changed.notify_all();
@@ -207,7 +264,11 @@ ncclResult_t add(Counter& function, Call call, ncclComm_t comm, cudaStream_t str
   if (call.peer < 0 || call.peer >= size || call.op >= ncclNumOps) violation("an argument is out of range");
   if (open_batch.comm && (open_batch.comm != comm || open_batch.stream != stream)) violation("a mixed group");
   if (call.verb != Verb::Recv) check_range(call.input, call.bytes() * (call.scatters() ? size : 1));
-  if (call.verb != Verb::Send) check_range(call.output, call.bytes() * (call.gathers() ? size : 1));
+  if (!open_batch.calls.empty() && open_batch.calls.front().is_collective() != call.is_collective()) {
+    violation("a mixed group");
+  }
+  const bool has_output = call.verb != Verb::Send && (call.verb != Verb::Reduce || call.peer == comm->peers->rank);
+  if (has_output) check_range(call.output, call.bytes() * (call.gathers() ? size : 1));
 
   call.signature = concat("(count ", call.count, " type ", call.type);
   if (call.is_collective()) {
@@ -263,6 +324,11 @@ ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_
 ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                            cudaStream_t stream) {
   ADD_CALL(Verb::Broadcast, in, out, count, type, ncclSum, root);
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t comm, cudaStream_t stream) {
+  ADD_CALL(Verb::Reduce, in, out, count, type, op, root);
 }
 
 ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,

@@ -19,6 +19,7 @@ Pickles of format 1 look for ``run_in_c10d`` in this module.
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -26,10 +27,12 @@ from torch import fx
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, erase
 from trt_collectives.graph.shapes import tensor_of
-from trt_collectives.graph.sites import result_index
-from trt_collectives.graph.stock import is_in_place_collective
+from trt_collectives.graph.sites import is_site, result_index
+from trt_collectives.graph.stock import is_in_place_collective, is_stock_collective
 from trt_collectives.ops.in_place import InPlace
-from trt_collectives.ops.raw_c10d import POINT_TO_POINT, POINT_TO_POINT_ADVICE, RECIPES, ROOTED, run_in_c10d
+from trt_collectives.ops.messages import Message, Postponed
+from trt_collectives.ops.raw_c10d import ANY_SOURCE_ADVICE, POINT_TO_POINT, RECIPES
+from trt_collectives.ops.raw_c10d import run_in_c10d as run_in_c10d
 from trt_collectives.passes.canonical import group_arguments
 from trt_collectives.passes.canonical.group_arguments import refusal
 from trt_collectives.passes.context import Context
@@ -39,17 +42,42 @@ from trt_collectives.torch_internals import OpOverload, schema_of, tree_leaves
 def functionalize(module: fx.GraphModule, context: Context) -> None:
     for owner in queries.graph_modules(module):
         boxed: set[str] = set()
-        for node in [node for node in owner.graph.nodes if is_in_place_collective(node)]:
-            boxed |= group_arguments.attributes_read_by(node)
-            _rewrite(node, context)
+        postponed = Postponed()
+        for node in list(owner.graph.nodes):
+            if postponed.messages() and _cannot_pass(postponed.messages(), node):
+                postponed.finish(Editor(node))
+            if is_in_place_collective(node):
+                boxed |= group_arguments.attributes_read_by(node)
+                _rewrite(node, postponed)
+                context.changed("in-place collectives rewritten")
         group_arguments.remove_orphaned_attributes(owner, boxed)
 
 
-def _rewrite(node: fx.Node, context: Context) -> None:
-    name = queries.name_of(node).removeprefix("c10d::")
-    if name in POINT_TO_POINT:
-        raise refusal(node, POINT_TO_POINT_ADVICE)
-    if name not in RECIPES and name not in ROOTED:
+def _name_of(node: fx.Node) -> str:
+    return queries.name_of(node).removeprefix("c10d::")
+
+
+def _cannot_pass(messages: Sequence[Message], node: fx.Node) -> bool:
+    """The graph does not show where a send or a receive is waited for, so each is postponed for as long as is safe."""
+    if _name_of(node) not in POINT_TO_POINT and (
+        node.op == "output" or is_site(node) or is_stock_collective(node) or queries.may_write(node)
+    ):
+        return True
+    # A write returns its operand, so the graph may have other names for the same memory.
+    unwritten = {_owner_of(each.tensor) for each in messages if not each.is_sent or _name_of(node) == "recv_"}
+    return not queries.is_view(node) and not unwritten.isdisjoint(map(_owner_of, node.all_input_nodes))
+
+
+def _owner_of(node: fx.Node) -> fx.Node:
+    root = queries.view_root(node)
+    return _owner_of(queries.operand(root)) if queries.may_write(root) and root.all_input_nodes else root
+
+
+def _rewrite(node: fx.Node, postponed: Postponed) -> None:
+    name = _name_of(node)
+    if name == "recv_any_source_":
+        raise refusal(node, ANY_SOURCE_ADVICE)
+    if name not in RECIPES and name not in POINT_TO_POINT:
         raise refusal(node, "this collective is not supported")
     arguments = queries.named_arguments(node)
     group = group_arguments.group_of(node, arguments.pop("process_group"))
@@ -61,11 +89,12 @@ def _rewrite(node: fx.Node, context: Context) -> None:
     _bypass_outputs(node)
     if name in RECIPES:
         RECIPES[name](InPlace(Editor(node), group), *arguments.values())
-        context.changed("in-place collectives rewritten")
+        erase(node)
     else:
-        Editor(node).add(run_in_c10d, (name, group.ranks, group.position, list(arguments.values())), {}, None)
-        context.skip(node, "it has no functional form, so it stays in torch.distributed")
-    erase(node)
+        [tensor], peer, tag = arguments.values()
+        line = queries.source_line(node)
+        postponed.add(Message.on(group, peer, tensor, is_sent=POINT_TO_POINT[name], tag=tag, source=line), node)
+        erase(node, keep=tensor)
 
 
 def _bypass_outputs(node: fx.Node) -> None:

@@ -28,7 +28,6 @@ from trt_collectives.graph.sites import Site, is_result, issued, result_index
 from trt_collectives.graph.stock import SHARD_DIM_ALL_TO_ALL, WAITS, functional_name, is_functional_collective
 from trt_collectives.ops import functional
 from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
-from trt_collectives.ops.raw_c10d import POINT_TO_POINT_ADVICE
 from trt_collectives.passes.canonical import group_arguments
 from trt_collectives.passes.canonical.group_arguments import refusal
 from trt_collectives.passes.context import Context
@@ -57,7 +56,7 @@ def fuse(module: fx.GraphModule, context: Context) -> None:
 def _fuse(node: fx.Node) -> None:
     name, arguments, edit = functional_name(node), queries.named_arguments(node), Editor(node)
     if name in _POINT_TO_POINT:
-        raise refusal(node, POINT_TO_POINT_ADVICE)
+        raise refusal(node, "this op hides its write from the graph; use torch.distributed's own send and recv")
     if queries.name_of(node) == SHARD_DIM_ALL_TO_ALL:
         editor.replace(node, _reshard(node, edit, arguments))
         return

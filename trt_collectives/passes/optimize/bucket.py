@@ -80,7 +80,8 @@ def _plan(graph: fx.Graph, context: Context) -> list[_Bucket]:
             open_buckets.pop(closed).members[-1].node.meta[CLOSES_BUCKET] = True
         site = Site.of(node)
         _, size = site.byte_bounds()
-        if not site.call.kind.uniform or site.call.phase != "whole" or size is None or size > limit:
+        kind = site.call.kind
+        if not kind.uniform or not kind.answers_all or site.call.phase != "whole" or size is None or size > limit:
             if context.target.buckets_only_in_a_row:
                 open_buckets.clear()
             continue

@@ -49,7 +49,8 @@ def order(module: fx.GraphModule, context: Context) -> None:
 
     _number(graph)
     for node in filter(is_site, queries.all_nodes(module)):
-        Site.of(node).update(source=os.path.basename(queries.source_line(node)))
+        site = Site.of(node)
+        site.update(source=os.path.basename(site.call.lines[0] if site.call.lines else queries.source_line(node)))
     for node in list(graph.nodes):
         if is_site(node):
             site = Site.of(node)

@@ -11,7 +11,8 @@ from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_result, is_site, issued
-from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
+from trt_collectives.ops.kinds import BITWISE_REDUCTIONS, EXCHANGE
+from trt_collectives.ops.ordering import UNWRITTEN
 from trt_collectives.passes.context import Context, Target
 
 aten = torch.ops.aten
@@ -43,8 +44,12 @@ def place(module: fx.GraphModule, context: Context) -> None:
         elif target.emitter is not None:
             context.skip(site.node, reason)
     # On the wire, the emitters need not match an eager body, so the whole group goes in or stays out.
-    for site in context.agreed("placements", module.graph, candidates, lambda site: [site]):
-        _assign(site.node, str(target.emitter), f"the {target.emitter} emitter supports it")
+    # An exchange sends the same bytes wherever it runs.
+    exchanges = [site for site in candidates if site.call.kind is EXCHANGE]
+    shared = [site for site in candidates if site.call.kind is not EXCHANGE]
+    for site in [*context.agreed("placements", module.graph, shared, lambda site: [site]), *exchanges]:
+        for node in (site.node, *(x for x in site.inputs if x.target is UNWRITTEN)):
+            _assign(node, str(target.emitter), f"the {target.emitter} emitter supports it")
         context.changed("collectives placed in the engine")
 
     is_split = any(site.placement == IN_PYTORCH for site in issued(module.graph))
@@ -105,10 +110,12 @@ def _obstacle(site: Site, target: Target) -> str | None:
         return "it mixes bool or uint8 with other dtypes, which need different reductions"
     if emitter == "native" and call.kind.native_operation is None:
         return f"TensorRT has no layer for {call.kind}"
+    if call.kind is EXCHANGE and any(x.dtype == torch.uint8 or x.dim() == _MAX_DIMENSIONS for x in tensors):
+        return f"an engine sends and receives neither uint8 nor {_MAX_DIMENSIONS} dimensions"
     if not site.has_even_splits():
         if emitter == "native":
             return "the native emitter takes only even splits"
-        if not site.has_static_splits():
+        if site.call_in_engine() is None:
             return "its uneven splits are not known when the engine is built"
     if emitter == "native" and call.group.ranks != tuple(range(target.world_size or call.group.size)):
         return "the native emitter takes only the whole world, in rank order"
@@ -128,4 +135,4 @@ def _obstacle(site: Site, target: Target) -> str | None:
 def _is_at_the_edges(site: Site) -> bool:
     results = list(site.node.users)
     is_returned = [[user.op for user in result.users] == ["output"] for result in results]
-    return all(x.op == "placeholder" for x in site.inputs) and is_returned == [True] * len(site.inputs)
+    return all(x.op == "placeholder" for x in site.inputs) and is_returned == [True] * site.result_count

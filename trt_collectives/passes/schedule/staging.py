@@ -39,14 +39,15 @@ def obstacle_to_staging(site: Site, context: Context) -> str | None:
 def staged_bytes(site: Site) -> int | None:
     """The most that the inputs and results take in a slot; None if that has no bound."""
     call, total = site.call, 0
-    for tensor in site.tensors() or ():
+    for index, tensor in enumerate(site.tensors() or ()):
         # A copy-engine reduce-scatter receives every peer's piece before it sums them.
         receives_all = call.kind.result_rows is None or (call.strategy == "copy_engine" and call.kind.reduces)
         if call.recv_splits and not site.has_even_splits():
             result = [sum(map(value_of, call.recv_splits)), *tensor.shape[1:]]
         else:
             result = list(tensor.shape) if receives_all or call.recv_splits else call.result_shape(tensor.shape)
-        for shape in (tensor.shape, result):
+        has_result = index in call.answered(len(site.inputs))
+        for shape in [tensor.shape] * call.has_input(index) + [result] * has_result:
             _, elements = element_bounds(shape)
             if elements is None:
                 return None

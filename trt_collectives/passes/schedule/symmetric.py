@@ -10,6 +10,7 @@ from torch import fx
 
 from trt_collectives.graph.meta import STRATEGY_REASON
 from trt_collectives.graph.sites import Site, issued
+from trt_collectives.ops.kinds import ALL_REDUCE, REDUCE_SCATTER
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.schedule.staging import SUMMABLE_DTYPES, obstacle_to_staging
 from trt_collectives.passes.schedule.strategies import switch_strategy
@@ -19,7 +20,7 @@ def symmetric(module: fx.GraphModule, context: Context) -> None:
     reductions = [
         site
         for site in issued(module.graph)
-        if site.call.kind.reduces and site.call.strategy in ("direct", "symmetric")
+        if site.call.kind in (ALL_REDUCE, REDUCE_SCATTER) and site.call.strategy in ("direct", "symmetric")
     ]
     obstacles = {site: _obstacle(site, context) for site in reductions}
     for site, obstacle in obstacles.items():

@@ -1,0 +1,61 @@
+"""Traces ``send``, ``recv`` and their asynchronous forms."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import torch
+
+from trt_collectives import torch_internals
+from trt_collectives.capture.interception import users_line
+from trt_collectives.capture.tracing import TracedWork, Tracing
+from trt_collectives.errors import CaptureError
+from trt_collectives.ops.groups import Group
+from trt_collectives.ops.messages import Message, Postponed
+
+_postponed: contextvars.ContextVar[Postponed] = contextvars.ContextVar(__name__)
+
+
+class MessageWork(TracedWork):
+    def __init__(self, ticket: object) -> None:
+        self._ticket = ticket
+
+    def wait(self, timeout: object = None) -> bool:
+        with _refusing():
+            _postponed.get().wait(Tracing(), self._ticket)
+        return True
+
+
+@contextlib.contextmanager
+def following_messages() -> Iterator[None]:
+    """Around a call of the model. What it never waits for is exchanged at its end."""
+    before = _postponed.set(Postponed())
+    try:
+        with torch_internals.batches_without_coalescing(MessageWork):
+            yield
+        with _refusing():
+            _postponed.get().finish(Tracing())
+    finally:
+        _postponed.reset(before)
+
+
+def start(group: Group, position: int, tensor: torch.Tensor, tag: int, *, is_sent: bool) -> MessageWork:
+    message = Message.on(group, position, tensor, is_sent=is_sent, tag=tag, source=users_line())
+    ticket = torch_internals.enclosing_batch() or message
+    _postponed.get().add(message, ticket)
+    return MessageWork(ticket)
+
+
+def before_collective() -> None:
+    with _refusing():
+        _postponed.get().before_collective(Tracing())
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CaptureError(str(error)) from error

@@ -1,0 +1,60 @@
+"""What stands in for ``torch.distributed``'s own objects while a model is traced."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx.traceback import annotate, preserve_node_meta
+
+from trt_collectives.capture.interception import users_line
+from trt_collectives.errors import CaptureError
+from trt_collectives.graph.meta import STARTED
+from trt_collectives.graph.shapes import same_shape
+from trt_collectives.ops import library
+from trt_collectives.ops.kinds import EXCHANGE, Collective
+
+
+@contextlib.contextmanager
+def noting(key: str, note: object) -> Iterator[None]:
+    """On the nodes that are traced meanwhile. Entered in the other order, these two leave it on later nodes too."""
+    with annotate({key: note}), preserve_node_meta():
+        yield
+
+
+class TracedWork:
+    """What an asynchronous call returns."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise CaptureError(f"Work.{name} at {users_line()}: a graph can only wait() for a collective")
+
+
+class Tracing:
+    """The Builder of ``ops``, for the tensors of a running trace. ``started`` is as in ``graph.meta.STARTED``."""
+
+    def __init__(self, started: tuple[str, str | int] | None = None) -> None:
+        self._started = started
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+    def collective(self, call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        op, args = library.pack(call, inputs)
+        with contextlib.nullcontext() if call.kind is EXCHANGE else noting(STARTED, self._started):
+            return list(op(*args))
+
+    def shape(self, tensor: torch.Tensor) -> list[Any]:
+        return list(tensor.shape)
+
+    def same_shape(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        return same_shape(first.shape, second.shape)
+
+    def traced(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def source_line(self) -> str:
+        return users_line()
