@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "harness.h"
+#include "include/trt_collectives.h"
 
 using namespace harness;
 
@@ -190,6 +191,71 @@ TEST(core_uneven_all_to_all) {
     launch(collective, input, output, sent.size());
     EXPECT(output.read() == want, "");
   }
+}
+
+TEST(core_all_to_all_as_a_permutation) {
+  connect_group(world());
+  const int before = (rank() + world_size() - 1) % world_size();
+  Collective collective = collective_on(world(), Kind::AllToAll);
+  collective.send_splits = collective.recv_splits = std::vector<int64_t>(world_size());
+  collective.send_splits[(rank() + 1) % world_size()] = collective.recv_splits[before] = kAllRows;
+  for (int64_t rows : {1, 7}) {
+    const Tensor input(DType::Int32, values(DType::Int32, rank(), rows * 3)), output(DType::Int32, rows * 3);
+    launch(collective, input, output, rows);
+    EXPECT(output.read() == values(DType::Int32, before, rows * 3), "");
+  }
+}
+
+TEST(core_reduce_writes_only_on_its_root) {
+  connect_group(world());
+  const StagedCall call(world());
+  for (int root : world()) {
+    Collective plain = collective_on(world(), Kind::Reduce, root % 2 ? Reduction::Max : Reduction::Sum);
+    plain.root = root;
+    for (const Collective& collective : {plain, call.staged(plain, Phase::Start, Strategy::Direct)}) {
+      if (root == rank()) {
+        check(collective, DType::Float32, 5, 3);
+        continue;
+      }
+      const Tensor input(DType::Float32, values(DType::Float32, rank(), 15)), output(DType::Float32, 15);
+      const std::string unwritten = output.read_bytes();
+      launch(collective, input, output, 5);
+      if (collective.phase == Phase::Start) launch(call.staged(plain, Phase::Wait, Strategy::Direct), input, output, 5);
+      EXPECT(output.read_bytes() == unwritten, "");
+    }
+  }
+}
+
+TEST(core_exchange_round_a_ring) {
+  if (world_size() == 1) return;
+  constexpr int64_t kElements = 1 << 13;
+  const int before = (rank() + world_size() - 1) % world_size(), after = (rank() + 1) % world_size();
+  Ranks reversed = world();
+  std::reverse(reversed.begin(), reversed.end());
+  connect_group(reversed);
+  const StagedCall call(reversed);
+  Collective plain = collective_on(world(), Kind::Exchange);
+  plain.sends_to = {after};
+  plain.receives_from = {before};
+  const Tensor input(DType::Int32, values(DType::Int32, rank(), kElements));
+  const auto run = [&](const Collective& collective, const Tensor& output) {
+    Launcher launcher(collective, 2);
+    launcher.operands() = {{input.data(), nullptr, DType::Int32, kElements, 1},
+                           {nullptr, output.data(), DType::Int32, kElements, 1}};
+    launcher.launch(nullptr);
+  };
+
+  const Tensor whole(DType::Int32, kElements), overlapped(DType::Int32, kElements);
+  expect_error("its peers are not connected", [&] { run(plain, whole); });
+  EXPECT(trtCollectivesCarryExchanges(call.reservation, reversed.data(), world_size()) == 0, trtCollectivesLastError());
+  run(plain, whole);
+  for (Phase phase : {Phase::Start, Phase::Wait}) run(call.staged(plain, phase, Strategy::Direct), overlapped);
+  for (const Tensor* output : {&whole, &overlapped})
+    EXPECT(output->read() == values(DType::Int32, before, kElements), "");
+
+  expect_error("cannot have 1 tensors", [&] { Launcher(plain, 1); });
+  plain.sends_to = {rank()};
+  expect_error("is out of range", [&] { Launcher(plain, 2); });
 }
 
 TEST(core_every_strategy_and_phase) {

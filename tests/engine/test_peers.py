@@ -61,9 +61,9 @@ def test_a_failure_after_the_build_reaches_the_peer(plugin):
 def test_a_model_that_one_rank_cannot_capture(plugin):
     if rank() == 1:
         with pytest.raises(trt_collectives.CaptureError):
-            plugin.compile(Program(lambda x: dist.send(x, 0)), [data(4)])
+            plugin.compile(Program(lambda x: dist.recv(x)), [data(4)])
     else:
-        with pytest.raises(CollectiveError, match=r"rank 1 of group \[0, 1\] failed in compile: CaptureError: .*send"):
+        with pytest.raises(CollectiveError, match=r"rank 1 of group \[0, 1\] failed in compile: CaptureError: .*recv"):
             plugin.compile(MODEL, [data(4)])
     plugin.check(MODEL, data(4))
 

@@ -53,15 +53,17 @@ def assigns_data_before_a_branch(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: dist.send(x, 1), f"send {HERE}.*pipeline stage"),
-        (lambda x: dist.irecv(x, 1), f"irecv {HERE}.*pipeline stage"),
-        (lambda x: dist.scatter(x, [x] * 4, src=0), f"scatter {HERE}use broadcast"),
+        (lambda x: dist.send(x, 9), f"send {HERE}give either dst or group_dst"),
+        (lambda x: dist.send(x, dist.get_rank()), r"test_refusals.py:\d+ is from this rank to itself"),
+        (lambda x: dist.irecv(x), f"irecv {HERE}.*name the sender"),
+        (lambda x: dist.irecv(x, 2).is_completed(), f"Work.is_completed {HERE}"),
+        (lambda x: dist.scatter(x, [x] * 3, src=dist.get_rank()), f"scatter {HERE}the list has 3 tensors"),
+        (lambda x: dist.gather(x, [x] * 4, dst=2), f"gather {HERE}only the root passes a list"),
         (lambda x: dist.all_reduce(x, async_op=True).is_completed(), f"Work.is_completed {HERE}"),
         (lambda x: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0)), f"all_reduce {HERE}.*scale the tensor"),
         (lambda x: dist.broadcast(x, src=9), f"broadcast {HERE}give either src or group_src"),
         (lambda x: dist.all_gather([x], x), f"all_gather {HERE}the list has 1 tensors, but the group has 4"),
-        (lambda x: dist.group.WORLD.send([x], 1, 0), f"ProcessGroup.send {HERE}.*pipeline stage"),
-        (lambda x: dist.group.WORLD.reduce(x, 0), f"ProcessGroup.reduce {HERE}use all_reduce"),
+        (lambda x: dist.group.WORLD.recv_anysource([x], 0), f"ProcessGroup.recv_anysource {HERE}.*name the sender"),
         (lambda x: dist.all_gather_object([None] * 4, 1), f"all_gather_object {HERE}{OBJECTS}"),
         (lambda x: dist.gather_object(1, dst=1), f"gather_object {HERE}{OBJECTS}"),
         (lambda x: broadcast_object_list([1], 1, device=x.device), f"broadcast_object_list {HERE}{OBJECTS}"),
@@ -134,11 +136,11 @@ def test_a_reduce_op_that_is_not_constant(world):
         trt_collectives.lower(module)
 
 
-def test_send_in_a_graph(world):
+def test_a_receive_from_any_source_in_a_graph(world):
     def forward(x):
-        dist.send(x, 1)
+        dist.irecv(x)
 
-    with pytest.raises(CaptureError, match=f"c10d::send {HERE}.*pipeline stage"):
+    with pytest.raises(CaptureError, match=f"c10d::recv_any_source_ {HERE}.*name the sender"):
         trt_collectives.lower(trace(forward, data(4)))
 
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support.programs import (
-    Program,
     assert_like_eager,
     assert_same,
     clones,
@@ -195,21 +194,3 @@ def test_forms_that_gloo_cannot_run_eagerly():
     expected = everyone, list(everyone[:, 0]), [row[: i + 1] for i, row in enumerate(everyone)], own.sum(0), list(own)
     for module in both_ways(forward, data(4)):
         assert_same(module(data(4)), expected)
-
-
-@pytest.mark.ranks(2)
-def test_an_op_that_is_not_rewritten_shares_the_group_and_still_works():
-    def forward(x):
-        y = x * 2
-        dist.all_reduce(y)
-        dist.reduce(y, 0, dist.ReduceOp.MAX)
-        pieces, mine = pieces_like(x) if rank() == 1 else None, torch.empty_like(x)
-        dist.gather(x, pieces, dst=1)
-        dist.scatter(mine, pieces and pieces[::-1], src=1)
-        return mine + (y if rank() == 0 else 1)
-
-    traced = trace(forward, data(4))
-    assert_like_eager(copy.deepcopy(trt_collectives.lower(traced)), forward, data(4))
-    for model in (traced, Program(forward)):
-        with pytest.raises(trt_collectives.CaptureError, match=r"reduce_? at .*test_in_place.py:\d+.*all_reduce"):
-            trt_collectives.export(model, (data(4),))

@@ -8,6 +8,7 @@ import random
 import torch
 import torch.distributed as dist
 
+from tests.support import messages
 from tests.support.programs import (
     Program,
     all_gather,
@@ -39,6 +40,19 @@ def _gather_list(x, _):
     return torch.cat(pieces, 1)[:, -COLUMNS:]
 
 
+def _round_the_ring(x, y):
+    (first, second), works = messages.shifted(x, y)
+    product = x @ y
+    messages.wait_for(works)
+    return first - second + product.tanh()
+
+
+def _through_a_root(x, _):
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.reduce(total, 1, dist.ReduceOp.MAX)
+    return messages.gathers_and_scatters(total if rank() == 1 else x.contiguous()) / 6
+
+
 def _scatter_on_columns(x, _):
     shard = reduce_scatter(torch.cat(x.chunk(size(), 1)))
     return torch.cat(all_gather(shard).chunk(size()), 1)
@@ -65,6 +79,9 @@ IN_PLACE = [
     _in_place(lambda x: dist.all_reduce(x.view(-1)[12:36], dist.ReduceOp.MIN, async_op=True).wait()),
     _in_place(lambda x: dist.broadcast(x, 1)),
     _gather_list,
+    _round_the_ring,
+    _through_a_root,
+    lambda x, _: messages.halo(x),
     lambda x, _: x.mul_(0.5),
     lambda x, _: x.t().add_(1),
 ]

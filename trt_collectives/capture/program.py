@@ -14,7 +14,15 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
-from trt_collectives.capture import data_parallel, distributed_calls, dtensor, interception, model_state, point_to_point
+from trt_collectives.capture import (
+    data_parallel,
+    distributed_calls,
+    dtensor,
+    interception,
+    log_sum_exp,
+    model_state,
+    point_to_point,
+)
 from trt_collectives.capture.branches import noting_branches
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
@@ -124,6 +132,15 @@ def functional(program: ExportedProgram) -> ExportedProgram:
             return program
     composites = torch_internals.composite_decompositions(dtensor.holds_dtensor)
     decomposed: ExportedProgram = decompose(ExportedProgram.run_decompositions, program, composites)
+    return decomposed
+
+
+def with_log_sum_exp(program: ExportedProgram) -> ExportedProgram:
+    """The program with plain ops for attention whose log-sum-exp it reads; itself if it reads none."""
+    if not log_sum_exp.readers_in(program.graph_module):
+        return program
+    with log_sum_exp.spelled_out(program.graph_module):
+        decomposed: ExportedProgram = decompose(ExportedProgram.run_decompositions, program, {})
     return decomposed
 
 

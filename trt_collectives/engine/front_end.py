@@ -13,7 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
-from trt_collectives.capture import data_parallel, model_state, program
+from trt_collectives.capture import data_parallel, log_sum_exp, model_state, program
 from trt_collectives.engine import autocast, edges, upstream, written_buffers
 from trt_collectives.graph import queries
 from trt_collectives.graph.stock import keeping_unused_collectives
@@ -68,7 +68,8 @@ def _dynamic_shapes_of_args(stock: Callable[..., Any], model: torch.nn.Module, *
 
 def _backend(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     try:
-        return stock(module, *args, **kwargs)
+        with log_sum_exp.spelled_out(module):
+            return stock(module, *args, **kwargs)
     except AssertionError as error:
         assignments = [node for node in module.graph.nodes if node.target is aten.shallow_copy_data_]
         if not assignments:

@@ -14,7 +14,7 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
-from trt_collectives.capture.program import export_with, without_dtensors
+from trt_collectives.capture.program import export_with, with_log_sum_exp, without_dtensors
 from trt_collectives.engine import converters, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
@@ -75,7 +75,7 @@ def _compile(options: Options, stock: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
-    program = without_dtensors(program)
+    program = with_log_sum_exp(without_dtensors(program))
     if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)

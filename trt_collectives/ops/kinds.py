@@ -77,8 +77,8 @@ class Collective:
     epilogue: Epilogue = NO_EPILOGUE
     # Such as "model.py:12", for profilers. The last pass sets it, so that no other tells calls apart by it.
     source: str = ""
-    # Of an exchange, whose group is this rank and its peers: the other end of each tensor, as a position. The tensors to
-    # send come first. The others stand only for the dtype and shape of what is received.
+    # Of an exchange, whose group is this rank and its peers: the other end of each tensor, as a position. The tensors
+    # to send come first. The others stand only for the dtype and shape of what is received.
     sends_to: Sequence[int] = ()
     receives_from: Sequence[int] = ()
     # For each of those messages, so that ``verify`` can pair and name them.
@@ -88,8 +88,8 @@ class Collective:
     def result_sources(self, tensors: int) -> list[int]:
         """The result rule: for each result, the travelling tensor from which it takes its dtype and ``result_shape``.
 
-        A start has no results. Any other call has one for each tensor that does not only leave, and then the values that
-        its epilogue keeps.
+        A start has no results. Any other call has one for each tensor that does not only leave, and then the values
+        that its epilogue keeps.
         """
         return [] if self.phase == "start" else [*self.answered(tensors), *[0] * self.epilogue.kept_count]
 

@@ -1,0 +1,85 @@
+"""Pipelines and rings, against the model that is not split."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import trt_collectives
+from tests.support import messages
+from tests.support.compiler import HAS_GPU, profile
+from tests.support.programs import Program, all_reduce, assert_same, data, rank, size
+
+aten = torch.ops.aten
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("batched", "is_causal"), [(True, True), (False, False)], ids=["batch", "permute_tensor"])
+@pytest.mark.stock_export
+def test_ring_attention_is_one_engine_for_any_length(plugin, batched, is_causal):
+    model = Program(lambda x: messages.ring_attention(x, batched=batched, is_causal=is_causal))
+    compiled = plugin.compile(model, [profile((1, 2, 1, 8), (1, 2, 16, 8), (1, 2, 40, 8))], overlap=True)
+    if not is_causal or rank() == size() - 1:
+        assert all(each.overlapped for each in trt_collectives.explain(compiled).collectives)
+    for tokens in (1, 35):
+        whole = torch.cat([data(1, 2, tokens, 8, of_rank=each) for each in range(size())], 2)
+        expected = F.scaled_dot_product_attention(whole.sin(), whole.cos(), whole * 2, is_causal=is_causal)
+        assert_same(compiled(data(1, 2, tokens, 8)), expected.chunk(size(), 2)[rank()])
+
+
+def by_definition(query, key, value, mask):
+    scores = (query @ key.transpose(2, 3) * 0.3).masked_fill(~mask, -torch.inf)
+    return scores.softmax(3) @ value, scores.logsumexp(3)
+
+
+def efficient(query, key, value):
+    output, sums, *_ = aten._scaled_dot_product_efficient_attention(query, key, value, None, True, 0.0, True, scale=0.3)
+    return output, sums[..., : query.shape[2]]
+
+
+def cudnn(query, key, value):
+    output, sums, *_ = aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True, scale=0.3)
+    return output, sums.squeeze(3)
+
+
+def flash(query, key, value):
+    return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, True, scale=0.3)[:2]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("kernel", "diagonal"), [(efficient, 0), (cudnn, 0), (flash, 3)])
+@pytest.mark.stock_export
+def test_the_log_sum_exp_of_each_gpu_kernel(plugin, kernel, diagonal):
+    """Without a GPU these kernels can be traced and not run, so the definition stands in for them."""
+
+    def operands(x):
+        return x[:, :, :5].sin(), all_reduce(x).cos(), x * 2
+
+    model, x = Program(lambda x: kernel(*operands(x))), data(1, 2, 8, 16).half()
+    actual = plugin.compile(model, [x])(x)
+    expected = by_definition(*(each.float() for each in operands(x)), torch.ones(5, 8, dtype=bool).tril(diagonal))
+    for reference in [expected, model(x)] if HAS_GPU else [expected]:
+        torch.testing.assert_close(actual, reference, atol=2e-2, rtol=1e-2, check_dtype=False)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(HAS_GPU, reason="it is the CPU's kernel")
+@pytest.mark.parametrize("way", ["compile", "torch.compile"])
+@pytest.mark.stock_export
+def test_the_log_sum_exp_with_a_mask_and_grouped_heads(plugin, way):
+    def forward(x):
+        keys, mask = (
+            all_reduce(x)[:, :2],
+            torch.zeros(5, 5).masked_fill(torch.ones(5, 5, dtype=bool).triu(), -torch.inf),
+        )
+        output, sums = aten._scaled_dot_product_flash_attention_for_cpu(x.sin(), keys, keys * 2, attn_mask=mask)
+        return output, sums.transpose(1, 2).view(-1)
+
+    model, x = Program(forward), data(1, 4, 5, 8)
+    if way == "compile":
+        plugin.check(model, x, settings={"decompose_attention": True})
+        return
+    trt_collectives.enable(**plugin.options)
+    try:
+        assert_same(torch.compile(model, backend="tensorrt", dynamic=False)(x), model(x))
+    finally:
+        torch.compiler.reset()
