@@ -57,6 +57,19 @@ def test_a_reduce_writes_only_on_its_root():
     assert torch.equal(x, data(4) + data(4, of_rank=0) * rank())
 
 
+@pytest.mark.ranks(2)
+def test_a_gather_into_one_tensor():
+    """gloo has none."""
+
+    def forward(x):
+        whole = x.new_empty(2, 4) if rank() == 0 else None
+        dist.gather_single(x, whole)
+        return whole
+
+    whole = lower_export(forward, data(4))(data(4))
+    assert whole is None if rank() else torch.equal(whole, torch.stack([data(4), data(4, of_rank=1)]))
+
+
 def verify(function, timeout=60):
     trt_collectives.verify(trt_collectives.export(Program(function), (data(4, 3),)), timeout=timeout)
 

@@ -127,12 +127,6 @@ def gathers_and_scatters(x):
     return mine * 3
 
 
-def gathers_into_one_tensor(x):
-    whole = x.new_empty(size() * x.shape[0], x.shape[1]) if rank() == 0 else None
-    dist.gather_single(x * 2, whole)
-    return x + 1 if whole is None else whole + 1
-
-
 def permuted(x):
     """Rank r's tensor goes to rank r + 1."""
     return permute_tensor(x.flatten(), [(r + 1) % size() for r in range(size())], dist.group.WORLD).view(x.shape)
@@ -150,7 +144,6 @@ PROGRAMS = [
     of_many_types,
     reduces,
     gathers_and_scatters,
-    gathers_into_one_tensor,
 ]
 
 

@@ -45,7 +45,7 @@ class Tracing:
     def collective(self, call: Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         op, args = library.pack(call, inputs)
         with contextlib.nullcontext() if call.kind is EXCHANGE else noting(STARTED, self._started):
-            return list(op(*args))
+            return list(op(*args))[: len(call.answered(len(inputs)))]
 
     def shape(self, tensor: torch.Tensor) -> list[Any]:
         return list(tensor.shape)

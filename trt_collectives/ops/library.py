@@ -2,7 +2,7 @@
 
 Each takes a list of tensors, so a coalesced collective is the same op with a longer list. ``after``
 is empty, or holds a token and then any tensors that must be computed first; with a token, the op
-returns a new one after its results. ``extras`` are the tensors that only the ``epilogue`` reads.
+returns a new one after its results, as does a call that has none. ``extras`` are the tensors that only the ``epilogue`` reads.
 
 Saved programs hold these schemas: only append to them, with defaults.
 """
@@ -104,7 +104,9 @@ def _kernel(results: Callable[..., list[torch.Tensor]], kind: Kind, phase: str, 
     if len(extras) != call.epilogue.extra_count:
         raise ValueError(f"the epilogue '{call.epilogue}' takes {call.epilogue.extra_count} extras, not {len(extras)}")
     outputs = results(call, inputs, extras)
-    return [*outputs, new_token(inputs[0])] if after else outputs
+    # torch cannot load a program in which an op returns an empty list.
+    has_token = after or (not outputs and phase == "whole")
+    return [*outputs, new_token(inputs[0])] if has_token else outputs
 
 
 def _define_collective(kind: Kind, phase: str) -> None:

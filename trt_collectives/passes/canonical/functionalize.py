@@ -19,7 +19,6 @@ Pickles of format 1 look for ``run_in_c10d`` in this module.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -44,8 +43,8 @@ def functionalize(module: fx.GraphModule, context: Context) -> None:
         boxed: set[str] = set()
         postponed = Postponed()
         for node in list(owner.graph.nodes):
-            if postponed.messages() and _cannot_pass(postponed.messages(), node):
-                postponed.finish(Editor(node))
+            if postponed.messages():
+                _exchange_before(node, postponed)
             if is_in_place_collective(node):
                 boxed |= group_arguments.attributes_read_by(node)
                 _rewrite(node, postponed)
@@ -57,18 +56,25 @@ def _name_of(node: fx.Node) -> str:
     return queries.name_of(node).removeprefix("c10d::")
 
 
-def _cannot_pass(messages: Sequence[Message], node: fx.Node) -> bool:
-    """The graph does not show where a send or a receive is waited for, so each is postponed for as long as is safe."""
-    if _name_of(node) not in POINT_TO_POINT and (
-        node.op == "output" or is_site(node) or is_stock_collective(node) or queries.may_write(node)
-    ):
-        return True
-    # A write returns its operand, so the graph may have other names for the same memory.
-    unwritten = {_owner_of(each.tensor) for each in messages if not each.is_sent or _name_of(node) == "recv_"}
-    return not queries.is_view(node) and not unwritten.isdisjoint(map(_owner_of, node.all_input_nodes))
+def _exchange_before(node: fx.Node, postponed: Postponed) -> None:
+    """The graph does not show where a send or a receive is waited for, so each is postponed until a node needs it."""
+    edit, name = Editor(node), _name_of(node)
+    if node.op == "output":
+        postponed.finish(edit)
+    if name == "recv_" or queries.is_view(node):
+        return
+    is_message = name in POINT_TO_POINT
+    if not is_message and (is_site(node) or is_stock_collective(node)):
+        postponed.before_collective(edit)
+    touched = set(map(_owner_of, node.all_input_nodes))
+    for message in postponed.messages():
+        conflicts = not message.is_sent or (not is_message and queries.may_write(node))
+        if conflicts and _owner_of(message.tensor) in touched:
+            postponed.wait(edit, message)
 
 
 def _owner_of(node: fx.Node) -> fx.Node:
+    """A write returns its operand, so that is one more name for the same memory."""
     root = queries.view_root(node)
     return _owner_of(queries.operand(root)) if queries.may_write(root) and root.all_input_nodes else root
 
@@ -93,7 +99,8 @@ def _rewrite(node: fx.Node, postponed: Postponed) -> None:
     else:
         [tensor], peer, tag = arguments.values()
         line = queries.source_line(node)
-        postponed.add(Message.on(group, peer, tensor, is_sent=POINT_TO_POINT[name], tag=tag, source=line), node)
+        message = Message.on(group, peer, tensor, is_sent=POINT_TO_POINT[name], tag=tag, source=line)
+        postponed.add(message, ticket=message)
         erase(node, keep=tensor)
 
 
