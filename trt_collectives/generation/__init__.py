@@ -1,0 +1,1 @@
+"""``compile_causal_lm``. Only ``entry.py`` may be imported without transformers."""
