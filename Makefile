@@ -15,17 +15,21 @@ TEST_RANKS ?= 2,3,4
 TEST_WORKERS ?= $(if $(HAS_GPU),0,2)
 MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe --bind-to none --allow-run-as-root
 BIN = .venv/bin
+# The prompt is passed as it was typed, with its quotes and dollar signs.
+unexport PROMPT
+DEMO_ARGUMENTS = $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT)) $(if $(TOKENS),--tokens $(TOKENS)) \
+  $(if $(filter command,$(origin PROMPT)),--prompt='$(subst ','\'',$(value PROMPT))')
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo demo-on-doubles test test-quick test-local test-mpi test-gpu gpu-check open-questions lint bench wheel
 .PHONY: test-wheel build build-tests clean
 
 demo: build
-	$(MPIRUN) $(BIN)/python -m trt_collectives demo $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT))
+	$(MPIRUN) $(BIN)/python -m trt_collectives demo $(DEMO_ARGUMENTS)
 
 # The same model's network, run with no GPU through the real plugin and the kernels' source.
 demo-on-doubles: build-tests
-	$(MPIRUN) $(BIN)/python -m tests.scenarios.checkpoint $(CHECKPOINT)
+	$(MPIRUN) $(BIN)/python -m tests.scenarios.checkpoint $(DEMO_ARGUMENTS)
 
 test: test-local test-mpi
 

@@ -34,6 +34,7 @@ LAYERS = [
     "connecting",
     "lowering",
     "report",
+    "generation",
     "cli",
 ]
 STAGES = ["canonical", "compat", "optimize", "schedule"]
@@ -91,8 +92,9 @@ def test_only_the_engine_imports_tensorrt():
     importers += [
         path for path in PACKAGE.rglob("*.py") if any("tensorrt" in name.split(".")[0] for name in imports(path))
     ]
-    # The demo uses Torch-TensorRT as any user does.
-    assert {path.parent.name for path in importers if path.name != "demo.py"} == {"engine"}
+    # The demo and generation use Torch-TensorRT as any user does.
+    assert {path.parent.name for path in importers if path.name != "demo.py"} == {"engine", "generation"}
+    assert not [name for path in files_of("generation") for name in imports(path) if re.match(r"tensorrt|\w+rt\.", name)]
 
 
 def test_each_pass_has_one_file_and_one_true_record():

@@ -88,6 +88,8 @@ class Graph:
         self._callbacks = []
         # As in torch's graphs, what is allocated during the capture lives as long as the graph.
         self.pool = []
+        # What must still be true at each replay.
+        self.conditions = []
 
     def __enter__(self):
         assert load().cudaStreamBeginCapture(None, 0) == 0
@@ -104,6 +106,7 @@ class Graph:
         assert load().cudaLaunchHostFunc(None, self._callbacks[-1], None) == 0
 
     def replay(self):
+        assert all(holds() for holds in self.conditions), "an execution context has changed since its capture"
         assert load().cudaGraphLaunch(self._handle, None) == 0
         synchronize()
 

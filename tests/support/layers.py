@@ -45,6 +45,7 @@ ELEMENTWISE = {
 }
 UNARY = {"RECIP": torch.reciprocal, "NOT": torch.logical_not}
 ACTIVATIONS = {"RELU": torch.relu, "SIGMOID": torch.sigmoid, "TANH": torch.tanh, "GELU_ERF": F.gelu}
+ACTIVATIONS["GELU_TANH"] = functools.partial(F.gelu, approximate="tanh")
 REDUCTIONS = {"SUM": torch.sum, "AVG": torch.mean, "MAX": torch.amax, "MIN": torch.amin}
 
 
@@ -117,7 +118,10 @@ def normalization(layer, x, scale, bias):
 
 def attention(layer, query, key, value, mask=None):
     is_causal = layer.attention.causal_kind != trt.CausalMaskKind.NONE
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=1.0, enable_gqa=True)
+    result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=1.0, enable_gqa=True)
+    # torch gives zeros for a row that may attend to nothing, but a softmax does not.
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    return result.where(mask.any(-1, keepdim=True), torch.nan) if is_boolean else result
 
 
 def unsqueeze(layer, x, axes):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from tests.support import gpu_double, torch_nccl
+from tests.support import cuda_graphs, gpu_double, torch_nccl
 from tests.support.executor import build_plugins
 from tests.support.layers import trt
 from tests.support.network import Network, Recorder
@@ -56,13 +56,13 @@ def _import_with_the_python_runtime():
     assert not features.torch_tensorrt_runtime, "torch_tensorrt was imported before the executor could stand in"
 
 
-def _bounds(interpreter):
-    [profile] = interpreter.optimization_profiles or [None]
-    network, bounds = interpreter.ctx.net, {}
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        shapes = profile.get_shape(tensor.name) if -1 in tuple(tensor.shape) else [tensor.shape]
-        bounds[tensor.name] = tuple(shapes[0]), tuple(shapes[-1])
-    return bounds
+def _profiles(interpreter):
+    def shapes(profile, tensor):
+        three = profile.get_shape(tensor.name) if -1 in tuple(tensor.shape) else [tensor.shape] * 3
+        return [tuple(shape) for shape in three]
+
+    inputs = list(map(interpreter.ctx.net.get_input, range(interpreter.ctx.net.num_inputs)))
+    return [{x.name: shapes(profile, x) for x in inputs} for profile in interpreter.optimization_profiles or [None]]
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ def _building_for(runtime):
             if (plan := real_build(builder, definition, config)) is None:
                 return None
             build_plugins(network)
-        return runtime.stamp(bytes(plan), Built(network, builder, _bounds(current.interpreter), is_refittable))
+        return runtime.stamp(bytes(plan), Built(network, builder, _profiles(current.interpreter), is_refittable))
 
     with (
         recorder.installed(),
@@ -120,6 +120,7 @@ def _running_on(runtime):
         mock.patch.object(modules.TorchTensorRTModule, "executor", executor, create=True),
         # The native layers run over gloo here, but only with a live communicator.
         torch_nccl.standing_in(),
+        cuda_graphs.standing_in(),
         upstream.LOAD_TORCHS_NCCL.wrapped(lambda _: None),
     ):
         yield

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.support import torch_nccl
+from tests.support import gpu_double, torch_nccl
 from tests.support.collective_layers import spoil
 from tests.support.executor import Executor, on_stream
 from tests.support.layers import DTYPES
@@ -30,8 +30,8 @@ class Built:
     network: Network
     # The network lives only as long as its builder.
     builder: Any
-    # The least and greatest shape of each input.
-    bounds: dict
+    # For each optimization profile, the least, best and greatest shape of each input.
+    profiles: list
     is_refittable: bool
 
 
@@ -67,7 +67,6 @@ class Runtime:
 
 class CudaEngine:
     streamable_weights_size = 0
-    num_optimization_profiles = 1
 
     def __init__(self, built, real_plan, key, weights):
         self.built, self._real_plan, self._key, self._weights = built, real_plan, key, {}
@@ -95,6 +94,13 @@ class CudaEngine:
 
     def get_tensor_shape(self, name):
         return tuple(self._tensors[name].shape)
+
+    @property
+    def num_optimization_profiles(self):
+        return len(self.built.profiles)
+
+    def get_tensor_profile_shape(self, name, index):
+        return self.built.profiles[index][name]
 
     def is_shape_inference_io(self, name):
         return name in self.inputs and self.inputs[name].is_shape_tensor
@@ -124,11 +130,22 @@ class ExecutionContext:
 
     def __init__(self, engine):
         self._engine, self._communicator = engine, None
-        self._shapes = {name: shape for name in engine.inputs if -1 not in (shape := engine.get_tensor_shape(name))}
+        # Counts those of profile and shape. A graph is valid only for the state in which it was captured.
+        self.changes, self._changes_at_last_run = 0, None
+        self.set_optimization_profile_async(0, None)
         self._addresses, self._shape_values, self._allocators, self._inferred = {}, {}, {}, {}
 
+    def set_optimization_profile_async(self, index, _stream):
+        """Dynamic shapes must be set again after it."""
+        shapes = {name: self._engine.get_tensor_shape(name) for name in self._engine.inputs}
+        self._shapes = {name: shape for name, shape in shapes.items() if -1 not in shape}
+        self.active_optimization_profile, self.changes = index, self.changes + 1
+        return True
+
     def set_input_shape(self, name, shape):
-        shape, (least, greatest) = tuple(map(operator.index, shape)), self._engine.built.bounds[name]
+        least, _, greatest = self._engine.get_tensor_profile_shape(name, self.active_optimization_profile)
+        shape = tuple(map(operator.index, shape))
+        self.changes += shape != self._shapes.get(name)
         if len(shape) != len(least) or not all(map(operator.le, (*least, *shape), (*shape, *greatest))):
             self._shapes.pop(name, None)
             return _refuse(f"the shape {shape} of {name} is not between {least} and {greatest}")
@@ -182,6 +199,11 @@ class ExecutionContext:
         # Even an empty output needs an address.
         if unbound := [name for name in self._engine.outputs if not self._addresses.get(name)]:
             return self._leave_unwritten(f"neither an address nor an allocator is set for the outputs {unbound}")
+
+        if graph := gpu_double.Graph.capturing:
+            assert self._changes_at_last_run == self.changes, "TensorRT needs a run with these shapes before a capture"
+            graph.conditions.append(lambda changes=self.changes: self.changes == changes)
+        self._changes_at_last_run = self.changes
 
         has_succeeded, results = self._engine.executor.run(self._inputs(self._bound))
         for name, result in zip(self._engine.outputs, results, strict=True):

@@ -14,7 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
-from trt_collectives.capture import data_parallel, distributed_calls, dtensor, interception, model_state
+from trt_collectives.capture import data_parallel, distributed_calls, dtensor, hugging_face, interception, model_state
 from trt_collectives.capture.branches import noting_branches
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
@@ -43,6 +43,7 @@ def export(
     return export_with(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
+@hugging_face.explaining_returned_caches()
 @noting_branches
 def export_with(
     stock_export: Callable[..., ExportedProgram],

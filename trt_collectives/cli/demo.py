@@ -1,32 +1,37 @@
-"""Shard a Hugging Face Llama with DTensor, compile it, and compare it with the unsharded model."""
+"""Shard a Hugging Face causal LM with DTensor, compile it, generate text, and compare with the unsharded model."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import importlib.util
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 import trt_collectives
 from trt_collectives.engine import availability
 from trt_collectives.errors import UsageError
+from trt_collectives.generation.entry import lower_causal_lm
 from trt_collectives.launch import is_launched
 from trt_collectives.runtime.core import cpp
 from trt_collectives.schedule import ScheduledCollective
 
 TOKENS = 16
+PROMPT = "What is the capital of France?"
 # As a share of the largest logit.
 TOLERANCE = 1e-3
 OPTIONS: dict[str, Any] = {"fused_all_reduce": True}
@@ -45,8 +50,10 @@ class Logits(torch.nn.Module):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--checkpoint", help="a Llama on the Hugging Face hub or in a folder (default: small and random)"
+        "--checkpoint", help="a causal LM on the Hugging Face hub or in a folder (default: a small random Llama)"
     )
+    parser.add_argument("--prompt", default=PROMPT, help="(default: %(default)s)")
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="the most to generate (default: %(default)s)")
     parser.add_argument("--ranks", type=int, default=2, help="how many to start if no launcher has (default: 2)")
 
 
@@ -55,11 +62,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("the demo needs transformers; install this package with the extra `demo`")
     if (obstacle := availability.obstacle_to_compiling()) is not None:
         raise UsageError(obstacle)
+    if arguments.tokens < 1 or not arguments.prompt:
+        raise UsageError("--tokens must be 1 or more, and --prompt must not be empty")
     if not is_launched():
         return _start_ranks(arguments)
     # After any other error the process just ends: freeing a communicator could wait for peers that wait for this rank.
     try:
-        status = _run_rank(arguments.checkpoint, trt_collectives.init_distributed())
+        status = _run_rank(arguments, trt_collectives.init_distributed())
     except UsageError:
         _leave_job()
         raise
@@ -88,18 +97,26 @@ def small_llama(ranks: int, layers: int = 2) -> Any:
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def shard(llama: Any, device: torch.device) -> None:
-    """Tensor parallelism: two all-reduces in each layer."""
-    ranks, config = dist.get_world_size(), llama.config
-    if config.num_key_value_heads % ranks:
-        raise UsageError(f"{ranks} ranks cannot share the model's {config.num_key_value_heads} key-value heads evenly")
-    mesh = init_device_mesh(device.type, (ranks,))
-    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
-    plan: dict[str, ParallelStyle] = {name: ColwiseParallel() for name in columns}
-    plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
-    for layer in llama.model.layers:
-        # Every rank has loaded the same weights, so each just keeps its part.
-        parallelize_module(layer, mesh, plan, src_data_rank=None)
+def shard(model: Any, device: torch.device) -> None:
+    """Tensor parallelism by the model's own plan. Attention stays whole if the ranks cannot share its heads."""
+    ranks, config = dist.get_world_size(), model.config
+    styles: dict[str, ParallelStyle] = {
+        "colwise": ColwiseParallel(),
+        "rowwise": RowwiseParallel(),
+        "colwise_gather_output": ColwiseParallel(output_layouts=Replicate()),
+        "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
+    }
+    plan = {name: styles[style] for name, style in (config.base_model_tp_plan or {}).items() if style in styles}
+    if not shares_heads(model):
+        plan = {name: style for name, style in plan.items() if ".self_attn." not in name}
+    if not plan:
+        raise UsageError(f"{type(model).__name__} has no plan for tensor parallelism on {ranks} ranks")
+    # Every rank has loaded the same weights, so each just keeps its part.
+    parallelize_module(model.base_model, init_device_mesh(device.type, (ranks,)), plan, src_data_rank=None)
+
+
+def shares_heads(model: Any) -> bool:
+    return bool(getattr(model.config, "num_key_value_heads", 1) % dist.get_world_size() == 0)
 
 
 def _start_ranks(arguments: argparse.Namespace) -> int:
@@ -108,60 +125,85 @@ def _start_ranks(arguments: argparse.Namespace) -> int:
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={arguments.ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     demo = ["-m", "trt_collectives", "demo", *(["--checkpoint", arguments.checkpoint] if arguments.checkpoint else [])]
+    demo += [f"--prompt={arguments.prompt}", f"--tokens={arguments.tokens}"]
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return subprocess.run([*launcher, *demo], env=defaults | dict(os.environ), check=False).returncode
 
 
-def _load(checkpoint: str | None) -> Any:
+def load(checkpoint: str | None, prompt: str) -> tuple[Any, torch.Tensor, Callable[[list[int]], str]]:
+    """The model, the prompt's tokens, and the way from tokens back to text."""
     import transformers
 
     if checkpoint is None:
-        return small_llama(dist.get_world_size())
+        # Its 256 tokens stand for bytes.
+        return small_llama(dist.get_world_size()), torch.tensor([list(os.fsencode(prompt))]), lambda x: repr(bytes(x))
     transformers.logging.disable_progress_bar()
     try:
-        llama = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).eval()
+        model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).eval()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load {checkpoint}: {error}") from error
-    if llama.config.model_type != "llama":
-        raise UsageError(f"{checkpoint} is a {llama.config.model_type} model, not a Llama")
-    return llama
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        encoded = tokenizer(prompt, return_tensors="pt")
+    if not encoded["input_ids"].numel():
+        raise UsageError(f"the tokenizer of {checkpoint} makes no token of the prompt")
+    return model, encoded["input_ids"], functools.partial(tokenizer.decode, skip_special_tokens=True)
+
+
+def greedy(model: Any, input_ids: torch.Tensor, tokens: int) -> tuple[list[int], torch.Tensor]:
+    """The new tokens, and the logits of each."""
+    result = model.generate(
+        input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        max_new_tokens=tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences[0, input_ids.shape[1] :].tolist(), torch.cat(result.logits)
 
 
 @torch.no_grad()
-def _run_rank(checkpoint: str | None, device: torch.device) -> int:
+def _run_rank(arguments: argparse.Namespace, device: torch.device) -> int:
     began, rank = time.monotonic(), dist.get_rank()
 
     def progress(message: str) -> None:
         if rank == 0:
             print(f"[{time.monotonic() - began:5.1f} s] {message}", flush=True)
 
-    progress(f"loading {checkpoint or 'a small random Llama'} on {dist.get_world_size()} ranks")
-    model = Logits(_load(checkpoint)).to(device)
-    input_ids = torch.randint(model.model.config.vocab_size, (1, TOKENS), generator=torch.Generator().manual_seed(0))
-    input_ids = input_ids.to(device)
-    expected = model(input_ids)
-    progress("sharding it with DTensor")
-    shard(model.model, device)
+    progress(f"loading {arguments.checkpoint or 'a small random Llama'} on {dist.get_world_size()} ranks")
+    model, input_ids, decode = load(arguments.checkpoint, arguments.prompt)
+    model, input_ids = model.to(device), input_ids.to(device)
+    expected_tokens, expected = greedy(model, input_ids, arguments.tokens)
+    progress("sharding it with DTensor" + ("" if shares_heads(model) else ", but for attention: it has too few heads"))
+    shard(model, device)
 
+    limits = {"max_batch": 1, "max_length": input_ids.shape[1] + arguments.tokens}
+    # TF32 would blur the comparison.
+    build = functools.partial(trt_collectives.compile_causal_lm, model, **limits, disable_tf32=True)
     if device.type == "cuda":
         progress("compiling")
         with _without_import_warnings():
             importlib.import_module("torch_tensorrt")
         trt_collectives.enable(**OPTIONS)
-        compiled = runnable = _compile(model, input_ids)
+        compiled = runnable = build()
         checked = "from the engine"
     else:
         progress("no GPU: building the engines offline; they are not run")
         with contextlib.ExitStack() as stack:
             with _without_import_warnings():
                 stack.enter_context(trt_collectives.offline(**OPTIONS))
-            compiled = _compile(model, input_ids)
-        progress("running the lowered graph over gloo instead")
-        runnable = trt_collectives.lower(trt_collectives.export(model, (input_ids,)), **OPTIONS)
+            compiled = build()
+        progress("generating with the lowered graph over gloo instead")
+        runnable = lower_causal_lm(model, **limits, **OPTIONS)
         checked = "from the lowered graph over gloo"
 
-    difference = float((runnable(input_ids) - expected).abs().max())
-    plans = [module.serialized_engine for module in compiled.children() if hasattr(module, "serialized_engine")]
+    tokens, logits = greedy(runnable, input_ids, arguments.tokens)
+    difference = float((logits - expected).abs().max()) if tokens == expected_tokens else math.inf
+    plans = [module.serialized_engine for module in compiled.step.children() if hasattr(module, "serialized_engine")]
     collectives = trt_collectives.explain(compiled).collectives
     inside = [collective for collective in collectives if collective.placement != "pytorch"]
     epilogues = Counter(collective.epilogue for collective in inside if collective.epilogue)
@@ -171,12 +213,15 @@ def _run_rank(checkpoint: str | None, device: torch.device) -> int:
     )
     line = (
         f"rank {rank}: {len(plans)} engine(s), {sum(map(len, plans)) / 1e6:.2f} MB, {', '.join(held)}; "
-        f"largest logit difference {difference:.1e} ({checked}): {'ok' if is_right else 'FAILED'}"
+        f"{len(tokens)} tokens, largest logit difference {difference:.1e} from the unsharded model "
+        f"({checked}): {'ok' if is_right else 'FAILED'}"
     )
     progress(_what_sums(collectives))
     lines: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(lines, (line, is_right))
     progress("done\n" + "\n".join(line for line, _ in lines))
+    if rank == 0:
+        print(f"\n> {arguments.prompt}\n{decode(tokens)}", flush=True)
     return 0 if all(is_right for _, is_right in lines) else 1
 
 
@@ -197,12 +242,6 @@ def _without_import_warnings() -> Iterator[None]:
 
 def _what_sums(collectives: Sequence[ScheduledCollective]) -> str:
     """What a strategy promises is not what ran: the kernel falls back to NCCL without peer memory, or by size."""
-    if fallbacks := [collective for collective in collectives if collective.strategy != "fused"]:
+    if fallbacks := [each for each in collectives if each.kind == "all_reduce" and each.strategy != "fused"]:
         return f"{len(fallbacks)} of the engine's sums have {fallbacks[0].strategy_reason}"
-    return f"the fused kernel ran {sum(map(cpp.launches_on, ('one_shot', 'two_shot')))} of {len(collectives)} sums"
-
-
-def _compile(model: torch.nn.Module, input_ids: torch.Tensor) -> Any:
-    torch_tensorrt = importlib.import_module("torch_tensorrt")
-    # TF32 would blur the comparison.
-    return torch_tensorrt.compile(model, ir="dynamo", inputs=[input_ids], disable_tf32=True)
+    return f"the fused kernel was launched {sum(map(cpp.launches_on, ('one_shot', 'two_shot')))} times, besides replays"

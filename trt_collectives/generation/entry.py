@@ -10,11 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.export import ExportedProgram
 
 from trt_collectives import options
+from trt_collectives.capture.program import export
 from trt_collectives.connecting import connect
 from trt_collectives.engine.activation import enable
 from trt_collectives.generation import progress
+from trt_collectives.generation.layout import Layout
+from trt_collectives.lowering import lower
+from trt_collectives.peers import compile_call
 
 if TYPE_CHECKING:
     from trt_collectives.generation.model import CompiledCausalLM
@@ -35,18 +40,29 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
             raise TypeError(f"{field.name} is not a setting of Torch-TensorRT; pass it to trt_collectives.enable")
 
     from trt_collectives.generation.model import CompiledCausalLM
-    from trt_collectives.generation.step import adapted, step_and_layout
+    from trt_collectives.generation.step import adapted
 
     with adapted(model, max_length):
         _require_enabled()
         import torch_tensorrt
 
+        # A setting may move the model to the CPU.
         device = model.device
-        with progress.shown(type(model).__name__):
-            step, layout = step_and_layout(model, max_batch, max_length)
+        with progress.shown(type(model).__name__), compile_call.compiling(options.with_defaults({})):
+            program, layout = _exported(model, max_batch, max_length)
             settings = {"min_block_size": 1, **settings}
-            compiled = torch_tensorrt.compile(step, ir="dynamo", inputs=layout.input_specs(), **settings)
+            compiled = torch_tensorrt.dynamo.compile(program, arg_inputs=layout.input_specs(), **settings)
     return CompiledCausalLM(compiled, layout, model.config, model.generation_config, device)
+
+
+def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: Any) -> CompiledCausalLM:
+    """The same graph after our passes, run by PyTorch. It is how the demo generates without a GPU."""
+    from trt_collectives.generation.model import CompiledCausalLM
+    from trt_collectives.generation.step import adapted
+
+    with adapted(model, max_length):
+        program, layout = _exported(model, max_batch, max_length)
+    return CompiledCausalLM(lower(program, **lowering), layout, model.config, model.generation_config, model.device)
 
 
 def load_causal_lm(
@@ -64,6 +80,14 @@ def load_causal_lm(
         connect(step, groups=groups)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     return CompiledCausalLM(step, *description, device)
+
+
+def _exported(model: Any, max_batch: int, max_length: int) -> tuple[ExportedProgram, Layout]:
+    from trt_collectives.generation.step import step_and_layout
+
+    step, layout = step_and_layout(model, max_batch, max_length)
+    examples, dynamic_shapes = layout.examples(model.device)
+    return export(step, examples, dynamic_shapes=dynamic_shapes), layout
 
 
 def _require_transformers() -> None:

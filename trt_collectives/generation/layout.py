@@ -34,36 +34,50 @@ class Layout:
         return Layout(max_batch, max_length, min(max_length, _LONGEST_CALL), vocabulary, caches)
 
     def new_caches(self, device: torch.device) -> list[torch.Tensor]:
+        return [torch.zeros(*shape, dtype=dtype, device=device) for dtype, shape in self._caches()]
+
+    def examples(self, device: torch.device) -> tuple[list[torch.Tensor], Any]:
+        """Arguments of ``Step.forward``, and their ``dynamic_shapes`` for export."""
+        ranges = self._ranges(PREFILL)
+        dims = {name: torch.export.Dim(name, min=1, max=most) for name, (_, _, most) in ranges.items() if most > 1}
+        examples, dynamic = [], torch.export.ShapesCollection()
+        for dtype, sizes in self._inputs():
+            shape = [ranges[size][1] if isinstance(size, str) else size for size in sizes]
+            examples.append(torch.empty(shape, dtype=dtype, device=device))
+            dynamic[examples[-1]] = {dim: dims[size] for dim, size in enumerate(sizes) if size in dims}
+        return examples, dynamic
+
+    def input_specs(self) -> list[Any]:
+        """The same as Torch-TensorRT's ``Input``s, with a profile for prefill and one for decode."""
+        import torch_tensorrt
+
+        def profile(index: int, sizes: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+            shapes = zip(*(self._ranges(index).get(size, (size,) * 3) for size in sizes), strict=True)
+            return dict(zip(("min_shape", "opt_shape", "max_shape"), shapes, strict=True))
+
         return [
-            torch.zeros(self.max_batch, heads, self.max_length, width, dtype=getattr(torch, dtype), device=device)
+            torch_tensorrt.Input(profiles=[profile(PREFILL, sizes), profile(DECODE, sizes)], dtype=dtype)
+            if any(isinstance(size, str) for size in sizes)
+            else torch_tensorrt.Input(sizes, dtype=dtype)
+            for dtype, sizes in self._inputs()
+        ]
+
+    def _inputs(self) -> list[tuple[torch.dtype, Sequence[Any]]]:
+        """The dtype and shape of each, with names for the sizes that vary."""
+        tokens = (torch.int64, ("batch", "tokens"))
+        return [tokens, tokens, (torch.bool, ("batch", "span")), (torch.int32, (1,)), *self._caches()]
+
+    def _caches(self) -> list[tuple[torch.dtype, Sequence[int]]]:
+        return [
+            (getattr(torch, dtype), (self.max_batch, heads, self.max_length, width))
             for heads, width, dtype in self.caches
         ]
 
-    def input_specs(self) -> list[Any]:
-        """Torch-TensorRT's ``Input``s for the arguments of ``Step.forward``."""
-        import torch_tensorrt
-
-        batch = (1, self.max_batch, self.max_batch)
-        tokens = (1, min(self.max_tokens, _USUAL_LENGTH), self.max_tokens)
-        span = (1, min(self.max_length, _USUAL_LENGTH), self.max_length)
-        ranges = {
-            PREFILL: {"batch": batch, "tokens": tokens, "span": span},
-            DECODE: {"batch": batch, "tokens": (1, 1, 1), "span": span},
+    def _ranges(self, profile: int) -> dict[str, tuple[int, int, int]]:
+        """The least, the usual and the greatest value of each size."""
+        tokens = 1 if profile == DECODE else self.max_tokens
+        return {
+            "batch": (1, self.max_batch, self.max_batch),
+            "tokens": (1, min(tokens, _USUAL_LENGTH), tokens),
+            "span": (1, min(self.max_length, _USUAL_LENGTH), self.max_length),
         }
-
-        def dynamic(dtype: torch.dtype, *names: str) -> Any:
-            shapes = [zip(*(ranges[profile][name] for name in names), strict=True) for profile in sorted(ranges)]
-            profiles = [dict(zip(("min_shape", "opt_shape", "max_shape"), each, strict=True)) for each in shapes]
-            shared = {dim: name for dim, name in enumerate(names) if ranges[PREFILL][name][-1] > 1}
-            return torch_tensorrt.Input(profiles=profiles, shared_dims=shared, dtype=dtype)
-
-        return [
-            dynamic(torch.int64, "batch", "tokens"),
-            dynamic(torch.int64, "batch", "tokens"),
-            dynamic(torch.bool, "batch", "span"),
-            torch_tensorrt.Input((1,), dtype=torch.int32),
-            *(
-                torch_tensorrt.Input((self.max_batch, heads, self.max_length, width), dtype=getattr(torch, dtype))
-                for heads, width, dtype in self.caches
-            ),
-        ]
