@@ -10,6 +10,7 @@ from trt_collectives.engine.activation import disable, enable, offline
 from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
 from trt_collectives.launch import init_distributed
 from trt_collectives.lowering import lower
+from trt_collectives.ops.cache import write_cache
 from trt_collectives.options import Options
 from trt_collectives.peers.verification import verify
 from trt_collectives.report.report import Report, explain
@@ -31,6 +32,7 @@ __all__ = [
     "lower",
     "offline",
     "verify",
+    "write_cache",
 ]
 
 moved.keep_old_paths()

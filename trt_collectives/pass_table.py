@@ -38,6 +38,7 @@ PASSES = (
     Pass("masked_writes", "compat"),
     Pass("bound_slices", "compat"),
     Pass("remove_copies", "optimize"),
+    Pass("cache_writes", "optimize", since_record_format=2),
     Pass("any_dimension", "optimize"),
     Pass("merge_reductions", "optimize", is_observable=True, switches=("merge_reductions",)),
     Pass("sink_views", "optimize"),

@@ -398,3 +398,8 @@ def export_below_subclasses(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     return program
+
+
+def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
+    """Raises on a CPU. On a GPU it is a device-side assertion, which a CUDA graph can hold."""
+    torch._assert_async(condition, message)

@@ -2,7 +2,8 @@
 
 It calls enqueue during the build on one rank only, drops dead layers, merges identical ones, runs
 independent layers in another order on each rank, spoils each buffer after its last reader, checks guard
-bytes, and leaves outputs unwritten after a failed enqueue.
+bytes, and leaves outputs unwritten after a failed enqueue. A cache is overwritten as soon as its layer
+runs, whatever else has yet to read it.
 """
 
 import copy
@@ -124,6 +125,9 @@ class Executor:
                     gpu_double.synchronize()
                 for buffer in guarded:
                     on_stream(buffer.check)
+            elif step.kind == "KV_CACHE_UPDATE":
+                results = arguments[:1]
+                on_stream(functools.partial(step.function, *arguments))
             elif graph:
                 results = [torch.empty(self._last_run[step], dtype=self.network.dtype(step.outputs[0]))]
                 graph.add(functools.partial(_compute_into, results[0], step, arguments))

@@ -96,6 +96,20 @@ def scatter(layer, x, index, updates):
     return x.index_put(tuple(index.long().unbind(-1)), updates)
 
 
+def kv_cache_update(layer, cache, update, starts):
+    """Returns the cache itself. As the builder does, it allows a cache with more sequences than the update has."""
+    assert layer.cache_mode == trt.KVCacheMode.LINEAR and layer.update_form == trt.AttentionIOForm.PADDED_BHND
+    assert cache.dtype == update.dtype and cache.dtype in (torch.float32, torch.float16, torch.bfloat16), layer.name
+    assert starts.dtype in (torch.int32, torch.int64) and starts.shape == update.shape[:1], layer.name
+    assert cache.dim() == 4 and cache.shape[1::2] == update.shape[1::2] and len(update) <= len(cache), layer.name
+    for sequence, start in enumerate(starts.tolist()):
+        assert start >= 0, f"TensorRT does not say what {layer.name} does with a negative position"
+        # "Out-of-bound updates will be ignored silently."
+        if (end := start + update.shape[2]) <= cache.shape[2]:
+            cache[sequence, :, start:end] = update[sequence]
+    return cache
+
+
 def fill(layer, shape=None, start=None, deltas=None):
     assert layer.operation == trt.FillOperation.LINSPACE
     sizes = _given(shape, lambda: layer.shape)
@@ -147,6 +161,7 @@ EVALUATORS = {
     "FILL": ("IFillLayer", fill),
     "GATHER": ("IGatherLayer", gather),
     "IDENTITY": ("IIdentityLayer", lambda layer, x: x),
+    "KV_CACHE_UPDATE": ("IKVCacheUpdateLayer", kv_cache_update),
     "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", matrix_multiply),
     "NORMALIZATION": ("INormalizationLayer", normalization),
     "REDUCE": ("IReduceLayer", reduce),

@@ -99,6 +99,8 @@ class Network:
         self.inputs = [self.id(definition.get_input(i)) for i in range(definition.num_inputs)]
         self.outputs = [self.id(definition.get_output(i)) for i in range(definition.num_outputs)]
         self.steps = self._steps_for(self.outputs, known=self.inputs)
+        # The input whose memory each such output must share.
+        self.aliases = {step.outputs[0]: step.inputs[0] for step in self.steps if step.kind == "KV_CACHE_UPDATE"}
 
     def id(self, tensor):
         return None if tensor is None else id(self._tensors.setdefault(id(tensor), tensor))

@@ -75,6 +75,7 @@ class CudaEngine:
         self.inputs = {tensor.name: tensor for tensor in map(network.tensor, network.inputs)}
         self.outputs = {tensor.name: tensor for tensor in map(network.tensor, network.outputs)}
         self._tensors = self.inputs | self.outputs
+        self.aliases = {network.tensor(new).name: network.tensor(old).name for new, old in network.aliases.items()}
         if weights:
             self.replace_weights(weights)
 
@@ -100,7 +101,7 @@ class CudaEngine:
         return name in self.inputs and self.inputs[name].is_shape_tensor
 
     def get_aliased_input_tensor(self, name):
-        """Only a layer that updates a KV cache aliases, and the executor refuses those."""
+        return self.aliases.get(name)
 
     def create_runtime_config(self):
         return mock.Mock()
@@ -182,12 +183,16 @@ class ExecutionContext:
         # Even an empty output needs an address.
         if unbound := [name for name in self._engine.outputs if not self._addresses.get(name)]:
             return self._leave_unwritten(f"neither an address nor an allocator is set for the outputs {unbound}")
+        for output, source in self._engine.aliases.items():
+            if self._addresses[output] != self._addresses[source]:
+                return self._leave_unwritten(f"the output {output} does not have the address of the cache {source}")
 
         has_succeeded, results = self._engine.executor.run(self._inputs(self._bound))
         for name, result in zip(self._engine.outputs, results, strict=True):
             output = self._bound(name, self.get_tensor_shape(name))
             assert output.shape == result.shape, f"TensorRT and the executor differ in the shape of {name}"
-            on_stream(functools.partial(output.copy_, result))
+            if name not in self._engine.aliases:
+                on_stream(functools.partial(output.copy_, result))
         return has_succeeded
 
     def _leave_unwritten(self, reason):

@@ -19,6 +19,7 @@ from trt_collectives.capture.branches import noting_branches
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
+from trt_collectives.graph.state import has_cache_writes
 from trt_collectives.graph.stock import has_collectives, is_in_place_collective, keeping_unused_collectives
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
 from trt_collectives.ops.raw_c10d import run_in_c10d
@@ -110,7 +111,8 @@ def export_plainly(
 
 def decompose(stock: Callable[..., ExportedProgram], program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
     """``run_decompositions`` traces again, and must neither drop a collective nor rule out one row for each rank."""
-    if not has_collectives(program.graph_module) and not _has_dtensors(program):
+    module = program.graph_module
+    if not has_collectives(module) and not has_cache_writes(module) and not _has_dtensors(program):
         return stock(program, *args, **kwargs)
     with keeping_unused_collectives(), torch_internals.size_oblivious():
         return stock(program, *args, **kwargs)

@@ -14,13 +14,14 @@ import torch.distributed as dist
 from torch import fx
 
 from trt_collectives import torch_internals
-from trt_collectives.engine import bare_engine, edges, native_communicator, upstream, written_buffers
+from trt_collectives.engine import bare_engine, cache_layer, edges, native_communicator, positions, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.effects import Effects, keeping_collectives
 from trt_collectives.engine.engine_guard import EngineGuard
 from trt_collectives.engine.outputs import Returned, mark_outputs
 from trt_collectives.engine.record import Record
 from trt_collectives.engine.requirements import InputRequirements
+from trt_collectives.engine.written_buffers import WrittenBuffers
 from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.stock import is_stock_collective
 from trt_collectives.options import Options
@@ -79,13 +80,15 @@ class Compilation:
             trt_settings.refuse_unsafe(self._settings)
             context.target = self._with_peers(context.target, agreement, as_issued)
 
+            self._buffers = WrittenBuffers(module)
             self._requirements = InputRequirements(module, is_guarded=self._may_be_alone)
             pipeline.run(pipeline.of_stages("compat", "optimize"), module, context)
-            self._written_buffers = written_buffers.names_in(module)
-            self._effects.take_writes(module.graph)
+            upstream.CONVERTERS.get().set_compilation_settings(self._settings)
+            self._take_writes(module.graph, context.target)
             self._returned = Returned(module.graph)
             module = keeping_collectives(module, stock_lowering)
-            upstream.CONVERTERS.get().set_compilation_settings(self._settings)
+            if not self._has_rules_of_format_1():
+                cache_layer.forbid_stock_aliasing(module.graph)
             pipeline.run(pipeline.of_stages("schedule"), module, context)
 
             self._schedule = read_schedule(module, self._emitter)
@@ -129,24 +132,35 @@ class Compilation:
     def build_bare(self, stock_build: Callable[..., Any], module: fx.GraphModule, **arguments: Any) -> Any:
         """One engine, for a program that connects by itself. ``arguments`` are those of ``stock_build``."""
         with self._meeting or contextlib.nullcontext():
-            bare_engine.require_possible(module, self._settings, self._written_buffers)
+            bare_engine.require_possible(module, self._settings, self._buffers.names)
             arguments["output_binding_names"] = bare_engine.announce_outputs(
                 module.graph, self._effects, arguments["input_binding_names"], arguments["output_binding_names"]
             )
             with upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)):
                 return stock_build(module, **arguments)
 
+    def _take_writes(self, graph: fx.Graph, target: Target) -> None:
+        if self._has_rules_of_format_1():
+            self._effects.take_writes(graph, None)
+        else:
+            cache_layer.copy_where_impossible(graph, target.converts, self._requirements)
+            self._effects.take_writes(graph, positions.check_positions(graph))
+
+    def _has_rules_of_format_1(self) -> bool:
+        return self._replayed is not None and self._replayed.format == 1
+
     def _finish(self, compiled: fx.GraphModule) -> fx.GraphModule:
         """Makes the outer graph do what the engines cannot."""
         self._returned.restore_in(compiled.graph)
         self._effects.carry_out_in(compiled.graph)
         self._requirements.check_in(compiled.graph, self._effects.written_inputs())
+        self._buffers.put_back_in(compiled)
         torch_internals.recompile_now(compiled)
         return compiled
 
     def _local_target(self) -> Target:
         support = upstream.operator_support(self._settings)
-        has_rules_of_format_1 = self._replayed is not None and self._replayed.format == 1
+        has_rules_of_format_1 = self._has_rules_of_format_1()
         return Target(
             emitter=self._emitter,
             world_size=dist.get_world_size() if dist.is_initialized() else None,

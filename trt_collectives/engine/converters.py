@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives.engine import native_emitter, plugin_emitter, upstream
+from trt_collectives.engine import cache_layer, native_emitter, plugin_emitter, upstream
 from trt_collectives.engine.layers import Layers, Tensor, trt
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, SERIAL
 from trt_collectives.graph.queries import source_line
 from trt_collectives.graph.sites import Site
+from trt_collectives.graph.state import is_in_place
 from trt_collectives.ops import library
+from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.ops.kinds import Collective, reduction_for
 from trt_collectives.ops.ordering import TIE, TOKEN
 
@@ -25,7 +27,11 @@ _EMITTERS = {"plugin": plugin_emitter.emit, "native": native_emitter.emit}
 
 @contextlib.contextmanager
 def registered() -> Iterator[None]:
-    converters: dict[Any, Callable[..., Any]] = {TOKEN: _convert_token, TIE: _convert_tie}
+    converters: dict[Any, Callable[..., Any]] = {
+        TOKEN: _convert_token,
+        TIE: _convert_tie,
+        WRITE_CACHE: cache_layer.emit,
+    }
     converters |= dict.fromkeys(library.collective_ops(), _convert_collective)
     for op, convert in converters.items():
         register = upstream.REGISTER_CONVERTER.get()(op, capability_validator=_is_placed, supports_dynamic_shapes=True)
@@ -38,7 +44,7 @@ def registered() -> Iterator[None]:
 
 
 def _is_placed(node: fx.Node, settings: object) -> bool:
-    return bool(node.meta.get(PLACEMENT, IN_PYTORCH) != IN_PYTORCH)
+    return is_in_place(node) or bool(node.meta.get(PLACEMENT, IN_PYTORCH) != IN_PYTORCH)
 
 
 def _with_layers(convert: Callable[..., Any], ctx: Any, target: object, args: Any, kwargs: Any, name: str) -> Any:

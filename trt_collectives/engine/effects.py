@@ -8,105 +8,105 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import fx
 
 from trt_collectives import torch_internals
-from trt_collectives.errors import CaptureError
+from trt_collectives.engine.positions import PositionCheck
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.sites import holds_collectives, is_site
+from trt_collectives.graph.state import State, describe, new_value, state_written_by
+from trt_collectives.ops.cache import KEEP_STATE, REQUIRE
 from trt_collectives.ops.ordering import FINISH
 from trt_collectives.schedule import Schedule
 
 
-class Effect(Protocol):
-    def carry_out(self, value: fx.Node, graph: fx.Graph, outputs: list[Any]) -> None:
-        """Adds nodes at the end of the outer graph, and may replace some of the model's outputs."""
-
-
-@dataclass(frozen=True)
-class CopyIntoInput:
-    """The model writes to one of the caller's tensors."""
-
-    input_index: int
-    # The model's outputs that are that very tensor.
-    returned_at: Sequence[int]
-
-    def carry_out(self, value: fx.Node, graph: fx.Graph, outputs: list[Any]) -> None:
-        target = list(graph.find_nodes(op="placeholder"))[self.input_index]
-        written = Editor(graph.output_node()).add(
-            torch.ops.aten.copy_.default, (target, value), {}, target.meta.get("val")
-        )
-        for position in self.returned_at:
-            outputs[position] = written
-
-
-@dataclass(frozen=True)
-class FinishCollectives:
-    """The collectives run, whether or not their results are used. The value is the last token."""
-
-    manifest: str
-
-    def carry_out(self, value: fx.Node, graph: fx.Graph, outputs: list[Any]) -> None:
-        Editor(graph.output_node()).add(FINISH, (value, self.manifest), {}, None)
-
-
 class Effects:
-    """The effects of one graph, in the order of their extra outputs."""
+    """The effects of one graph, in the order of their extra outputs: writes, the check of positions, the last token."""
 
     def __init__(self) -> None:
-        self._effects: list[Effect] = []
+        self._writes: list[_Write] = []
+        # The message for a position that is out of bounds.
+        self._refusal: str | None = None
+        self._manifest: str | None = None
         self._convention = fx.graph.CodeGen()
 
-    def take_writes(self, graph: fx.Graph) -> None:
+    def take_writes(self, graph: fx.Graph, check: PositionCheck | None) -> None:
         # Whatever interprets the graph meanwhile would try to pack its outputs into the model's return type.
         self._convention = torch_internals.calling_convention(graph)
         graph.set_codegen(fx.graph.CodeGen())
         inputs, returned = list(graph.find_nodes(op="placeholder")), queries.outputs(graph)
         for copy in queries.write_backs(graph):
-            target, value = copy.args[:2]
-            if target in inputs:
-                assert isinstance(value, fx.Node)
-                positions = [position for position, output in enumerate(returned) if output is copy]
-                self._add(graph, CopyIntoInput(inputs.index(target), positions), value)
-                editor.replace(copy, value)
-            elif isinstance(queries.attribute(queries.operand(copy)), torch.nn.Parameter):
-                raise CaptureError(
-                    f"the model writes to its parameter {queries.operand(copy).target}, which is a constant in an "
-                    "engine; do that once, before compiling"
-                )
+            places = [place for place, output in enumerate(returned) if output is copy]
+            self._writes.append(_Write(state_written_by(copy), inputs.index(queries.operand(copy)), places))
+            _add_output(graph, new_value(copy))
+            editor.replace(copy, new_value(copy))
+        if check is not None:
+            self._refusal = check.message
+            _add_output(graph, check.holds)
+
+    def take_last_token(self, graph: fx.Graph, schedule: Schedule) -> None:
+        """So that the collectives run, whether or not their results are used. Those on a single rank leave none."""
+        for finish in graph.find_nodes(op="call_function", target=FINISH):
+            self._manifest = schedule.to_manifest()
+            _add_output(graph, queries.operand(finish))
+            editor.erase(finish)
 
     def written_inputs(self) -> list[int]:
-        return [effect.input_index for effect in self._effects if isinstance(effect, CopyIntoInput)]
+        return [write.input_index for write in self._writes]
 
     def describe(self, input_names: Sequence[str]) -> list[str]:
         """What each extra output holds."""
-        writes = [f"the new value of the input {input_names[index]}" for index in self.written_inputs()]
-        return writes + ["one float that orders the collectives"] * (len(self._effects) - len(writes))
-
-    def take_last_token(self, graph: fx.Graph, schedule: Schedule) -> None:
-        """There is none if every collective was on a single rank."""
-        for finish in graph.find_nodes(op="call_function", target=FINISH):
-            self._add(graph, FinishCollectives(schedule.to_manifest()), queries.operand(finish))
-            editor.erase(finish)
+        meanings = [
+            f"the new value of the input {input_names[write.input_index]}"
+            + (", at that input's address" if write.state.is_aliased else "")
+            for write in self._writes
+        ]
+        meanings += ["one bool that is false after a write out of bounds"] if self._refusal else []
+        return meanings + (["one float that orders the collectives"] if self._manifest else [])
 
     def carry_out_in(self, outer: fx.Graph) -> None:
-        everything = queries.outputs(outer)
-        count = len(everything) - len(self._effects)
-        outputs = everything[:count]
-        pending = zip(self._effects, everything[count:], strict=True)
-        # A functional graph ends with its writes.
-        for effect, value in sorted(pending, key=lambda pair: isinstance(pair[0], CopyIntoInput)):
-            effect.carry_out(value, outer, outputs)
+        outputs, end = queries.outputs(outer), Editor(outer.output_node())
+        if self._manifest:
+            end.add(FINISH, (outputs.pop(), self._manifest), {}, None)
+        if self._refusal:
+            end.add(REQUIRE, (outputs.pop(), self._refusal), {}, None)
+        if self._writes:
+            count = len(outputs) - len(self._writes)
+            outputs = self._write(outer, outputs[:count], outputs[count:])
         queries.set_outputs(outer, outputs)
         outer.set_codegen(self._convention)
 
-    def _add(self, graph: fx.Graph, effect: Effect, value: fx.Node) -> None:
-        self._effects.append(effect)
-        queries.set_outputs(graph, [*queries.outputs(graph), value])
+    def _write(self, outer: fx.Graph, outputs: list[Any], values: Sequence[fx.Node]) -> list[Any]:
+        """Returns the model's outputs, with each tensor that it both writes and returns in its place."""
+        inputs, end = list(outer.find_nodes(op="placeholder")), Editor(outer.output_node())
+        pairs = list(zip(self._writes, values, strict=True))
+        aliased = {inputs[write.input_index]: value for write, value in pairs if write.state.is_aliased}
+        description = describe(write.state for write in self._writes)
+        end.add(KEEP_STATE, (list(aliased), list(aliased.values()), description), {}, None)
+        for write, value in pairs:
+            target = inputs[write.input_index]
+            if not write.state.is_aliased:
+                target = end.add(torch.ops.aten.copy_.default, (target, value), {}, target.meta.get("val"))
+            for place in write.returned_at:
+                outputs[place] = target
+        return outputs
+
+
+@dataclass(frozen=True)
+class _Write:
+    state: State
+    # While engines are built, a buffer that is written is an input too.
+    input_index: int
+    # The model's outputs that are that very tensor.
+    returned_at: Sequence[int]
+
+
+def _add_output(graph: fx.Graph, value: fx.Node) -> None:
+    queries.set_outputs(graph, [*queries.outputs(graph), value])
 
 
 def keeping_collectives(module: fx.GraphModule, rewrite: Callable[[fx.GraphModule], fx.GraphModule]) -> fx.GraphModule:

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, model_state, program
-from trt_collectives.engine import autocast, edges, upstream, written_buffers
+from trt_collectives.engine import autocast, edges, upstream
 from trt_collectives.graph import queries
 from trt_collectives.graph.stock import keeping_unused_collectives
 
@@ -41,8 +41,6 @@ def install(stack: contextlib.ExitStack) -> None:
         upstream.PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.REFIT_PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.HAS_CONVERTER.wrapped(edges.has_converter),
-        upstream.LIFT_BUFFERS.wrapped(written_buffers.lift),
-        upstream.INLINE_BUFFERS.wrapped(written_buffers.inline),
     ):
         stack.enter_context(patch)
 

@@ -21,6 +21,7 @@ from trt_collectives.engine.compilation import Compilation
 from trt_collectives.engine.engine_guard import guarding_new_modules
 from trt_collectives.engine.recompiles import RecompileLimit
 from trt_collectives.graph import assumptions
+from trt_collectives.graph.state import has_cache_writes
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
@@ -47,6 +48,7 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
         upstream.POST_LOWERING: functools.partial(lowering, functools.partial(Compilation, options, emitter)),
         upstream.BACKEND_POST_LOWERING: functools.partial(lowering, begin_for_torch_compile),
         upstream.REFIT_POST_LOWERING: functools.partial(lowering, Compilation.replaying),
+        upstream.LIFT_BUFFERS: _lift_buffers,
         upstream.COMPILE_MODULE: _build,
         upstream.BACKEND_COMPILE_MODULE: _build,
         upstream.BUILD_BARE_ENGINE: _build_bare,
@@ -73,14 +75,23 @@ def _compile(options: Options, stock: Callable[..., Any], /, *args: Any, **kwarg
         return stock(*args, **kwargs)
 
 
+def _is_ours(module: fx.GraphModule) -> bool:
+    return has_collectives(module) or has_cache_writes(module)
+
+
+def _lift_buffers(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Torch-TensorRT's own step drops the writes, and the structure of the arguments and outputs."""
+    return (module, []) if _is_ours(module) else stock(module, *args, **kwargs)
+
+
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
     program = without_dtensors(program)
-    if has_collectives(program.graph_module):
+    if _is_ours(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)
         # And assertions are dropped.
         assumptions.note(program)
-    elif (call := compile_call.current()) is not None:
+    if not has_collectives(program.graph_module) and (call := compile_call.current()) is not None:
         call.knows_its_groups = True
     return stock(program, settings)
 
@@ -92,7 +103,7 @@ def _lower(
     module: fx.GraphModule,
     settings: Any,
 ) -> fx.GraphModule:
-    if not has_collectives(module):
+    if not _is_ours(module):
         pipeline.run([each for each in PASSES if each.is_for_any_model], module, Context(options))
         return stock(module, settings)
     compilation = begin(settings)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.engine.layers import Layers, trt
 from trt_collectives.engine.requirements import InputRequirements
 from trt_collectives.graph import queries
@@ -65,10 +66,20 @@ def mark_outputs(
                 marked[index] = layers.reshape(tensor, ())
             elif tensor.is_network_input or any(tensor is earlier for earlier in marked[:index]):
                 marked[index] = layers.named(layers.network.add_identity(tensor)).get_output(0)
+    _end_with_an_ordinary_output(layers, interpreter, marked)
     # An empty tensor has a null address, with which TensorRT does not run. An allocator is asked for a byte at least.
     if any(value is not None and requirements.may_be_empty(value) for value in values):
         interpreter.ctx.requires_output_allocator = True
     return stock(interpreter, target, (tuple(marked),), kwargs)
+
+
+def _end_with_an_ordinary_output(layers: Layers, interpreter: Any, marked: list[Any]) -> None:
+    """Torch-TensorRT's module drops the aliased outputs that follow the last other one, though the graph reads them."""
+    aliased = {id(each.output_tensor) for each in interpreter.ctx.aliased_outputs}
+    is_aliased = [id(tensor) in aliased for tensor in marked]
+    if any(is_aliased[-1:]) and not all(is_aliased) and not bare_engine.is_being_built.get():
+        marked.append(layers.named(layers.network.add_identity(layers.constant(0, torch.float32, 1))).get_output(0))
+        interpreter.output_dtypes = [*interpreter.output_dtypes, upstream.DTYPE.get().f32]
 
 
 def _is_complex(value: torch.Tensor | None) -> bool:

@@ -71,7 +71,6 @@ DYNAMIC_SHAPES_OF_INPUT = Name("dynamo._tracer", "get_dynamic_shapes")
 BACKEND = Name("dynamo.backend.backends", "aot_torch_tensorrt_aten_backend")
 OPS_THAT_BACKEND_DROPS = Name("dynamo.lowering.passes.fold_get_attr_item_calls", "_IDENTITY_FUNCTIONS")
 LIFT_BUFFERS = Name("dynamo._compiler", "lift_mutated_buffers")
-INLINE_BUFFERS = Name("dynamo._compiler", "inline_lifted_buffers_into_gm")
 CLASSIFY_FOR_AUTOCAST = Name("dynamo.lowering.passes.nodeclassifier", "NodeClassifier.run")
 
 # Other entry points.
@@ -108,7 +107,12 @@ CONVERTERS = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_CONVERTERS")
 HAS_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "ConverterRegistry.__contains__")
 CONVERTER_TABLE = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_ATEN_CONVERTERS")
 OPERATOR_SUPPORT = Name("dynamo.partitioning._adjacency_partitioner", "OpSupportTester")
+DTYPE = Name("", "dtype")
 TO_TRT_TENSOR = Name("dynamo.conversion.converter_utils", "get_trt_tensor")
+EMIT_CACHE_UPDATE = Name("dynamo.conversion.impl.slice_scatter", "emit_kv_cache_update_layer")
+NEEDS_OUTPUT_ALLOCATOR = Name(
+    "dynamo.partitioning._global_partitioner", "TorchTensorRTOperatorSupport._requires_output_allocator"
+)
 LOAD_TORCHS_NCCL = Name("distributed._nccl_utils", "setup_nccl_for_torch_tensorrt")
 CREATE_TORCHS_COMMUNICATOR = Name("distributed._nccl_utils", "initialize_nccl_comm")
 
@@ -125,6 +129,9 @@ BUILDER_CONFIG = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter._popu
 TRT_RUNTIME = Name("dynamo.conversion._TRTInterpreter", "trt.Runtime")
 SET_UP_ENGINE = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.setup_engine")
 DISOWN_OUTPUTS = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.set_output_tensors_as_unowned")
+
+# In a node's meta: its converter must not write to the first operand in place.
+NO_ALIAS = "_trt_no_kv_alias"
 
 NAMES = [value for value in list(globals().values()) if isinstance(value, Name)]
 

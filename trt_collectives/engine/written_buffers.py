@@ -1,73 +1,69 @@
-"""Carries out a model's writes to its own buffers, such as the one that a gather fills.
+"""Makes each buffer that a model writes to an input while its engines are built, as it would otherwise be a constant.
 
-Torch-TensorRT makes each such buffer an input, and its new value an extra output. It then writes that value nowhere,
-and forgets the structure of the model's arguments and outputs. Caches that an engine updates in place are left to it.
+Its write is then an effect like that on any other input.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import fx
 
-from trt_collectives import torch_internals
+from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
-from trt_collectives.graph.editor import Editor
-from trt_collectives.graph.stock import has_collectives
-
-# In a module's meta: the buffers whose new values end its outputs.
-_WRITTEN = "_copyback_mutation_buffers"
-# The same, once they are ours to carry out.
-_TAKEN = "trt_collectives.written_buffers"
+from trt_collectives.graph.meta import BUFFER
+from trt_collectives.ops.input_checks import overlapping
 
 
-class _Lifted(list[tuple[str, str, torch.Tensor]]):
-    """Each buffer's placeholder, name and tensor. Torch-TensorRT hands this list from one step to the other."""
+class WrittenBuffers:
+    def __init__(self, module: fx.GraphModule) -> None:
+        graph = module.graph
+        targets = [node for node in map(queries.operand, queries.write_backs(graph)) if node.op == "get_attr"]
+        self._tensors = {str(node.target): queries.attribute(node) for node in targets}
+        self.names = list(self._tensors)
+        self._refuse_what_engines_cannot_write(graph)
+        for name in self.names:
+            reads = graph.find_nodes(op="get_attr", target=name)
+            # The reads of buffers may come before the inputs.
+            inputs = graph.find_nodes(op="placeholder")
+            with graph.inserting_after(inputs[-1]) if inputs else graph.inserting_before():
+                placeholder = graph.placeholder(f"buffer_{name.replace('.', '_')}")
+            placeholder.target = placeholder.name
+            placeholder.meta = reads[0].meta | {BUFFER: name}
+            for read in reads:
+                read.replace_all_uses_with(placeholder)
+                graph.erase_node(read)
 
-    written: list[str]
-    convention: fx.graph.CodeGen
+    def put_back_in(self, compiled: fx.GraphModule) -> None:
+        """They are the model's own tensors, which so receive the writes as they do in eager."""
+        graph = compiled.graph
+        inputs = list(graph.find_nodes(op="placeholder"))
+        for placeholder, name in zip(inputs[len(inputs) - len(self.names) :], self.names, strict=True):
+            # Torch-TensorRT's exporter and refit take any child module for a part of the graph.
+            attribute = name.replace(".", "_")
+            while getattr(compiled, attribute, self._tensors[name]) is not self._tensors[name]:
+                attribute += "_"
+            compiled.register_buffer(attribute, self._tensors[name])
+            with graph.inserting_after(inputs[-1]):
+                read = graph.get_attr(attribute)
+            read.meta["val"] = placeholder.meta["val"]
+            placeholder.replace_all_uses_with(read)
+        for placeholder in inputs[len(inputs) - len(self.names) :]:
+            graph.erase_node(placeholder)
 
-
-def lift(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, Any]:
-    convention, meta = torch_internals.calling_convention(module.graph), module.meta
-    module, buffers = stock(module, *args, **kwargs)
-    if not buffers or not has_collectives(module):
-        return module, buffers
-    # The module is a new one, without the notes of what the trace assumed.
-    module.meta = meta | module.meta
-    lifted = _Lifted(buffers)
-    lifted.convention, lifted.written, module.meta[_WRITTEN] = convention, module.meta[_WRITTEN], []
-    module.meta[_TAKEN] = lifted.written
-    return module, lifted
-
-
-def names_in(module: fx.GraphModule) -> list[str]:
-    """The buffers that a module writes to with a copy, whether or not they have been lifted."""
-    targets = map(queries.operand, queries.write_backs(module.graph))
-    return [*module.meta.get(_TAKEN, ()), *(str(target.target) for target in targets if target.op == "get_attr")]
-
-
-def inline(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, lifted: Any) -> fx.GraphModule:
-    if not isinstance(lifted, _Lifted):
-        return stock(module, lifted)
-    graph, output = module.graph, module.graph.output_node()
-    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    targets = {name: placeholders[placeholder] for placeholder, name, _ in lifted}
-    values: Any = output.args[0]
-    count = len(values) - len(lifted.written)
-    copies = {}
-    for name, value in zip(lifted.written, values[count:], strict=True):
-        target = targets[name]
-        copies[name] = Editor(output).add(torch.ops.aten.copy_.default, (target, value), {}, target.meta["val"])
-    output.args = (tuple(values[:count]),)
-
-    module = stock(module, lifted)
-    # In place of Torch-TensorRT's copies, so that the model's own tensors receive the writes, as in eager.
-    for _, name, tensor in lifted:
-        if name in copies:
-            setattr(module, str(copies[name].all_input_nodes[0].target), tensor)
-    module.graph.set_codegen(lifted.convention)
-    module.recompile()
-    return module
+    def _refuse_what_engines_cannot_write(self, graph: fx.Graph) -> None:
+        for name, tensor in self._tensors.items():
+            if isinstance(tensor, torch.nn.Parameter):
+                raise CaptureError(
+                    f"the model writes to its parameter {name}, which is a constant in an engine; do that once, "
+                    "before compiling"
+                )
+        used = {
+            str(node.target): queries.attribute(node) for node in graph.nodes if node.op == "get_attr" and node.users
+        }
+        tensors = self._tensors | {name: value for name, value in used.items() if isinstance(value, torch.Tensor)}
+        if pair := overlapping(list(tensors.values()), range(len(self.names))):
+            written, other = (list(tensors)[index] for index in pair)
+            raise CaptureError(
+                f"the model writes to its buffer {written}, which shares memory with {other}; an engine would not see "
+                "the write through both, so keep one tensor and take the view in forward"
+            )

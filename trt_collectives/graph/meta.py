@@ -15,6 +15,10 @@ OVERLAPS = "trt_collectives.overlaps"
 # A later collective needed this one's results, which closed its bucket. That collective may since have moved down into
 # a bucket of its own, so without the mark a second run of the pass would form other buckets than the first.
 CLOSES_BUCKET = "trt_collectives.closes_bucket"
+# On a placeholder: the name of the buffer that it stands for while engines are built.
+BUFFER = "trt_collectives.buffer"
+# On a write-back: why no engine can write to its target in place.
+COPY_REASON = "trt_collectives.copy_reason"
 
 # Capture leaves these two in ``node.meta["custom"]``, and the pass ``twin_groups`` removes them.
 # On a site: its process group's name, and until when eager PyTorch would have it in flight. That is until the call's

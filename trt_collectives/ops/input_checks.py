@@ -52,13 +52,12 @@ class Requirements:
 def _check_inputs(tensors: Sequence[torch.Tensor], numbers: Sequence[int], requirements: str) -> None:
     shapes = tuple(tensor.shape for tensor in tensors)
     needs = _require_assumptions(requirements, shapes, tuple(numbers))
-    for position in needs.written:
-        for other, tensor in enumerate(tensors):
-            if other != position and _overlap(tensors[position], tensor):
-                raise CollectiveError(
-                    f"the model writes to its input {needs.tensors[position]}, which shares memory with "
-                    f"{needs.tensors[other]}; an engine would not see the write through both, so pass a clone"
-                )
+    if pair := overlapping(tensors, needs.written):
+        written, other = (needs.tensors[position] for position in pair)
+        raise CollectiveError(
+            f"the model writes to its input {written}, which shares memory with {other}; an engine would not see the "
+            "write through both, so pass a clone"
+        )
 
 
 # A refusal is not cached, so a server's usual shapes cost one look-up.
@@ -80,13 +79,30 @@ def _describe(name: str, value: Any) -> str:
     return f"{name} has shape {list(value.shape)}" if hasattr(value, "shape") else f"{name} is {value}"
 
 
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.device != second.device:
-        return False
-    a, b = first.untyped_storage(), second.untyped_storage()
-    are_apart = a.data_ptr() + a.nbytes() <= b.data_ptr() or b.data_ptr() + b.nbytes() <= a.data_ptr()
-    # Views of one tensor, such as the two halves of a cache, may interleave and still share no element.
-    return not are_apart and first.numel() * second.numel() > 0 and np.shares_memory(_layout(first), _layout(second))
+def overlapping(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> tuple[int, int] | None:
+    """The positions of a written tensor and of another that shares an element with it, if there are any."""
+    if not written:
+        return None
+    # A model has two caches for each layer, too many to compare each pair at each call.
+    spans = sorted((*_span(tensor), position) for position, tensor in enumerate(tensors) if tensor.numel())
+    for index, (_, end, first) in enumerate(spans, 1):
+        while index < len(spans) and spans[index][0] < end:
+            pair = (first, spans[index][2]) if first in written else (spans[index][2], first)
+            a, b = (tensors[position] for position in pair)
+            # Views of one tensor, such as the two halves of a cache, may interleave and still share no element.
+            if pair[0] in written and a.device == b.device and np.shares_memory(_layout(a), _layout(b)):
+                return pair
+            index += 1
+    return None
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address of the first element, and that after the last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
 
 
 def _layout(tensor: torch.Tensor) -> Any:

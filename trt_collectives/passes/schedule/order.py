@@ -29,6 +29,7 @@ from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import IN_PYTORCH, OVERLAPS, PLACEMENT, SERIAL
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, holds_collectives, is_site, waits_by_start
+from trt_collectives.graph.state import is_in_place
 from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TIE, TOKEN
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.schedule.place import ENGINE_DTYPES
@@ -42,7 +43,8 @@ def order(module: fx.GraphModule, context: Context) -> None:
     is_functional = queries.is_functional(graph)
     # Starting from an input stops TensorRT from taking a collective of weights for a constant.
     bindable = tuple(set(ENGINE_DTYPES["native"]) - set(context.target.unbindable_dtypes))
-    anchors = [node for node in graph.find_nodes(op="placeholder") if _has_dtype(node, bindable)][:1]
+    inputs = [node for node in graph.find_nodes(op="placeholder") if not any(map(is_in_place, node.users))]
+    anchors = [node for node in inputs if _has_dtype(node, bindable)][:1]
     token: fx.Node | None = None
     previous: fx.Node | None = None
     between: list[fx.Node] = []
