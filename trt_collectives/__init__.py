@@ -8,6 +8,7 @@ from trt_collectives.capture.program import export
 from trt_collectives.connecting import connect
 from trt_collectives.engine.activation import disable, enable, offline
 from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
+from trt_collectives.generation.entry import compile_causal_lm, load_causal_lm
 from trt_collectives.launch import init_distributed
 from trt_collectives.lowering import lower
 from trt_collectives.ops.cache import write_cache
@@ -22,6 +23,7 @@ __all__ = [
     "Options",
     "Report",
     "ScheduleMismatch",
+    "compile_causal_lm",
     "connect",
     "disable",
     "disconnect",
@@ -29,6 +31,7 @@ __all__ = [
     "explain",
     "export",
     "init_distributed",
+    "load_causal_lm",
     "lower",
     "offline",
     "verify",

@@ -18,7 +18,7 @@ from trt_collectives.graph.shapes import value_of
 aten = torch.ops.aten
 
 
-def convert(
+def emit(
     layers: Layers, node: fx.Node, query: Any, keys: Any, values: Any, mask: Any, scale: float, softcap: float
 ) -> Tensor:
     query, keys, values, mask = map(layers.tensor, (query, keys, values, mask))

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives.engine import cache_layer, native_emitter, plugin_emitter, upstream
+from trt_collectives.engine import attention, cache_layer, native_emitter, plugin_emitter, upstream
 from trt_collectives.engine.layers import Layers, Tensor, trt
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, SERIAL
 from trt_collectives.graph.queries import source_line
 from trt_collectives.graph.sites import Site
 from trt_collectives.graph.state import is_in_place
 from trt_collectives.ops import library
+from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.ops.kinds import Collective, reduction_for
 from trt_collectives.ops.ordering import TIE, TOKEN
@@ -30,6 +31,7 @@ def registered() -> Iterator[None]:
     converters: dict[Any, Callable[..., Any]] = {
         TOKEN: _convert_token,
         TIE: _convert_tie,
+        ATTEND: attention.emit,
         WRITE_CACHE: cache_layer.emit,
     }
     converters |= dict.fromkeys(library.collective_ops(), _convert_collective)
@@ -44,7 +46,7 @@ def registered() -> Iterator[None]:
 
 
 def _is_placed(node: fx.Node, settings: object) -> bool:
-    return is_in_place(node) or bool(node.meta.get(PLACEMENT, IN_PYTORCH) != IN_PYTORCH)
+    return node.target is ATTEND or is_in_place(node) or bool(node.meta.get(PLACEMENT, IN_PYTORCH) != IN_PYTORCH)
 
 
 def _with_layers(convert: Callable[..., Any], ctx: Any, target: object, args: Any, kwargs: Any, name: str) -> Any:

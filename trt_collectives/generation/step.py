@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
+from transformers import cache_utils
 
 from trt_collectives.errors import CaptureError
 from trt_collectives.generation.layout import Layout
@@ -22,6 +23,7 @@ from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import write_cache
 
 _IMPLEMENTATION = "trt_collectives"
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 _CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -100,8 +102,9 @@ def _require_supported(model: Any, max_length: int) -> None:
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
         _refuse(model, "it has an encoder")
-    if model._is_stateful:
-        _refuse(model, "it keeps a recurrent state")
+    for layer in transformers.DynamicCache(config=config).layers:
+        if type(layer) not in _PLAIN_LAYERS:
+            _refuse(model, f"it keeps other state than keys and values, in a {type(layer).__name__}")
     if not model._supports_attention_backend:
         _refuse(model, "its attention does not go through transformers' AttentionInterface")
     if "position_ids" not in inspect.signature(model.forward).parameters:

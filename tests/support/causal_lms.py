@@ -1,0 +1,58 @@
+"""Tiny Hugging Face models with random weights, and their comparison with a compiled one."""
+
+import copy
+
+import torch
+import transformers
+
+import trt_collectives
+from tests.support.compiler import device
+from trt_collectives.cli.demo import shard
+
+VOCABULARY, PAD = 64, 0
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 24,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": PAD,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    # With smaller weights the tokens would hardly depend on attention.
+    "initializer_range": 0.3,
+}
+
+
+def tiny(family="llama", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SIZES | changes)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def sharded(model):
+    shard(model := copy.deepcopy(model), device())
+    return model
+
+
+def compiled(model, *, max_batch=3, max_length=20, **settings):
+    return trt_collectives.compile_causal_lm(
+        model, max_batch=max_batch, max_length=max_length, disable_tf32=True, **settings
+    )
+
+
+def prompts(*lengths, seed=0):
+    """The arguments of generate for a batch that is padded on the left."""
+    generator, longest = torch.Generator().manual_seed(seed), max(lengths)
+    input_ids = torch.randint(1, VOCABULARY, (len(lengths), longest), generator=generator, device="cpu").to(device())
+    mask = torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]
+    return {"input_ids": input_ids.where(mask, PAD), "attention_mask": mask.long()}
+
+
+def assert_generates_alike(model, expected_of, request, *, tolerance=2e-4, **arguments):
+    arguments = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True} | request | arguments
+    actual, expected = model.generate(**arguments), expected_of.generate(**arguments)
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=0, atol=tolerance)
