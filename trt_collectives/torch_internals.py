@@ -44,6 +44,9 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 Function = TypeVar("Function", bound=Callable[..., Any])
 tensor_metadata = _extract_tensor_metadata
 
+# What ``tensor.item()`` decomposes to.
+ITEM = torch.ops.aten._local_scalar_dense.default
+
 
 def default_store() -> Store:
     return distributed_c10d._get_default_store()

@@ -1,6 +1,5 @@
 """Key-value caches that an engine writes in place. The oracle is the same model in eager, with state of its own."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,3 +68,82 @@ def test_any_batch_and_number_of_tokens(plugin, reduce):
         x, at = data(len(at), HEADS, tokens, WIDTH, seed=tokens), torch.tensor(at)
         assert_same(compiled(x, at, values), eager(x, at, expected_values))
         assert_same((model.keys, values), (eager.keys, expected_values))
+
+
+class Cached(torch.nn.Module):
+    def __init__(self, write, cache=None):
+        super().__init__()
+        self.write = write
+        self.register_buffer("cache", empty_cache() if cache is None else cache)
+
+    def forward(self, x, at):
+        self.write(self.cache, all_reduce(x), at)
+        return self.cache.sum(2)
+
+
+def tokens_of(x):
+    return torch.arange(x.shape[2])
+
+
+def assign(where, what=lambda x: x):
+    return lambda cache, x, at: cache.__setitem__(where(x, at), what(x))
+
+
+def at_an_item(cache, x, at):
+    start = at[0].item()
+    torch._check(start >= 0)
+    torch._check(start + x.shape[2] <= LENGTH)
+    cache[first(x), :, start : start + x.shape[2]] = x
+
+
+def after_a_read(cache, x, at):
+    write_cache(cache, x + cache[:1, :, :1], at)
+
+
+def twice(cache, x, at):
+    write_cache(write_cache(cache, x, at), x[:, :, :1] * 2, at * 0)
+
+
+def first(x):
+    return slice(x.shape[0])
+
+
+ALL = slice(None)
+# Each with the reason why it is copied, if it is.
+WRITES = {
+    "index_copy": (lambda cache, x, at: cache[first(x)].index_copy_(2, at[0] + tokens_of(x), x), None),
+    "one index": (assign(lambda x, at: (first(x), ALL, at[:1] - 3), lambda x: x[:, :, :1]), None),
+    "one index each": (assign(lambda x, at: (torch.arange(x.shape[0]), ALL, at - 3), lambda x: x[:, :, 0]), None),
+    "range": (assign(lambda x, at: (first(x), ALL, tokens_of(x) + 1)), None),
+    "slice": (assign(lambda x, at: (first(x), ALL, slice(1, 1 + x.shape[2]))), None),
+    "broadcast slice": (assign(lambda x, at: (ALL, ALL, slice(-2, None)), lambda x: x[0, :, :1].half()), None),
+    "slice at a size": (
+        assign(lambda x, at: (first(x), ALL, slice(x.shape[0], x.shape[0] + 1)), lambda x: x[:, :, :1]),
+        None,
+    ),
+    "slice at an item": (at_an_item, None),
+    "view": (lambda cache, x, at: write_cache(cache[first(x)], x, at), None),
+    "any positions": (lambda cache, x, at: cache[first(x)].index_copy_(2, 7 - at[0] - tokens_of(x), x), "consecutive"),
+    "wrapping": (assign(lambda x, at: (first(x), ALL, tokens_of(x) + at[0] - 3)), "may be negative"),
+    "step": (assign(lambda x, at: (ALL, ALL, slice(0, 8, 2)), lambda x: x[:1, :, :1]), "has a step"),
+    "last sequences": (
+        assign(lambda x, at: (slice(1, 3), ALL, slice(0, 1)), lambda x: x[:1, :, :1]),
+        "third dimension",
+    ),
+    "read": (after_a_read, "old value is read"),
+    "twice": (twice, "more than once"),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_models_own_write(plugin, name):
+    write, why_copied = WRITES[name]
+    model, eager = Cached(write), Cached(write)
+    compiled = plugin.compile(model, [new_tokens(), starts()])
+    [state] = trt_collectives.explain(compiled).state
+    assert (state.is_aliased, aliased(compiled)) == ((False, []) if why_copied else (True, ["buffer_cache"])), state
+    assert (why_copied or "") in state.reason
+    for at, tokens in [([2, 0, 1], 6), ([7], 1), ([1, 5], 3)]:
+        x, at = data(len(at), HEADS, tokens, WIDTH, seed=tokens), torch.tensor(at)
+        assert_same(compiled(x, at), eager(x, at))
+        assert_same(model.cache, eager.cache)

@@ -49,6 +49,13 @@ def is_write_to_a_constant(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "mutating a non-functional tensor" in str(error)
 
 
+def may_be_written_by(program: ExportedProgram) -> bool:
+    """Whether the program, functional or not, may write to an input or a buffer."""
+    signature = program.graph_signature
+    is_declared = bool(signature.buffers_to_mutate or signature.user_inputs_to_mutate)
+    return is_declared or any(map(queries.may_write, queries.all_nodes(program.graph_module)))
+
+
 def writes_to_a_constant(program: ExportedProgram) -> bool:
     """``torch.export.export`` lets that pass, and the next decomposition fails."""
     writes = (node for node in program.graph.nodes if queries.may_write(node) and node.all_input_nodes)

@@ -1,4 +1,4 @@
-"""What happens to a graph with collectives between Torch-TensorRT's capture and its finished module."""
+"""What happens to a graph with collectives or state between Torch-TensorRT's capture and its finished module."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from trt_collectives.engine.record import Record
 from trt_collectives.engine.requirements import InputRequirements
 from trt_collectives.engine.written_buffers import WrittenBuffers
 from trt_collectives.graph.meta import IN_PYTORCH
-from trt_collectives.graph.stock import is_stock_collective
+from trt_collectives.graph.state import is_in_place
+from trt_collectives.graph.stock import has_collectives, is_stock_collective
 from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
@@ -69,7 +70,8 @@ class Compilation:
         return replay
 
     def lower(self, module: fx.GraphModule, stock_lowering: Lowering) -> fx.GraphModule:
-        trt_settings.adapt(self._settings)
+        if communicates := has_collectives(module):
+            trt_settings.adapt(self._settings)
         context = Context(self._options, self._local_target())
         as_issued = self._make_canonical(module, context)
         self._meeting = self._meet(as_issued)
@@ -77,7 +79,8 @@ class Compilation:
         with self._telling_peers_of_failure():
             agreement = self._agreement_on(as_issued)
             agreement.require_same(as_issued, self._options)
-            trt_settings.refuse_unsafe(self._settings)
+            if communicates:
+                trt_settings.refuse_unsafe(self._settings)
             context.target = self._with_peers(context.target, agreement, as_issued)
 
             self._buffers = WrittenBuffers(module)
@@ -144,6 +147,8 @@ class Compilation:
             self._effects.take_writes(graph, None)
         else:
             cache_layer.copy_where_impossible(graph, target.converts, self._requirements)
+            if any(map(is_in_place, graph.nodes)):
+                trt_settings.keep_small_blocks(self._settings)
             self._effects.take_writes(graph, positions.check_positions(graph))
 
     def _has_rules_of_format_1(self) -> bool:

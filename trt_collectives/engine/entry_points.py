@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from trt_collectives import torch_internals
 from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.graph import queries
+from trt_collectives.graph.state import compiled_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.ops.input_checks import CHECK_CONSTANT
 from trt_collectives.schedule import compiled_schedule
@@ -42,13 +43,25 @@ def _communicates(module: Any) -> bool:
     return isinstance(module, fx.GraphModule) and (has_collectives(module) or compiled_schedule(module) is not None)
 
 
+def _written_by(module: Any) -> list[str]:
+    """The names of the state of a module that we compiled."""
+    module = module.graph_module if isinstance(module, ExportedProgram) else getattr(module, "compiled_module", module)
+    return [state.name for state in compiled_state(module.graph)] if isinstance(module, fx.GraphModule) else []
+
+
 def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     if (format := kwargs.get("output_format", "exported_program")) != "exported_program" and _communicates(module):
         raise ValueError(
             f"output_format={format!r} cannot be used with collectives: such a file keeps neither their order nor "
             "what connect needs to know of them; use 'exported_program'"
         )
-    if not kwargs.get("retrace", True) and isinstance(module, fx.GraphModule) and _communicates(module):
+    if format != "exported_program" and (written := _written_by(module)):
+        raise ValueError(
+            f"output_format={format!r} cannot hold the module's writes to {written}; use 'exported_program', or "
+            "compile after trt_collectives.disable()"
+        )
+    is_ours = isinstance(module, fx.GraphModule) and (_communicates(module) or _written_by(module))
+    if is_ours and not kwargs.get("retrace", True):
         # It declares every input and output a tensor, and the file would not load.
         if not all(isinstance(output, fx.Node) for output in queries.outputs(module.graph)):
             raise ValueError("retrace=False cannot save a module that returns None or a number; use retrace=True")
@@ -59,7 +72,7 @@ def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
 
 def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: Any) -> ExportedProgram:
     """By default a program may not write in place, but the outer graph ends with the model's writes."""
-    if _communicates(parts["root"]) and queries.write_backs(parts["graph"]):
+    if compiled_state(parts["graph"]) or (_communicates(parts["root"]) and queries.write_backs(parts["graph"])):
         parts["verifiers"] = [torch_internals.TrainingIRVerifier]
     return stock(**parts)
 
@@ -70,23 +83,24 @@ def _verify_refit(stock: Callable[..., bool], new_module: fx.GraphModule, *args:
             "verify_output cannot be used with collectives: it runs them, though a rank may refit alone. "
             "Refit without it, connect the result, and compare the outputs on all ranks together"
         )
+    if written := _written_by(kwargs["refitted_module"]):
+        raise ValueError(f"verify_output would run the module, and so change {written}; refit without it")
     return stock(new_module, *args, **kwargs)
 
 
 def _whole_module_cuda_graph(stock: Callable[..., None], wrapper: Any, compiled_module: Any) -> None:
-    if _communicates(compiled_module):
-        for copy in queries.write_backs(compiled_module.graph):
-            raise ValueError(
-                "enable_cudagraphs cannot be used with this module: as part of it runs in PyTorch, Torch-TensorRT "
-                f"would run it on examples and then on copies of the inputs, but it writes to "
-                f"{queries.operand(copy).target}. Use set_cudagraphs_mode(True), or torch.cuda.graph"
-            )
+    if written := _written_by(compiled_module):
+        raise ValueError(
+            "enable_cudagraphs cannot be used with this module: as part of it runs in PyTorch, Torch-TensorRT "
+            f"would run it on examples and then on copies of the inputs, but it writes to {written[0]}. "
+            "Use set_cudagraphs_mode(True), or torch.cuda.graph"
+        )
     stock(wrapper, compiled_module)
 
 
 def _decide_on_refit(stock: Callable[..., None], mutable_module: Any) -> None:
-    """Given its last call, a ``MutableTorchTensorRTModule`` repeats that in PyTorch, on a rank that may be alone."""
-    if _communicates(mutable_module.gm):
+    """A ``MutableTorchTensorRTModule`` repeats its last call in PyTorch, though the rank may be alone or the call may write."""
+    if _communicates(mutable_module.gm) or _written_by(mutable_module.gm):
         mutable_module.run_info = None
     stock(mutable_module)
 

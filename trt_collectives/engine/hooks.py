@@ -14,14 +14,16 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
+from trt_collectives.capture import model_state
 from trt_collectives.capture.program import export_with, without_dtensors
-from trt_collectives.engine import converters, upstream
+from trt_collectives.engine import bare_engine, converters, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
 from trt_collectives.engine.engine_guard import guarding_new_modules
 from trt_collectives.engine.recompiles import RecompileLimit
+from trt_collectives.engine.record import Record
 from trt_collectives.graph import assumptions
-from trt_collectives.graph.state import has_cache_writes
+from trt_collectives.graph.state import has_cache_writes, writes_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
@@ -45,9 +47,11 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
         upstream.EXPORT: export_with,
         upstream.PRE_LOWERING: _pre_lower,
         upstream.REFIT_PRE_LOWERING: _pre_lower,
-        upstream.POST_LOWERING: functools.partial(lowering, functools.partial(Compilation, options, emitter)),
-        upstream.BACKEND_POST_LOWERING: functools.partial(lowering, begin_for_torch_compile),
-        upstream.REFIT_POST_LOWERING: functools.partial(lowering, Compilation.replaying),
+        upstream.POST_LOWERING: functools.partial(lowering, _is_ours, functools.partial(Compilation, options, emitter)),
+        upstream.BACKEND_POST_LOWERING: functools.partial(
+            lowering, lambda module, _: _needs_our_ops(module), begin_for_torch_compile
+        ),
+        upstream.REFIT_POST_LOWERING: functools.partial(lowering, _was_ours, Compilation.replaying),
         upstream.LIFT_BUFFERS: _lift_buffers,
         upstream.COMPILE_MODULE: _build,
         upstream.BACKEND_COMPILE_MODULE: _build,
@@ -75,35 +79,46 @@ def _compile(options: Options, stock: Callable[..., Any], /, *args: Any, **kwarg
         return stock(*args, **kwargs)
 
 
-def _is_ours(module: fx.GraphModule) -> bool:
+def _needs_our_ops(module: fx.GraphModule) -> bool:
     return has_collectives(module) or has_cache_writes(module)
 
 
-def _lift_buffers(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _is_ours(module: fx.GraphModule, settings: Any) -> bool:
+    """Torch-TensorRT's modules drop most writes to state. For a bare engine it refuses those itself."""
+    return _needs_our_ops(module) or (writes_state(module) and not bare_engine.is_being_built.get())
+
+
+def _was_ours(module: fx.GraphModule, settings: Any) -> bool:
+    return _needs_our_ops(module) or Record.is_stored_in(settings)
+
+
+def _lift_buffers(stock: Callable[..., Any], module: fx.GraphModule, settings: Any) -> Any:
     """Torch-TensorRT's own step drops the writes, and the structure of the arguments and outputs."""
-    return (module, []) if _is_ours(module) else stock(module, *args, **kwargs)
+    return (module, []) if _is_ours(module, settings) else stock(module, settings)
 
 
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
     program = without_dtensors(program)
-    if _is_ours(program.graph_module):
+    if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)
-        # And assertions are dropped.
-        assumptions.note(program)
-    if not has_collectives(program.graph_module) and (call := compile_call.current()) is not None:
+    elif (call := compile_call.current()) is not None:
         call.knows_its_groups = True
+    # And assertions are dropped.
+    if _needs_our_ops(program.graph_module) or model_state.may_be_written_by(program):
+        assumptions.note(program)
     return stock(program, settings)
 
 
 def _lower(
     options: Options,
+    is_ours: Callable[[fx.GraphModule, Any], bool],
     begin: Callable[[Any], Compilation],
     stock: Callable[..., fx.GraphModule],
     module: fx.GraphModule,
     settings: Any,
 ) -> fx.GraphModule:
-    if not _is_ours(module):
+    if not is_ours(module, settings):
         pipeline.run([each for each in PASSES if each.is_for_any_model], module, Context(options))
         return stock(module, settings)
     compilation = begin(settings)

@@ -43,8 +43,12 @@ class Record:
         setattr(settings, _ATTRIBUTE, json.dumps(plain))
 
     @staticmethod
+    def is_stored_in(settings: Any) -> bool:
+        return hasattr(settings, _ATTRIBUTE)
+
+    @staticmethod
     def stored_in(settings: Any) -> Record:
-        if not hasattr(settings, _ATTRIBUTE):
+        if not Record.is_stored_in(settings):
             raise ValueError("the new weights' program has collectives, but the engine was compiled without any")
         plain = json.loads(getattr(settings, _ATTRIBUTE))
         if (version := plain.get("format", 1)) > RECORD_FORMAT:

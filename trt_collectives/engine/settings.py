@@ -32,9 +32,13 @@ def refuse_unsafe(settings: Any) -> None:
     raise ValueError(f"this setting cannot be used with collectives: {reason}")
 
 
-def adapt(settings: Any) -> None:
-    # A collective must not fall out of the engine for having few neighbours.
+def keep_small_blocks(settings: Any) -> None:
+    """A collective, or a write in place, must not fall out of the engine for having few neighbours."""
     settings.min_block_size = 1
+
+
+def adapt(settings: Any) -> None:
+    keep_small_blocks(settings)
     # Otherwise torch.compile goes on in PyTorch after a failed build, on that rank alone.
     settings.pass_through_build_failures = True
     if settings.cache_built_engines or settings.reuse_cached_engines:

@@ -59,10 +59,11 @@ class Editor:
 
     def shape(self, tensor: fx.Node) -> list[Size]:
         """Numbers for the static sizes, and nodes for the others."""
-        return [
-            size if isinstance(size, int) else self.add(aten.sym_size.int, (tensor, dim), {}, size)
-            for dim, size in enumerate(tensor.meta["val"].shape)
-        ]
+        return [self.size(tensor, dim) for dim in range(tensor.meta["val"].dim())]
+
+    def size(self, tensor: fx.Node, dim: int) -> Size:
+        size = tensor.meta["val"].shape[dim]
+        return size if isinstance(size, int) else self.add(aten.sym_size.int, (tensor, dim), {}, size)
 
     def same_shape(self, first: fx.Node, second: fx.Node) -> bool:
         return shapes.same_shape(first.meta["val"].shape, second.meta["val"].shape)

@@ -14,7 +14,7 @@ from trt_collectives.graph.shapes import element_bounds, tensor_of
 from trt_collectives.ops.cache import KEEP_STATE, WRITE_CACHE
 
 _IN_PLACE = "it is a run of positions in a cache"
-_NO_CACHE_WRITE = "it is not one write to positions of a cache"
+_NOT_EXAMINED = "the pass cache_writes did not run"
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ class State:
 
 def has_cache_writes(module: fx.GraphModule) -> bool:
     return any(node.target is WRITE_CACHE for node in queries.all_nodes(module))
+
+
+def writes_state(module: fx.GraphModule) -> bool:
+    """For a functional graph."""
+    return bool(queries.write_backs(module.graph))
 
 
 def is_in_place(node: fx.Node) -> bool:
@@ -59,7 +64,7 @@ def state_written_by(write_back: fx.Node) -> State:
         kind="buffer" if buffer else "input",
         bytes=None if tensor is None or elements is None else elements * tensor.itemsize,
         is_aliased=is_aliased,
-        reason=_IN_PLACE if is_aliased else write_back.meta.get(COPY_REASON, _NO_CACHE_WRITE),
+        reason=_IN_PLACE if is_aliased else write_back.meta.get(COPY_REASON, _NOT_EXAMINED),
     )
 
 
@@ -67,8 +72,11 @@ def describe(states: Iterable[State]) -> str:
     return json.dumps(list(map(vars, states)))
 
 
+def compiled_state(outer: fx.Graph) -> list[State]:
+    descriptions = (node.args[2] for node in outer.find_nodes(op="call_function", target=KEEP_STATE))
+    return [State(**plain) for description in descriptions for plain in json.loads(str(description))]
+
+
 def state_of(graph: fx.Graph) -> list[State]:
-    """Of a functional graph, or of the outer graph of a compiled module."""
-    for node in graph.find_nodes(op="call_function", target=KEEP_STATE):
-        return [State(**plain) for plain in json.loads(queries.named_arguments(node)["description"])]
-    return list(map(state_written_by, queries.write_backs(graph)))
+    """Of a lowered graph, or of the outer graph of a compiled module."""
+    return compiled_state(graph) or list(map(state_written_by, queries.write_backs(graph)))

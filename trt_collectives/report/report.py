@@ -1,4 +1,4 @@
-"""``explain``: each collective, where it will run, with which strategy, and why."""
+"""``explain``: each collective, where it will run, with which strategy, and why; and how state is written."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives.engine import availability
+from trt_collectives.graph.state import State, state_of
 from trt_collectives.lowering import lower_in
 from trt_collectives.ops.kinds import KINDS
 from trt_collectives.options import Options, with_defaults
@@ -46,6 +47,7 @@ class _Graph:
     outcomes: Sequence[Outcome] = ()
     # None if it is not compiled.
     partition: Partition | None = None
+    state: Sequence[State] = ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class Report:
         return self._schedule.collectives
 
     @property
+    def state(self) -> Sequence[State]:
+        """The inputs and buffers that the program writes to, each either aliased by an engine or copied."""
+        return [state for graph in self._graphs for state in graph.state]
+
+    @property
     def engines(self) -> int | None:
         """How many TensorRT engines the module has; None if nothing in it is compiled."""
         partitions = self._partitions()
@@ -77,7 +84,7 @@ class Report:
         passes = [{"name": o.name, "changed": o.changed, "skipped": o.skipped} for o in self._outcomes]
         graphs = [{"name": graph.name, "collectives": len(graph.schedule.collectives)} for graph in self._graphs]
         more = {"passes": passes, "graphs": graphs, "engines": self.engines, "in_pytorch": self.in_pytorch}
-        return json.dumps(self._schedule.to_plain() | more, indent=2)
+        return json.dumps(self._schedule.to_plain() | more | {"state": list(map(vars, self.state))}, indent=2)
 
     def to_svg(self) -> str:
         """A picture of compute against communication. Its times are estimates."""
@@ -111,7 +118,7 @@ def _as_compiled(name: str, module: fx.GraphModule) -> _Graph | None:
     schedule, partition = compiled_schedule(module), partition_of(module)
     if schedule is None and partition.engines == 0:
         return None
-    return _Graph(name, schedule or Schedule([]), partition=partition)
+    return _Graph(name, schedule or Schedule([]), partition=partition, state=state_of(module.graph))
 
 
 def _as_predicted(name: str, program: Any, options: Options) -> _Graph:
@@ -125,7 +132,8 @@ def _as_predicted(name: str, program: Any, options: Options) -> _Graph:
         agree=(lambda _, proposals: proposals) if options.verify else None,
     )
     context = Context(options, target)
-    return _Graph(name, read_schedule(lower_in(context, program), emitter), context.outcomes)
+    lowered = lower_in(context, program)
+    return _Graph(name, read_schedule(lowered, emitter), context.outcomes, state=state_of(lowered.graph))
 
 
 def _describe(graph: _Graph) -> str:
@@ -148,20 +156,29 @@ def _describe(graph: _Graph) -> str:
                 format_shape(c.ranks),
                 ", ".join(dict.fromkeys(c.dtypes)),
                 _shapes(c),
-                "unbounded" if c.bytes is None else f"{c.bytes:,}",
+                _bytes(c.bytes),
                 noted(_PLACES[c.placement], c.placement_reason),
                 noted(c.strategy + (", overlapped" if c.overlapped else ""), c.strategy_reason),
                 *([noted(c.epilogue or "none", c.epilogue_reason)] if shows_epilogues else []),
             ]
         )
+    written = [["writes to", "kind", "bytes", "how"]]
+    for state in graph.state:
+        how = noted("aliased" if state.is_aliased else "copied", state.reason)
+        written.append([_printable(state.name), state.kind, _bytes(state.bytes), how])
     sections = [
         [(f"{_printable(graph.name)}: " if graph.name else "") + graph.schedule.summary()],
         _aligned(rows) if collectives else [],
+        _aligned(written) if graph.state else [],
         [f"({number}) {reason}" for reason, number in reasons.items()],
         [str(outcome) for outcome in graph.outcomes if outcome.changed or outcome.skipped],
         [str(graph.partition or "The engines, and what else stays in PyTorch, are known once it is compiled.")],
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _bytes(count: int | None) -> str:
+    return "unbounded" if count is None else f"{count:,}"
 
 
 def _shapes(collective: ScheduledCollective) -> str:

@@ -1,13 +1,13 @@
-"""Finds the writes that an engine can make in place, and notes for the others why it cannot.
+"""Finds the writes to inputs and buffers that an engine can make in place, and notes for the others why it cannot.
 
-Before::
+Before, or likewise with a slice, an index or ``write_cache``::
 
-    new = aten.copy(cache, trt_collectives.write_cache(cache, update, at))
+    new = aten.index_copy(cache, 2, arange(tokens) + filled, update)
     aten.copy_(cache, new)
 
 After::
 
-    new = trt_collectives.write_cache(cache, update, at, in_place=True)
+    new = trt_collectives.write_cache(cache, update, expand(filled, [batch]), in_place=True)
     aten.copy_(cache, new)
 """
 
@@ -17,11 +17,12 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.graph.editor import replace
+from trt_collectives.graph.editor import Editor, replace
 from trt_collectives.graph.meta import COPY_REASON
-from trt_collectives.graph.shapes import is_contiguous, tensor_of
+from trt_collectives.graph.runs import NotARun, Run, run_written_by
+from trt_collectives.graph.shapes import is_contiguous, same_shape, tensor_of, value_of
 from trt_collectives.graph.state import is_in_place, new_value, set_in_place
-from trt_collectives.ops.cache import WRITE_CACHE
+from trt_collectives.ops.cache import BATCH, WRITE_CACHE
 from trt_collectives.passes.context import Context
 
 aten = torch.ops.aten
@@ -29,40 +30,52 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def cache_writes(module: fx.GraphModule, context: Context) -> None:
-    graph = module.graph
-    if not queries.is_functional(graph):
+    if not queries.is_functional(module.graph):
         return
-    for write in graph.find_nodes(op="call_function", target=WRITE_CACHE):
-        while copy := next(filter(_copies_into_its_own_operand, write.users), None):
-            replace(copy, write)
-    for write_back in queries.write_backs(graph):
-        write = new_value(write_back)
-        if write.target is not WRITE_CACHE or is_in_place(write):
+    # Caches that are written at the same positions share one tensor of them, and so one check.
+    starts: dict[object, fx.Node] = {}
+    for write_back in sorted(queries.write_backs(module.graph), key=new_value):
+        if is_in_place(new_value(write_back)):
             continue
-        if reason := _obstacle(write_back, {write}):
-            write_back.meta[COPY_REASON] = reason
-            context.skip(write, reason)
+        try:
+            write = _as_write_cache(new_value(write_back), _run_into(write_back), starts)
+        except NotARun as reason:
+            write_back.meta[COPY_REASON] = str(reason)
+            continue
+        if any(user not in (write, write_back) and user.op != "call_module" for user in queries.operand(write).users):
+            write_back.meta[COPY_REASON] = "its old value is read too"
         else:
             set_in_place(write, True)
             context.changed("caches written in place")
 
 
-def _copies_into_its_own_operand(node: fx.Node) -> bool:
-    source = node.args[1] if node.target is aten.copy.default else None
-    return isinstance(source, fx.Node) and source.all_input_nodes[:1] == [queries.operand(node)]
-
-
-def _obstacle(write_back: fx.Node, writers: set[fx.Node]) -> str | None:
+def _run_into(write_back: fx.Node) -> Run:
     cache = queries.operand(write_back)
     tensor = tensor_of(cache)
-    if queries.operand(new_value(write_back)) is not cache:
-        return "it is written more than once, or through a view"
-    if tensor is None or not all(isinstance(size, int) for size in tensor.shape):
-        return "its shape is dynamic"
+    if tensor is None or tensor.dim() != 4:
+        raise NotARun("it is no cache of four dimensions")
+    if not all(isinstance(size, int) for size in tensor.shape):
+        raise NotARun("its shape is dynamic")
     if tensor.dtype not in _DTYPES:
-        return f"TensorRT writes no {tensor.dtype} in place"
+        raise NotARun(f"TensorRT writes no {tensor.dtype} in place")
     if not is_contiguous(cache):
-        return "it is not contiguous"
-    if any(user not in writers and user is not write_back and user.target != "_guards_fn" for user in cache.users):
-        return "its old value is read too"
-    return None
+        raise NotARun("it is not contiguous")
+    run = run_written_by(new_value(write_back))
+    if run.base is not cache:
+        raise NotARun("it is written more than once")
+    return run
+
+
+def _as_write_cache(new: fx.Node, run: Run, starts: dict[object, fx.Node]) -> fx.Node:
+    if new.target is WRITE_CACHE:
+        return new
+    edit = Editor(new)
+    update = run.update(edit)
+    batch = value_of(update).shape[BATCH]
+    if (key := (run.origin, str(batch))) not in starts:
+        starts[key] = run.starts(edit)
+        if not same_shape(value_of(starts[key]).shape, [batch]):
+            starts[key] = edit.call(aten.expand.default, starts[key], [edit.size(update, BATCH)])
+    write: fx.Node = edit.call(WRITE_CACHE, run.base, update, starts[key])
+    replace(new, write)
+    return write
