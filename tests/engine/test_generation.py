@@ -127,6 +127,12 @@ def test_settings_of_the_cache_that_change_no_token_are_taken(model, whole, argu
     assert torch.equal(tokens, whole.generate(**prompts(5, 3), max_new_tokens=4))
 
 
+def test_a_prompt_on_the_cpu_without_a_mask(model, whole):
+    input_ids = prompts(4)["input_ids"]
+    tokens = model.generate(input_ids.cpu(), max_new_tokens=4, max_time=600.0)
+    assert tokens.is_cpu and tokens.tolist() == whole.generate(input_ids, max_new_tokens=4).tolist()
+
+
 def test_a_request_in_inference_mode_and_one_on_another_thread(model, whole):
     expected, results = whole.generate(**prompts(4), max_new_tokens=4), []
     with torch.inference_mode():

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support import gpu_double
+from tests.support.causal_lms import shard_bytes
 from tests.support.compiler import HAS_GPU, engines_of, running_engines
 from trt_collectives.cli import demo
 from trt_collectives.runtime.core import cpp
@@ -36,10 +37,9 @@ def main(arguments):
         assert cpp.launches_on("one_shot") + cpp.launches_on("two_shot") == len(sums) * min(len(tokens), 3)
     assert tokens == expected_tokens, (tokens, expected_tokens)
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
-    shard_bytes = sum(getattr(x, "_local_tensor", x).nbytes for x in model.parameters())
     print(
         f"rank {dist.get_rank()}, on the doubles: 1 engine of {len(engine.serialized_engine) / 1e6:.1f} MB for "
-        f"{shard_bytes / 1e6:.1f} MB of weights, {len(sums)} fused all-reduces, {sum(bool(c.epilogue) for c in sums)} "
+        f"{shard_bytes(model) / 1e6:.1f} MB of weights, {len(sums)} fused all-reduces, {sum(bool(c.epilogue) for c in sums)} "
         f"with an epilogue; the unsharded model's {len(tokens)} tokens, with logits within "
         f"{(logits - expected).abs().max():.1e}: {decode(tokens)!r}"
     )

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 
 import trt_collectives
 from tests.support.compiler import device
@@ -35,6 +36,10 @@ def tiny(family="llama", **changes):
 def sharded(model):
     shard(model := copy.deepcopy(model), device())
     return model
+
+
+def shard_bytes(model):
+    return sum((x.to_local() if isinstance(x, DTensor) else x).nbytes for x in model.parameters())
 
 
 def compiled(model, *, max_batch=3, max_length=20, **settings):

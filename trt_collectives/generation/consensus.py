@@ -34,14 +34,17 @@ class Peers:
         return bool(self._groups)
 
     def take_from_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        # generate keeps its tensors where the prompt is, which may be the CPU.
+        shared = tensor.to(self._device)
         for group, first in self._groups:
-            dist.broadcast(tensor, first, group)
-        return tensor
+            dist.broadcast(shared, first, group)
+        return shared.to(tensor.device)
 
     def take_greatest(self, tensor: torch.Tensor) -> torch.Tensor:
+        shared = tensor.to(self._device)
         for group, _ in self._groups:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-        return tensor
+            dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        return shared.to(tensor.device)
 
     def compare(self, request: Mapping[str, object], flag: bool) -> bool:
         """Raises on every rank unless all have the same request. Returns whether any has raised the flag."""
