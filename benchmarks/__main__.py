@@ -21,6 +21,8 @@ COMMANDS = {
     "call": [*PYTHON, "benchmarks.call"],
     "enqueue": [CPP_BUILD / "enqueue_benchmark"],
     "overlap": mpirun_command(2, *PYTHON, "benchmarks.overlap"),
+    "generation": mpirun_command(2, *PYTHON, "benchmarks.generation"),
+    "generation_gpu": [*PYTHON, "benchmarks.generation_gpu"],
     "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),
     "kernel": [CPP_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_double")],
 }
@@ -32,7 +34,7 @@ if unknown := set(names) - COMMANDS.keys():
     parser.error(f"there is no benchmark {unknown.pop()}")
 for name in names:
     print(f"\n==== {name}", flush=True)
-    if name in ("counts", "compile_share", "compile_scaling", "call", "overlap") and torch.cuda.is_available():
+    if name in ("counts", "compile_share", "compile_scaling", "call", "overlap", "generation") and torch.cuda.is_available():
         print("left out: it builds offline, with TensorRT-RTX")
     else:
         subprocess.run(COMMANDS[name], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from packaging.version import Version
 
+from tests.support import causal_lms
 from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import _without_import_warnings, small_llama
@@ -34,7 +35,31 @@ def test_the_demo():
         == 2
     )
     assert HAS_GPU or "from the lowered graph over gloo" in output
-    assert HAS_GPU or not [line for line in output.splitlines() if not re.match(r"\[ *[\d.]+ s\] |rank \d: ", line)]
+    known = r"\[ *[\d.]+ s\] |rank \d: |$|> What is|b['\"]"
+    assert HAS_GPU or not [line for line in output.splitlines() if not re.match(known, line)]
+
+
+def answer_of(model, tokenizer, prompt, tokens):
+    input_ids = tokenizer(f"Q {prompt} A", return_tensors="pt")["input_ids"]
+    new = model.generate(input_ids, max_new_tokens=tokens)[0, input_ids.shape[1] :]
+    return tokenizer.decode(new, skip_special_tokens=True)
+
+
+def test_the_demo_answers_with_another_family_whose_heads_cannot_be_shared(tmp_path):
+    model = causal_lms.tiny("gemma3_text", num_key_value_heads=1, sliding_window=4)
+    tokenizer, prompt = causal_lms.save_checkpoint(model, tmp_path), """-it's "$HOME" $(x) 'y'"""
+    make = ["make", "-o", "build", "demo", f"CHECKPOINT={tmp_path}", f"PROMPT={prompt}", "TOKENS=5"]
+    output = output_of(make)
+    assert output.count(": ok") == 2 and "but for attention" in output
+    assert f"> {prompt}\n{answer_of(model, tokenizer, prompt, 5)}\n" in output
+
+
+def test_the_example_of_generation_compiles_once_and_streams_on_one_rank(tmp_path):
+    require_plugins()
+    tokenizer = causal_lms.save_checkpoint(model := causal_lms.tiny(), tmp_path)
+    example = ["-m", "tests.scenarios.example", "examples/generate.py", tmp_path, tmp_path / "compiled", "Hello"]
+    output = output_of(mpirun_command(2, sys.executable, *example))
+    assert output.count(answer_of(model, tokenizer, "Hello", 64).strip()) == 2
 
 
 def test_the_demo_shows_what_an_import_wrote_if_it_fails(capfd):
@@ -81,7 +106,7 @@ def samples(language, *pages):
 
 def python_samples():
     """Those that build offline come last, so that no other comes to need them, and only where they can run."""
-    code = samples("python", "README.md", "docs/usage.md")
+    code = samples("python", "README.md", "docs/usage.md", "docs/generation.md")
     offline = [sample for sample in code if "offline(" in sample]
     can_build_offline = availability.is_rtx() and not HAS_GPU
     return [sample for sample in code if sample not in offline] + (offline if can_build_offline else [])
@@ -119,6 +144,13 @@ def test_the_gpu_benchmarks_run_on_the_doubles():
     output = output_of(mpirun_command(2, sys.executable, "-m", "benchmarks.gpu"))
     assert output.count("eager ran | stock ran | native ran") == 4 and " us" not in output
     assert output_of([CPP_BUILD / "kernel_benchmark_on_double"]).count("ran on the double") == 9
+
+
+@pytest.mark.skipif(HAS_GPU, reason="with a GPU, `make bench` runs it in full")
+def test_the_gpu_benchmark_of_generation_runs_on_the_doubles():
+    require_plugins()
+    output = output_of([sys.executable, "-m", "benchmarks.generation_gpu", "--only", "ours", "eager", "vllm"])
+    assert output.count("ran; the first 4 tokens are eager's") == 2 and "tokens/s" not in output
 
 
 def test_enqueue_does_not_allocate():

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double, models
+from tests.support import causal_lms, gpu_double, models
 from tests.support.compiler import HAS_GPU, running_engines
 from tests.support.programs import assert_same, data
 
@@ -19,6 +19,10 @@ os.chdir(samples.parent)
 with torch.device(trt_collectives.init_distributed()), running_engines(), torch.no_grad():
     model, x = models.megatron(), data(2, 4, 12)
     names = {"sharded_model": model, "x": x, "rank": dist.get_rank(), "replica_group": dist.group.WORLD}
+    names["checkpoint"] = f"checkpoint{dist.get_rank()}"
+    causal_lms.save_checkpoint(whole := causal_lms.tiny(), names["checkpoint"])
+    names |= {"sharded_causal_lm": causal_lms.sharded(whole), "input_ids": causal_lms.prompts(3)["input_ids"]}
     exec(compile(samples.read_text(), samples, "exec"), names)
     assert_same(names["y"], model(x))
+    assert_same(names["tokens"], whole.generate(**names["prompts"], max_new_tokens=16))
 dist.destroy_process_group()

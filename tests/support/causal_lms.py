@@ -1,7 +1,9 @@
 """Tiny Hugging Face models with random weights, and their comparison with a compiled one."""
 
 import copy
+import string
 
+import tokenizers
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
@@ -31,6 +33,18 @@ def tiny(family="llama", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_SIZES | changes)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def save_checkpoint(model, folder):
+    """With a tokenizer for chats, whose tokens are letters."""
+    letters = ["<pad>", *string.ascii_letters, *string.digits, " "]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: token for token, letter in enumerate(letters)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>")
+    tokenizer.chat_template = "Q {{ messages[0].content }} A"
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def sharded(model):

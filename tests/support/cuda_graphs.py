@@ -5,6 +5,8 @@ import types
 import weakref
 from unittest import mock
 
+import torch
+
 from tests.support import gpu_double
 from trt_collectives.engine import stepping
 from trt_collectives.generation import replay
@@ -51,6 +53,14 @@ def _synchronize():
     gpu_double.synchronize()
 
 
+def _assert_async(condition, message, stock=torch._assert_async):
+    """On a GPU it is a kernel, which a capture records and does not run."""
+    if graph := gpu_double.Graph.capturing:
+        graph.assertions.append(lambda: stock(condition, message))
+    else:
+        stock(condition, message)
+
+
 @contextlib.contextmanager
 def standing_in():
     """The double has one stream. Like full TensorRT, and unlike TensorRT-RTX, the executor can be captured."""
@@ -61,5 +71,9 @@ def standing_in():
         current_stream=lambda: stream,
         stream=lambda _: mock.patch.object(CUDAGraph, "on_side_stream", True),
     )
-    with mock.patch.object(replay, "cuda", cuda), mock.patch.object(stepping, "swaps_kernels", lambda: False):
+    with (
+        mock.patch.object(replay, "cuda", cuda),
+        mock.patch.object(stepping, "swaps_kernels", lambda: False),
+        mock.patch.object(torch, "_assert_async", _assert_async),
+    ):
         yield

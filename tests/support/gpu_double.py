@@ -90,6 +90,8 @@ class Graph:
         self.pool = []
         # What must still be true at each replay.
         self.conditions = []
+        # Device-side assertions on what a replay has computed.
+        self.assertions = []
 
     def __enter__(self):
         assert load().cudaStreamBeginCapture(None, 0) == 0
@@ -109,6 +111,8 @@ class Graph:
         assert all(holds() for holds in self.conditions), "an execution context has changed since its capture"
         assert load().cudaGraphLaunch(self._handle, None) == 0
         synchronize()
+        for check in self.assertions:
+            check()
 
     def reset(self):
         load().cudaGraphDestroy(self._handle)

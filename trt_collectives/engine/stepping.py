@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,6 +26,21 @@ class Engines:
         """Waits for the current stream."""
         for engine in self._engines:
             engine.set_active_profile(index)
+
+
+@contextlib.contextmanager
+def building_for_single_tokens() -> Iterator[None]:
+    """Torch-TensorRT warns that an engine will take no size below 2, which is untrue where profiles are given."""
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return "0/1 specialization" not in str(record.msg)
+
+    logger = logging.getLogger("torch_tensorrt.dynamo._compiler")
+    logger.addFilter(is_true)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_true)
 
 
 def obstacle_to_capture() -> str | None:

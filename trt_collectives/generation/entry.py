@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from trt_collectives import options
 from trt_collectives.capture.program import export
 from trt_collectives.connecting import connect
+from trt_collectives.engine import stepping
 from trt_collectives.engine.activation import enable
 from trt_collectives.generation import progress
 from trt_collectives.generation.layout import Layout
@@ -51,7 +52,8 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         with progress.shown(type(model).__name__), compile_call.compiling(options.with_defaults({})):
             program, layout = _exported(model, max_batch, max_length)
             settings = {"min_block_size": 1, **settings}
-            compiled = torch_tensorrt.dynamo.compile(program, arg_inputs=layout.input_specs(), **settings)
+            with stepping.building_for_single_tokens():
+                compiled = torch_tensorrt.dynamo.compile(program, arg_inputs=layout.input_specs(), **settings)
     return CompiledCausalLM(compiled, layout, model.config, model.generation_config, device)
 
 

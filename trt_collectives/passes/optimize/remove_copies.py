@@ -1,4 +1,4 @@
-"""Removes the copy that a functionalized in-place collective leaves behind.
+"""Removes the copy that a functionalized in-place collective, or ``write_cache``, leaves behind.
 
 Before::
 
@@ -19,6 +19,7 @@ from trt_collectives.graph import queries
 from trt_collectives.graph.editor import replace
 from trt_collectives.graph.shapes import is_contiguous, same_type
 from trt_collectives.graph.sites import is_result
+from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.passes.context import Context
 
 
@@ -26,7 +27,9 @@ def remove_copies(module: fx.GraphModule, context: Context) -> None:
     is_functional = queries.is_functional(module.graph)
     for copy in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
         source = queries.named_arguments(copy)["src"]
-        if not isinstance(source, fx.Node) or not is_result(result := queries.view_root(source)):
+        if not isinstance(source, fx.Node):
+            continue
+        if not is_result(result := queries.view_root(source)) and source.target is not WRITE_CACHE:
             continue
         if not is_functional:
             context.skip(copy, "the graph writes in place")

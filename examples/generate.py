@@ -1,0 +1,36 @@
+"""Streams a sharded model's answer. The first run compiles and saves it, and later ones load it. It needs GPUs.
+
+mpirun -n 3 python examples/generate.py HuggingFaceTB/SmolLM2-135M-Instruct compiled "Who wrote Hamlet?"
+"""
+
+import argparse
+from pathlib import Path
+
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoTokenizer, DistributedConfig, TextStreamer
+
+import trt_collectives
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("checkpoint", help="a chat model; the number of ranks must divide its key-value heads")
+parser.add_argument("folder", type=Path, help="for the compiled model")
+parser.add_argument("prompt")
+arguments = parser.parse_args()
+
+device = trt_collectives.init_distributed()
+trt_collectives.enable(fused_all_reduce=True)
+if (arguments.folder / f"rank{dist.get_rank()}.pt2").exists():
+    model = trt_collectives.load_causal_lm(arguments.folder)
+else:
+    plan = DistributedConfig(tp_size=dist.get_world_size(), tp_plan="auto")
+    model = AutoModelForCausalLM.from_pretrained(arguments.checkpoint, distributed_config=plan)
+    model = trt_collectives.compile_causal_lm(model, max_batch=1, max_length=1024)
+    model.save(arguments.folder)
+
+tokenizer = AutoTokenizer.from_pretrained(arguments.checkpoint)
+chat = [{"role": "user", "content": arguments.prompt}]
+prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
+streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if dist.get_rank() == 0 else None
+model.generate(**prompt, max_new_tokens=64, streamer=streamer)
+trt_collectives.disconnect()
+dist.destroy_process_group()
