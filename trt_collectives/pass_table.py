@@ -37,6 +37,7 @@ PASSES = (
     Pass("returned_clones", "compat", is_for_any_model=True, since_record_format=2),
     Pass("masked_writes", "compat"),
     Pass("bound_slices", "compat"),
+    Pass("vector_sorts", "compat", since_record_format=2),
     Pass("remove_copies", "optimize"),
     Pass("cache_writes", "optimize", since_record_format=2),
     Pass("any_dimension", "optimize"),
@@ -44,6 +45,8 @@ PASSES = (
     Pass("sink_views", "optimize"),
     Pass("bucket", "optimize", is_observable=True, switches=("bucket_bytes",)),
     # In compile, Torch-TensorRT's own passes run here. Only after them is it known which nodes will be in an engine.
+    Pass("routed_rows", "schedule", is_observable=True, since_record_format=2),
+    Pass("data_sizes", "schedule", since_record_format=2),
     Pass("place", "schedule", is_optional=False, is_observable=True),
     Pass("empty_results", "schedule", since_record_format=2),
     Pass("fused_kernel", "schedule", is_observable=True, switches=("fused_all_reduce",)),

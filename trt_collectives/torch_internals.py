@@ -23,6 +23,7 @@ from torch._compile import _disable_dynamo
 from torch._export.verifier import TrainingIRVerifier as TrainingIRVerifier
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake as is_fake
@@ -33,7 +34,7 @@ from torch.export import ExportedProgram
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -47,6 +48,8 @@ tensor_metadata = _extract_tensor_metadata
 
 # What ``tensor.item()`` decomposes to.
 ITEM = torch.ops.aten._local_scalar_dense.default
+# What a trace raises when it needs the values in a tensor.
+DATA_DEPENDENT_ERRORS = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
 
 def default_store() -> Store:
@@ -121,6 +124,17 @@ def exclude_zero(symbol: torch.SymInt) -> None:
     """Narrows a size's range, with no guard."""
     ranges = cast(Any, symbol.node.shape_env).var_to_range
     ranges[symbol.node.expr] &= ValueRanges(1, int_oo)
+
+
+def limit_count(symbol: torch.SymInt, greatest: int) -> None:
+    """Gives a count that comes from the data its range, with no guard. It replaces any that the model has claimed."""
+    cast(Any, symbol.node.shape_env).var_to_range[symbol.node.expr] = ValueRanges(0, greatest)
+
+
+def unbacked_symbols(values: Any) -> set[Any]:
+    """The integers that come from the data, among the values and in the shapes of their tensors."""
+    sizes = [size for x in tree_leaves(values) for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
+    return set(free_unbacked_symbols([size for size in sizes if isinstance(size, torch.SymInt | torch.SymBool)]))
 
 
 def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:

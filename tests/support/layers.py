@@ -147,6 +147,20 @@ def reduce(layer, x):
     return REDUCTIONS[layer.op.name](x, _axes(layer.axes), layer.keep_dims).to(x.dtype)
 
 
+def top_k(layer, x, k=None):
+    """Both outputs. Of equal values the one with the smaller index comes first, as in ONNX."""
+    [axis] = _axes(layer.axes)
+    values, indices = x.sort(dim=axis, descending=layer.op == trt.TopKOperation.MAX, stable=True)
+    indices = indices.to(DTYPES[layer.get_output(1).dtype])
+    return [each.narrow(axis, 0, layer.k if k is None else int(k)) for each in (values, indices)]
+
+
+def cumulative(layer, x, axis):
+    assert layer.op == trt.CumulativeOperation.SUM and not layer.reverse
+    sums = x.cumsum(int(axis), dtype=x.dtype)
+    return sums - x if layer.exclusive else sums
+
+
 def cast(layer, x):
     dtype = DTYPES[layer.to_type]
     # Narrowing saturates, or is undefined, so nothing may count on it to wrap.
@@ -161,6 +175,7 @@ EVALUATORS = {
     "ATTENTION_OUTPUT": ("IAttentionOutputLayer", attention),
     "CAST": ("ICastLayer", cast),
     "CONCATENATION": ("IConcatenationLayer", lambda layer, *xs: torch.cat(xs, layer.axis)),
+    "CUMULATIVE": ("ICumulativeLayer", cumulative),
     "ELEMENTWISE": ("IElementWiseLayer", lambda layer, a, b: ELEMENTWISE[layer.op.name](a, b)),
     "FILL": ("IFillLayer", fill),
     "GATHER": ("IGatherLayer", gather),
@@ -175,6 +190,7 @@ EVALUATORS = {
     "SHUFFLE": ("IShuffleLayer", shuffle),
     "SLICE": ("ISliceLayer", slice_),
     "SOFTMAX": ("ISoftMaxLayer", lambda layer, x: x.softmax(_axes(layer.axes)[0])),
+    "TOPK": ("ITopKLayer", top_k),
     "UNARY": ("IUnaryLayer", lambda layer, x: (UNARY.get(layer.op.name) or getattr(torch, layer.op.name.lower()))(x)),
     "UNSQUEEZE": ("IUnsqueezeLayer", unsqueeze),
 }

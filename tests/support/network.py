@@ -150,6 +150,9 @@ class Network:
         if kind == "ATTENTION_OUTPUT":
             inputs = [self.id(layer.attention.get_input(i)) for i in range(3)] + [self.id(layer.attention.mask)]
             return Step(kind, inputs, [tensor], functools.partial(evaluate, layer))
+        if kind == "TOPK":
+            which = int(tensor == self.id(layer.get_output(1)))
+            return Step(kind, inputs, [tensor], lambda *xs: evaluate(layer, *xs)[which], (_attributes(layer), which))
         return Step(kind, inputs, [tensor], functools.partial(evaluate, layer), identity=_attributes(layer))
 
     def _inputs(self, layer):

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, distributed_calls, dtensor, hugging_face, interception, model_state
 from trt_collectives.capture.branches import noting_branches
+from trt_collectives.capture.data_dependence import export_or_explain
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
@@ -65,7 +66,8 @@ def export_with(
 
     dtensor.refuse_fully_sharded(model)
     dtensor.refuse_at_boundary("inputs", (args, kwargs))
-    with _exporting(), keeping_unused_collectives(), data_parallel.unwrapped(model):
+
+    def either_way(model: torch.nn.Module = model) -> ExportedProgram:
         program = None
         if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, queries.all_nodes(model))):
             model = _without_raw_ops(model)
@@ -74,7 +76,10 @@ def export_with(
             program = stock() if stock_options.get("strict") else _export_unless_distributed(model, stock)
         if program is None or _has_dtensors(program):
             program = _export_distributed(model, tuple(args), kwargs, dynamic_shapes)
-        return _fused(program)
+        return program
+
+    with _exporting(), keeping_unused_collectives(), data_parallel.unwrapped(model):
+        return _fused(export_or_explain(model, either_way))
 
 
 @noting_branches

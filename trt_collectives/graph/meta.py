@@ -15,6 +15,10 @@ OVERLAPS = "trt_collectives.overlaps"
 # A later collective needed this one's results, which closed its bucket. That collective may since have moved down into
 # a bucket of its own, so without the mark a second run of the pass would form other buckets than the first.
 CLOSES_BUCKET = "trt_collectives.closes_bucket"
+# On a site: why no engine may take it, from a pass before ``place``.
+OBSTACLE = "trt_collectives.obstacle"
+# On an all-to-all whose splits come from the data: the most rows that it can receive.
+MOST_ROWS = "trt_collectives.most_rows"
 # On a placeholder: the name of the buffer that it stands for while engines are built.
 BUFFER = "trt_collectives.buffer"
 # On a write-back: why no engine can write to its target in place.

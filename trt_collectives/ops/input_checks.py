@@ -142,5 +142,5 @@ CHECK_INPUTS = define(
     "check_inputs(Tensor[] tensors, SymInt[] numbers, str requirements) -> ()", _check_inputs, lambda *_: None
 )
 CHECK_CONSTANT = define("check_constant(Any value, Any traced, str name) -> ()", _check_constant, lambda *_: None)
-# Programs of format 1 hold this one, with the greatest size of each dimension of each input, or -1.
+# With the greatest size of each dimension of each input, or -1. It checks routed rows, and inputs in format 1.
 CHECK_SIZES = define("check_sizes(Tensor[] inputs, int[] largest) -> ()", _check_sizes, lambda *_: None)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON
+from trt_collectives.graph.meta import IN_PYTORCH, OBSTACLE, PLACEMENT, PLACEMENT_REASON
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_result, is_site, issued
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
@@ -90,6 +90,8 @@ def _obstacle(site: Site, target: Target) -> str | None:
         return "no TensorRT emitter is in use"
     if tensors is None:
         return "its shapes are not recorded"
+    if OBSTACLE in site.node.meta:
+        return str(site.node.meta[OBSTACLE])
     if call.reduction in BITWISE_REDUCTIONS:
         return f"NCCL has no {call.reduction} reduction"
     for tensor in tensors:

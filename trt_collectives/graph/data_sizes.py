@@ -1,0 +1,21 @@
+"""Sizes that come from the values of tensors, as with ``counts.tolist()``, and so are in no engine's profile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from trt_collectives import torch_internals
+from trt_collectives.graph.shapes import value_of
+from trt_collectives.graph.sites import Site
+
+
+def symbols_from_data(*arguments: Any) -> set[Any]:
+    """Those in the sizes and the integers that the arguments held when the graph was traced."""
+    return torch_internals.unbacked_symbols(fx.map_arg(arguments, value_of))
+
+
+def is_routed(site: Site) -> bool:
+    """Whether it is an all-to-all whose splits come from the data."""
+    return bool(symbols_from_data(*site.call.send_splits, *site.call.recv_splits))
