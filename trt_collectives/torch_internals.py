@@ -230,19 +230,29 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module.__dict__]
 
 
-@contextlib.contextmanager
 def around_calls(
     module: torch.nn.Module, context: Callable[[], contextlib.AbstractContextManager[object]]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Runs each call of the module, hooks included, in a context. While exporting, no hook runs after an exception."""
+
+    def in_context(call: Callable[[], Any]) -> Any:
+        with context():
+            return call()
+
+    return wrapping_calls(module, in_context)
+
+
+def without_exports_watch_of_buffers() -> contextlib.AbstractContextManager[object]:
+    """Export notes each assignment to a buffer, to append a copy to its graph."""
+    return mock.patch.object(torch.nn.modules.module, "_global_buffer_registration_hooks", {})
+
+
+@contextlib.contextmanager
+def wrapping_calls(module: torch.nn.Module, wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Each call of the module goes to ``wrapper``, which gets a function that makes it."""
     outer = vars(module).get("_call_impl")
     call: Callable[..., Any] = module._call_impl
-
-    def call_in_context(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return call(*args, **kwargs)
-
-    vars(module)["_call_impl"] = call_in_context
+    vars(module)["_call_impl"] = lambda *args, **kwargs: wrapper(functools.partial(call, *args, **kwargs))
     try:
         yield
     finally:
@@ -401,6 +411,12 @@ def export_below_subclasses(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     return program
+
+
+def writes_to_its_inputs(dynamo_graph: fx.Graph) -> bool:
+    """Dynamo has run the graph on fake tensors, which count their writes."""
+    examples = (node.meta.get("example_value") for node in dynamo_graph.find_nodes(op="placeholder"))
+    return any(isinstance(each, torch.Tensor) and not each.is_inference() and each._version for each in examples)
 
 
 def assert_without_waiting(condition: torch.Tensor, message: str) -> None:

@@ -61,7 +61,7 @@ class Attention(torch.nn.Module):
 def test_any_batch_and_number_of_tokens(plugin, reduce):
     model, eager = Attention(reduce), Attention(reduce)
     compiled = plugin.compile(model, [new_tokens(), starts(), empty_cache()])
-    assert aliased(compiled) == ["buffer_keys", "values"]
+    assert aliased(compiled) == ["buffer_keys", "values"], trt_collectives.explain(compiled).state
     assert not trt_collectives.explain(compiled).in_pytorch
     values, expected_values = empty_cache(), empty_cache()
     for at, tokens in [([0, 2, 1], 6), ([7], 1), ([3, 5], 3), ([7, 0, 4], 1)]:

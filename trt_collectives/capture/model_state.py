@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,23 +16,57 @@ from trt_collectives.graph.shapes import same_shape
 from trt_collectives.torch_internals import around_calls, is_fake, shares_storage, tree_leaves, tree_map
 
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
+# Ends the name of a buffer that stands for a tensor in a list or a dict.
+AS_BUFFER = "_as_buffer"
+
+
+def attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """What it keeps besides parameters, buffers and children."""
+    return {name: value for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
 
 
 @contextlib.contextmanager
 def restored_afterwards(model: torch.nn.Module) -> Iterator[None]:
     """Undoes what forward stores on its modules, such as a mask that it computes once."""
-    tables = [vars(module) for module in model.modules()]
-    containers: list[Any] = [*tables, *(x for table in tables for x in table.values() if isinstance(x, dict | list))]
-    saved = [(container, container.copy()) for container in containers]
+    restore = snapshot(model)
     try:
         yield
     finally:
+        restore()
+
+
+def snapshot(model: torch.nn.Module) -> Callable[[], None]:
+    """Returns a function that puts back what the modules hold now."""
+    tables = [vars(module) for module in model.modules()]
+    containers: list[Any] = [*tables, *(x for table in tables for x in table.values() if isinstance(x, dict | list))]
+    saved = [(container, container.copy()) for container in containers]
+
+    def restore() -> None:
         for container, content in saved:
             if isinstance(container, list):
                 container[:] = content
             elif container.keys() != content.keys() or any(container[key] is not content[key] for key in content):
                 container.clear()
                 container.update(content)
+
+    return restore
+
+
+@contextlib.contextmanager
+def with_values_restored(model: torch.nn.Module) -> Iterator[None]:
+    """torch's export really runs ``self.items[0].mul_(2)``, as it makes no fake of a tensor in a list or a dict."""
+    held = [x for module in model.modules() for x in attributes(module).values() if isinstance(x, dict | list | tuple)]
+    saved = [(x, x.detach().to("cpu", copy=True)) for x in tree_leaves(held) if _has_plain_data(x)]
+    try:
+        yield
+    finally:
+        for tensor, values in saved:
+            if not torch.equal(tensor.cpu(), values):
+                tensor.detach().copy_(values)
+
+
+def _has_plain_data(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
 
 
 def refuse_fake_constants(program: ExportedProgram) -> None:
@@ -83,15 +117,15 @@ def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
 
     with restored_afterwards(model), contextlib.ExitStack() as stack:
         for module in model.modules():
-            for name, value in list(vars(module).items()):
-                tensors = [] if name in _OF_ANY_MODULE else [x for x in tree_leaves(value) if type(x) is torch.Tensor]
+            for name, value in attributes(module).items():
+                tensors = [x for x in tree_leaves(value) if type(x) is torch.Tensor]
                 if tensors and tensors[0] is value and id(value) not in places:
                     del vars(module)[name]
                 elif tensors:
                     holders.append((vars(module), name))
                 for index, tensor in enumerate(tensors):
                     if id(tensor) not in places:
-                        buffer = name if tensor is value else f"{name}_{index}_as_buffer"
+                        buffer = name if tensor is value else f"{name}_{index}{AS_BUFFER}"
                         module.register_buffer(buffer, tensor)
                         places[id(tensor)] = module, buffer
         stack.enter_context(around_calls(model, with_traced_tensors))

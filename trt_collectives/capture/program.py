@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, distributed_calls, dtensor, interception, model_state
+from trt_collectives.capture.assignments import Assignments
 from trt_collectives.capture.branches import noting_branches
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import editor, queries
@@ -59,8 +60,11 @@ def export_with(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of example inputs, not {type(args).__name__}")
     stock = functools.partial(stock_export, model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, **stock_options)
+    if not stock_options.get("strict"):
+        stock = functools.partial(_with_every_write, model, stock)
     if not dist.is_initialized():
-        return stock()
+        with _exporting():
+            return stock()
 
     dtensor.refuse_fully_sharded(model)
     dtensor.refuse_at_boundary("inputs", (args, kwargs))
@@ -72,7 +76,8 @@ def export_with(
             # Dynamo would trace the hooks that watch for collectives.
             program = stock() if stock_options.get("strict") else _export_unless_distributed(model, stock)
         if program is None or _has_dtensors(program):
-            program = _export_distributed(model, tuple(args), kwargs, dynamic_shapes)
+            trace = functools.partial(_trace_distributed, model, tuple(args), kwargs, dynamic_shapes)
+            program = _with_every_write(model, trace)
         return _fused(program)
 
 
@@ -81,8 +86,11 @@ def export_plainly(
     stock_export: Callable[..., ExportedProgram], model: torch.nn.Module, *args: Any, **options: Any
 ) -> ExportedProgram:
     """Stands in for ``torch.export.export``: torch's own program, or ours where torch fails on a distributed model."""
+    stock = functools.partial(stock_export, model, *args, **options)
+    if not _is_exporting.get() and not options.get("strict"):
+        stock = functools.partial(_with_every_write, model, stock)
     if _is_exporting.get() or not dist.is_initialized():
-        return stock_export(model, *args, **options)
+        return stock()
     communicated = False
 
     def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -98,7 +106,7 @@ def export_plainly(
             stack.enter_context(data_parallel.unwrapped(model))
             if not options.get("strict"):
                 stack.enter_context(interception.intercepting(model, watch, interception.communicates))
-            program = stock_export(model, *args, **options)
+            program = stock()
         if not communicated or not model_state.writes_to_a_constant(program):
             return program
     except CaptureError:
@@ -168,16 +176,19 @@ def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], Expor
     return None if communicated or (escaped_the_trace and has_collectives(program.graph_module)) else program
 
 
-def _export_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    trace = functools.partial(_trace_distributed, model, args, kwargs, dynamic_shapes)
+def _with_every_write(model: torch.nn.Module, trace: Callable[[], ExportedProgram]) -> ExportedProgram:
+    assignments = Assignments(model)
     try:
-        return trace()
+        with assignments.as_writes(), model_state.with_values_restored(model):
+            program = trace()
+        if not model_state.writes_to_a_constant(program) and not assignments.are_lost_in(program):
+            return program
     except RuntimeError as error:
         if not model_state.is_write_to_a_constant(error):
             raise
     # Not from the start, because forward may read a constant's values, and cannot read a buffer's.
     try:
-        with model_state.attributes_as_buffers(model):
+        with assignments.as_writes(), model_state.attributes_as_buffers(model):
             return trace()
     except RuntimeError as error:
         if not model_state.is_write_to_a_constant(error):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +29,36 @@ def emit(layers: Layers, node: fx.Node, cache: Tensor, update: Any, at: Any, in_
     if written is None:
         raise RuntimeError(f"TensorRT refused the write to a cache at {queries.source_line(node)}; its log says why")
     return written
+
+
+def small_output(layers: Layers) -> Tensor:
+    """A copy of some write's int32 positions. A constant would be a weight that refit does not know."""
+    network = layers.network
+    write = next(
+        x for x in map(network.get_layer, range(network.num_layers)) if x.type == trt.LayerType.KV_CACHE_UPDATE
+    )
+    return layers.named(network.add_identity(write.get_input(2))).get_output(0)
+
+
+@contextlib.contextmanager
+def without_copies_in_the_runtime() -> Iterator[None]:
+    with upstream.PYTHON_ENGINES_OUTPUTS.wrapped(_outputs_in_place), upstream.USE_ALLOCATOR.wrapped(_use_allocator):
+        yield
+
+
+def _outputs_in_place(stock: Callable[..., list[torch.Tensor]], engine: Any) -> list[torch.Tensor]:
+    """The Python runtime clones an output that has an input's storage. So each gets another, of the same memory."""
+    pairs = zip(engine.out_binding_names, stock(engine), strict=True)
+    return [torch.from_dlpack(each.detach()) if name in engine.aliased_io else each for name, each in pairs]
+
+
+def _use_allocator(stock: Callable[..., None], module: Any, enable: bool) -> None:
+    if enable and module.aliased_io:
+        raise ValueError(
+            "enable_output_allocator cannot be used with this module: an allocator would give a cache that is written "
+            "in place another address; leave it out, or compile with skip_passes=['cache_writes']"
+        )
+    stock(module, enable)
 
 
 def copy_where_impossible(

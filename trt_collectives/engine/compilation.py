@@ -22,6 +22,7 @@ from trt_collectives.engine.outputs import Returned, mark_outputs
 from trt_collectives.engine.record import Record
 from trt_collectives.engine.requirements import InputRequirements
 from trt_collectives.engine.written_buffers import WrittenBuffers
+from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.state import is_in_place
 from trt_collectives.graph.stock import has_collectives, is_stock_collective
@@ -56,7 +57,7 @@ class Compilation:
         self._verifies = options.verify and has_peers()
         self._connects = options.connect and has_peers() and device.is_available() and not settings.dryrun
         self._options, self._emitter, self._settings, self._may_be_alone = options, emitter, settings, may_be_alone
-        self._effects = Effects()
+        self._effects = Effects(has_outer_graph=not bare_engine.is_being_built.get())
         self._schedule = Schedule([])
         self._replayed: Record | None = None
         self._meeting: Rendezvous | None = None
@@ -72,6 +73,9 @@ class Compilation:
     def lower(self, module: fx.GraphModule, stock_lowering: Lowering) -> fx.GraphModule:
         if communicates := has_collectives(module):
             trt_settings.adapt(self._settings)
+        elif self._may_be_alone:
+            # After a failed build, torch.compile runs the graph that it gave, which must still have its writes.
+            module = queries.copy_module(module)
         context = Context(self._options, self._local_target())
         as_issued = self._make_canonical(module, context)
         self._meeting = self._meet(as_issued)
@@ -91,7 +95,7 @@ class Compilation:
             self._returned = Returned(module.graph)
             module = keeping_collectives(module, stock_lowering)
             if not self._has_rules_of_format_1():
-                cache_layer.forbid_stock_aliasing(module.graph)
+                self._effects.keep_outputs_apart(module.graph)
             pipeline.run(pipeline.of_stages("schedule"), module, context)
 
             self._schedule = read_schedule(module, self._emitter)
@@ -106,6 +110,8 @@ class Compilation:
             pipeline.recompile(module)
         if self._replayed is None:
             Record(self._options, self._emitter, agreement.accepted).store_in(self._settings)
+        elif not self._has_rules_of_format_1():
+            cache_layer.forbid_stock_aliasing(module.graph)
         return module
 
     def build(self, stock_build: Callable[[], fx.GraphModule]) -> fx.GraphModule:

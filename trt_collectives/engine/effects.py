@@ -17,8 +17,9 @@ from trt_collectives import torch_internals
 from trt_collectives.engine.positions import PositionCheck
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.sites import holds_collectives, is_site
-from trt_collectives.graph.state import State, describe, new_value, state_written_by
+from trt_collectives.graph.state import State, describe, is_in_place, new_value, state_written_by
 from trt_collectives.ops.cache import KEEP_STATE, REQUIRE
 from trt_collectives.ops.ordering import FINISH
 from trt_collectives.schedule import Schedule
@@ -27,7 +28,8 @@ from trt_collectives.schedule import Schedule
 class Effects:
     """The effects of one graph, in the order of their extra outputs: writes, the check of positions, the last token."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_outer_graph: bool) -> None:
+        self._has_outer_graph = has_outer_graph
         self._writes: list[_Write] = []
         # The message for a position that is out of bounds.
         self._refusal: str | None = None
@@ -40,13 +42,30 @@ class Effects:
         graph.set_codegen(fx.graph.CodeGen())
         inputs, returned = list(graph.find_nodes(op="placeholder")), queries.outputs(graph)
         for copy in queries.write_backs(graph):
-            places = [place for place, output in enumerate(returned) if output is copy]
-            self._writes.append(_Write(state_written_by(copy), inputs.index(queries.operand(copy)), places))
+            state = state_written_by(copy)
+            # After ``self.h = h; return h``, export says that the buffer is returned, which the next call overwrites.
+            places = [place for place, output in enumerate(returned) if output is copy and state.kind == "input"]
+            self._writes.append(_Write(state, inputs.index(queries.operand(copy)), places))
             _add_output(graph, new_value(copy))
             editor.replace(copy, new_value(copy))
+        taken = self._left_out()
+        queries.set_outputs(graph, [each for place, each in enumerate(queries.outputs(graph)) if place not in taken])
         if check is not None:
             self._refusal = check.message
             _add_output(graph, check.holds)
+
+    def keep_outputs_apart(self, graph: fx.Graph) -> None:
+        """Lowering drops copies, and so may leave an output in memory that this call or the next one overwrites."""
+        inputs, outputs = list(graph.find_nodes(op="placeholder")), queries.outputs(graph)
+        written = {inputs[write.input_index] for write in self._writes}
+        first = len(outputs) - len(self._writes) - bool(self._refusal)
+        aliased = {place for place, write in enumerate(self._writes, first) if write.state.is_aliased}
+        for place, output in enumerate(outputs):
+            root = queries.view_root(output)
+            if (root in written or is_in_place(root)) and place not in aliased:
+                edit = Editor(graph.output_node(), output)
+                outputs[place] = edit.call(torch.ops.aten._to_copy.default, output, dtype=value_of(output).dtype)
+        queries.set_outputs(graph, outputs)
 
     def take_last_token(self, graph: fx.Graph, schedule: Schedule) -> None:
         """So that the collectives run, whether or not their results are used. Those on a single rank leave none."""
@@ -80,6 +99,11 @@ class Effects:
         queries.set_outputs(outer, outputs)
         outer.set_codegen(self._convention)
 
+    def _left_out(self) -> dict[int, _Write]:
+        """The model's outputs that are a cache itself, for which an engine would have to copy it."""
+        aliased = [write for write in self._writes if write.state.is_aliased and self._has_outer_graph]
+        return {place: write for write in aliased for place in write.returned_at}
+
     def _write(self, outer: fx.Graph, outputs: list[Any], values: Sequence[fx.Node]) -> list[Any]:
         """Returns the model's outputs, with each tensor that it both writes and returns in its place."""
         inputs, end = list(outer.find_nodes(op="placeholder")), Editor(outer.output_node())
@@ -87,12 +111,14 @@ class Effects:
         aliased = {inputs[write.input_index]: value for write, value in pairs if write.state.is_aliased}
         description = describe(write.state for write in self._writes)
         end.add(KEEP_STATE, (list(aliased), list(aliased.values()), description), {}, None)
+        for place, write in sorted(self._left_out().items()):
+            outputs.insert(place, inputs[write.input_index])
         for write, value in pairs:
-            target = inputs[write.input_index]
             if not write.state.is_aliased:
-                target = end.add(torch.ops.aten.copy_.default, (target, value), {}, target.meta.get("val"))
-            for place in write.returned_at:
-                outputs[place] = target
+                target = inputs[write.input_index]
+                copy = end.add(torch.ops.aten.copy_.default, (target, value), {}, target.meta.get("val"))
+                for place in write.returned_at:
+                    outputs[place] = copy
         return outputs
 
 

@@ -16,6 +16,7 @@ from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, model_state, program
 from trt_collectives.engine import autocast, edges, upstream
 from trt_collectives.graph import queries
+from trt_collectives.graph.state import writes_state
 from trt_collectives.graph.stock import keeping_unused_collectives
 
 aten = torch.ops.aten
@@ -38,6 +39,11 @@ def install(stack: contextlib.ExitStack) -> None:
         upstream.DYNAMIC_SHAPES_OF_INPUT.wrapped(_dynamic_shapes_of_input),
         upstream.OPS_THAT_BACKEND_DROPS.replaced(without_clone),
         upstream.BACKEND.wrapped(_backend),
+        # The graph then ends with its writes, as an exported one does, and an engine can make them in place.
+        upstream.BACKENDS_AUTOGRAD.wrapped(lambda stock, **given: stock(**given, keep_inference_input_mutations=True)),
+        upstream.CLONE_INPUTS.wrapped(
+            lambda stock, graph, *rest: graph if writes_state(graph) else stock(graph, *rest)
+        ),
         upstream.PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.REFIT_PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.HAS_CONVERTER.wrapped(edges.has_converter),
@@ -65,6 +71,9 @@ def _dynamic_shapes_of_args(stock: Callable[..., Any], model: torch.nn.Module, *
 
 
 def _backend(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if torch_internals.writes_to_its_inputs(module.graph):
+        # Its other way of tracing sends the writes to clones.
+        kwargs = {"options": {**kwargs.get("options", kwargs), "use_distributed_mode_trace": True}}
     try:
         return stock(module, *args, **kwargs)
     except AssertionError as error:

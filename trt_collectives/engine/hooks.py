@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives.capture import model_state
 from trt_collectives.capture.program import export_with, without_dtensors
-from trt_collectives.engine import bare_engine, converters, upstream
+from trt_collectives.engine import bare_engine, cache_layer, converters, outputs, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
 from trt_collectives.engine.engine_guard import guarding_new_modules
@@ -39,19 +39,21 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     """Closing the stack restores stock behaviour."""
     lowering, limit = functools.partial(_lower, options), RecompileLimit()
 
-    def begin_for_torch_compile(settings: Any) -> Compilation:
-        limit.has_met_collectives = True
+    def begin_for_torch_compile(module: fx.GraphModule, settings: Any) -> Compilation:
+        limit.has_met_collectives |= has_collectives(module)
         return Compilation(options, emitter, settings, may_be_alone=True)
 
     wrappers: dict[upstream.Name, Callable[..., Any]] = {
         upstream.EXPORT: export_with,
         upstream.PRE_LOWERING: _pre_lower,
         upstream.REFIT_PRE_LOWERING: _pre_lower,
-        upstream.POST_LOWERING: functools.partial(lowering, _is_ours, functools.partial(Compilation, options, emitter)),
-        upstream.BACKEND_POST_LOWERING: functools.partial(
-            lowering, lambda module, _: _needs_our_ops(module), begin_for_torch_compile
+        upstream.POST_LOWERING: functools.partial(
+            lowering, _is_ours, lambda _, each: Compilation(options, emitter, each)
         ),
-        upstream.REFIT_POST_LOWERING: functools.partial(lowering, _was_ours, Compilation.replaying),
+        upstream.BACKEND_POST_LOWERING: functools.partial(lowering, _is_ours, begin_for_torch_compile),
+        upstream.REFIT_POST_LOWERING: functools.partial(
+            lowering, _was_ours, lambda _, each: Compilation.replaying(each)
+        ),
         upstream.LIFT_BUFFERS: _lift_buffers,
         upstream.COMPILE_MODULE: _build,
         upstream.BACKEND_COMPILE_MODULE: _build,
@@ -69,6 +71,7 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     for name, wrapper in wrappers.items():
         stack.enter_context(name.wrapped(wrapper))
     stack.enter_context(converters.registered())
+    stack.enter_context(cache_layer.without_copies_in_the_runtime())
     stack.enter_context(guarding_new_modules())
     stack.enter_context(limit.lifted_for_collectives())
     stack.enter_context(upstream.without_barrier_in_engines())
@@ -113,7 +116,7 @@ def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, 
 def _lower(
     options: Options,
     is_ours: Callable[[fx.GraphModule, Any], bool],
-    begin: Callable[[Any], Compilation],
+    begin: Callable[[fx.GraphModule, Any], Compilation],
     stock: Callable[..., fx.GraphModule],
     module: fx.GraphModule,
     settings: Any,
@@ -121,7 +124,7 @@ def _lower(
     if not is_ours(module, settings):
         pipeline.run([each for each in PASSES if each.is_for_any_model], module, Context(options))
         return stock(module, settings)
-    compilation = begin(settings)
+    compilation = begin(module, settings)
     lowered = compilation.lower(module, lambda module: stock(module, settings))
     lowered.meta[_COMPILATION] = compilation
     return lowered
@@ -130,9 +133,17 @@ def _lower(
 def _build(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, *args: Any, **kwargs: Any) -> fx.GraphModule:
     build = functools.partial(stock, module, *args, **kwargs)
     compilation: Compilation | None = module.meta.pop(_COMPILATION, None)
-    return build() if compilation is None else compilation.build(build)
+    if compilation is None:
+        with upstream.MARK_OUTPUTS.wrapped(outputs.mark_scalars):
+            return build()
+    # Only now, since Torch-TensorRT takes a mark that its lowering has gained for a fault.
+    cache_layer.forbid_stock_aliasing(module.graph)
+    return compilation.build(build)
 
 
 def _build_bare(stock: Callable[..., Any], module: fx.GraphModule, **arguments: Any) -> Any:
     compilation: Compilation | None = module.meta.pop(_COMPILATION, None)
-    return stock(module, **arguments) if compilation is None else compilation.build_bare(stock, module, **arguments)
+    if compilation is None:
+        return stock(module, **arguments)
+    cache_layer.forbid_stock_aliasing(module.graph)
+    return compilation.build_bare(stock, module, **arguments)

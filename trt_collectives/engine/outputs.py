@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives.engine import bare_engine, upstream
+from trt_collectives.engine import bare_engine, cache_layer, upstream
 from trt_collectives.engine.layers import Layers, trt
 from trt_collectives.engine.requirements import InputRequirements
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.shapes import tensor_of
+from trt_collectives.graph.state import is_in_place
 
 # In a module's meta. Torch-TensorRT makes these complex again only if the engine has no other output.
 _COMPLEX_OUTPUTS = "complex_output_indices"
@@ -56,30 +57,37 @@ def mark_outputs(
 ) -> Any:
     """Goes around the step of Torch-TensorRT that marks a network's outputs."""
     requirements.add_profile(interpreter.module, interpreter.input_specs)
-    layers, marked = Layers(interpreter.ctx, target), list(args[0] if isinstance(args[0], Sequence) else args)
-    values = list(map(tensor_of, queries.outputs(interpreter.module.graph)))
-    for index, (tensor, value) in enumerate(zip(marked, values, strict=True)):
-        if isinstance(tensor, trt.ITensor) and value is not None:
-            # Converters give a scalar one dimension, and answer a clone with its source,
-            # which may be an input or marked already.
-            if value.dim() == 0 and len(tensor.shape) > 0:
-                marked[index] = layers.reshape(tensor, ())
-            elif tensor.is_network_input or any(tensor is earlier for earlier in marked[:index]):
+    layers, nodes = Layers(interpreter.ctx, target), queries.outputs(interpreter.module.graph)
+    marked, values = _with_scalars(layers, nodes, args), list(map(tensor_of, nodes))
+    caches = {id(each.output_tensor) for each in interpreter.ctx.aliased_outputs}
+    for index, (tensor, node) in enumerate(zip(marked, nodes, strict=True)):
+        if isinstance(tensor, trt.ITensor) and tensor_of(node) is not None and not is_in_place(node):
+            # Converters answer a clone with its source, which may be an input, a cache or marked already.
+            if tensor.is_network_input or id(tensor) in caches or any(tensor is each for each in marked[:index]):
                 marked[index] = layers.named(layers.network.add_identity(tensor)).get_output(0)
-    _end_with_an_ordinary_output(layers, interpreter, marked)
+    # Torch-TensorRT's module drops the aliased outputs that follow the last other one, though the graph reads them.
+    if nodes and is_in_place(nodes[-1]) and not all(map(is_in_place, nodes)) and not bare_engine.is_being_built.get():
+        marked.append(cache_layer.small_output(layers))
+        interpreter.output_dtypes = [*interpreter.output_dtypes, upstream.DTYPE.get().i32]
     # An empty tensor has a null address, with which TensorRT does not run. An allocator is asked for a byte at least.
     if any(value is not None and requirements.may_be_empty(value) for value in values):
         interpreter.ctx.requires_output_allocator = True
     return stock(interpreter, target, (tuple(marked),), kwargs)
 
 
-def _end_with_an_ordinary_output(layers: Layers, interpreter: Any, marked: list[Any]) -> None:
-    """Torch-TensorRT's module drops the aliased outputs that follow the last other one, though the graph reads them."""
-    aliased = {id(each.output_tensor) for each in interpreter.ctx.aliased_outputs}
-    is_aliased = [id(tensor) in aliased for tensor in marked]
-    if any(is_aliased[-1:]) and not all(is_aliased) and not bare_engine.is_being_built.get():
-        marked.append(layers.named(layers.network.add_identity(layers.constant(0, torch.float32, 1))).get_output(0))
-        interpreter.output_dtypes = [*interpreter.output_dtypes, upstream.DTYPE.get().f32]
+def mark_scalars(stock: Callable[..., Any], interpreter: Any, target: str, args: Sequence[Any], kwargs: Any) -> Any:
+    """The same for any other graph. Under ``torch.compile`` it may return a counter that the model then keeps."""
+    marked = _with_scalars(Layers(interpreter.ctx, target), queries.outputs(interpreter.module.graph), args)
+    return stock(interpreter, target, (tuple(marked),), kwargs)
+
+
+def _with_scalars(layers: Layers, nodes: Sequence[fx.Node], args: Sequence[Any]) -> list[Any]:
+    """The tensors to mark. Converters give a scalar one dimension."""
+    marked = list(args[0] if isinstance(args[0], Sequence) else args)
+    for index, (tensor, value) in enumerate(zip(marked, map(tensor_of, nodes), strict=True)):
+        if isinstance(tensor, trt.ITensor) and value is not None and value.dim() == 0 and len(tensor.shape) > 0:
+            marked[index] = layers.reshape(tensor, ())
+    return marked
 
 
 def _is_complex(value: torch.Tensor | None) -> bool:

@@ -69,6 +69,8 @@ EXAMPLE_INPUTS = Name("dynamo._tracer", "get_torch_inputs")
 DYNAMIC_SHAPES_OF_ARGS = Name("dynamo._tracer", "get_dynamic_shapes_args")
 DYNAMIC_SHAPES_OF_INPUT = Name("dynamo._tracer", "get_dynamic_shapes")
 BACKEND = Name("dynamo.backend.backends", "aot_torch_tensorrt_aten_backend")
+BACKENDS_AUTOGRAD = Name("dynamo.backend.backends", "aot_autograd")
+CLONE_INPUTS = Name("dynamo.backend.backends", "repair_input_aliasing")
 OPS_THAT_BACKEND_DROPS = Name("dynamo.lowering.passes.fold_get_attr_item_calls", "_IDENTITY_FUNCTIONS")
 LIFT_BUFFERS = Name("dynamo._compiler", "lift_mutated_buffers")
 CLASSIFY_FOR_AUTOCAST = Name("dynamo.lowering.passes.nodeclassifier", "NodeClassifier.run")
@@ -121,6 +123,8 @@ MARK_OUTPUTS = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter.output"
 # The runtime.
 CONTEXT_STATE = Name("distributed._distributed", "_state")
 ENGINES_REPLAY_GRAPHS = Name("runtime._cudagraphs", "get_cudagraphs_mode")
+PYTHON_ENGINES_OUTPUTS = Name("dynamo.runtime._TRTEngine", "TRTEngine.create_output_tensors")
+USE_ALLOCATOR = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.set_use_output_allocator")
 PYTHON_ENGINES_DIST = Name("dynamo.runtime._TRTEngine", "dist")
 
 # What touches the driver while compiling.

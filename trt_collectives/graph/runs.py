@@ -119,6 +119,7 @@ _READERS: dict[Any, Callable[..., Run]] = {
     aten.index_put.default: _of_index_put,
     aten.slice_scatter.default: _of_slice_scatter,
 }
+WRITES = frozenset(_READERS)
 
 
 def _require_positions(dim: int) -> None:

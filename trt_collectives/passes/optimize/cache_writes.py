@@ -19,8 +19,8 @@ from torch import fx
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, replace
 from trt_collectives.graph.meta import COPY_REASON
-from trt_collectives.graph.runs import NotARun, Run, run_written_by
-from trt_collectives.graph.shapes import is_contiguous, same_shape, tensor_of, value_of
+from trt_collectives.graph.runs import WRITES, NotARun, Run, run_written_by
+from trt_collectives.graph.shapes import is_contiguous, same_shape, same_type, tensor_of, value_of
 from trt_collectives.graph.state import is_in_place, new_value, set_in_place
 from trt_collectives.ops.cache import BATCH, WRITE_CACHE
 from trt_collectives.passes.context import Context
@@ -37,6 +37,7 @@ def cache_writes(module: fx.GraphModule, context: Context) -> None:
     for write_back in sorted(queries.write_backs(module.graph), key=new_value):
         if is_in_place(new_value(write_back)):
             continue
+        _drop_copies_of_whole_values(queries.operand(write_back))
         try:
             write = _as_write_cache(new_value(write_back), _run_into(write_back), starts)
         except NotARun as reason:
@@ -47,6 +48,19 @@ def cache_writes(module: fx.GraphModule, context: Context) -> None:
         else:
             set_in_place(write, True)
             context.changed("caches written in place")
+
+
+def _drop_copies_of_whole_values(cache: fx.Node) -> None:
+    """``cache.copy_(new)`` leaves such a copy, which reads nothing of the cache."""
+    for copy in sorted(user for user in cache.users if user.target is aten.copy.default):
+        source = copy.args[1]
+        if (
+            copy.args[0] is cache
+            and isinstance(source, fx.Node)
+            and source.target in WRITES
+            and same_type(source, cache)
+        ):
+            replace(copy, source)
 
 
 def _run_into(write_back: fx.Node) -> Run:
