@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import trt_collectives
-from tests.support.compiler import engines_of
-from tests.support.programs import all_reduce, assert_same, data
+from tests.support.compiler import HAS_GPU, engines_of
+from tests.support.programs import Program, all_reduce, assert_same, data
 from trt_collectives import write_cache
 
 pytestmark = pytest.mark.ranks(2)
@@ -147,3 +147,135 @@ def test_a_models_own_write(plugin, name):
         x, at = data(len(at), HEADS, tokens, WIDTH, seed=tokens), torch.tensor(at)
         assert_same(compiled(x, at), eager(x, at))
         assert_same(model.cache, eager.cache)
+
+
+def call_of(tokens, *at):
+    return data(len(at), HEADS, tokens, WIDTH, seed=tokens), torch.tensor(at)
+
+
+def test_nothing_copies_a_cache(plugin):
+    compiled, values = plugin.compile(Attention(), [new_tokens(), starts(), empty_cache()]), empty_cache()
+    results = []
+    engines_of(compiled)[0].register_forward_hook(lambda _, __, outputs: results.extend(outputs))
+    compiled(*call_of(1, 2), values)
+    whole = {result.data_ptr() for result in results if result.shape == values.shape}
+    assert whole == {compiled.keys.data_ptr(), values.data_ptr()}
+    assert not compiled.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+
+
+def test_a_cache_with_other_strides_than_the_example(plugin):
+    compiled, eager = plugin.compile(Attention(), [new_tokens(), starts(), empty_cache()]), Attention()
+    values, expected = (
+        data(BATCH, LENGTH, HEADS, WIDTH).transpose(1, 2),
+        data(BATCH, LENGTH, HEADS, WIDTH).transpose(1, 2),
+    )
+    assert_same(compiled(*call_of(2, 1, 3), values), eager(*call_of(2, 1, 3), expected))
+    assert_same(values, expected)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a device-side assertion ends the process")
+@pytest.mark.parametrize("name", ["view", "index_copy", "any positions", "twice"])
+def test_a_write_outside_the_cache_raises_and_changes_nothing(plugin, name):
+    model = Cached(WRITES[name][0])
+    compiled = plugin.compile(model, [new_tokens(), starts()])
+    for at in (LENGTH - 1, -4):
+        with pytest.raises(RuntimeError, match=r"test_caches.py:\d+ writes outside the cache's 8 positions"):
+            compiled(*call_of(2, at))
+        assert_same(model.cache, empty_cache())
+
+
+@pytest.mark.parametrize(("dtype", "is_aliased"), [(torch.bfloat16, True), (torch.float16, True), (torch.int32, False)])
+def test_other_dtypes(plugin, dtype, is_aliased):
+    def forward(x, cache):
+        return write_cache(cache, (all_reduce(x) * 9).to(dtype), torch.tensor([5, 1]))
+
+    compiled = plugin.check(Program(forward), data(2, HEADS, 3, WIDTH), cache := empty_cache(dtype))
+    assert [state.is_aliased for state in trt_collectives.explain(compiled).state] == [is_aliased]
+    assert compiled(data(2, HEADS, 3, WIDTH), cache) is cache
+
+
+def test_an_engine_ends_after_the_write(plugin):
+    model, eager = Attention(), Attention()
+    settings = {"torch_executed_ops": {"torch.ops.aten.scaled_dot_product_attention.default"}}
+    compiled = plugin.compile(model, [new_tokens(), starts(), empty_cache()], settings=settings, engines=2)
+    assert aliased(compiled) == ["buffer_keys", "values"]
+    values, expected = empty_cache(), empty_cache()
+    for call in (call_of(3, 0, 2), call_of(1, 3)):
+        assert_same(compiled(*call, values), eager(*call, expected))
+        assert_same((model.keys, values), (eager.keys, expected))
+
+
+@pytest.mark.parametrize("retrace", [True, False])
+def test_a_loaded_module_takes_any_batch_and_number_of_tokens(plugin, tmp_path, retrace):
+    import torch_tensorrt
+
+    inputs, eager = [new_tokens(), starts(), torch_tensorrt.Input.from_tensor(empty_cache())], Attention()
+    torch_tensorrt.save(
+        plugin.compile(Attention(), inputs), str(tmp_path / "m.pt2"), arg_inputs=inputs, retrace=retrace
+    )
+    loaded = torch_tensorrt.load(str(tmp_path / "m.pt2")).module()
+    values, expected = empty_cache(), empty_cache()
+    for call in (call_of(3, 0, 2, 1), call_of(1, 3), call_of(2, 4, 5)):
+        assert_same(loaded(*call, values), eager(*call, expected))
+        assert_same(values, expected)
+
+
+def test_a_bare_engine_says_which_output_is_the_cache(plugin, caplog):
+    import torch_tensorrt
+
+    trt_collectives.enable(**plugin.options)
+    model = Program(lambda x, cache: write_cache(cache, all_reduce(x), torch.tensor([1])))
+    inputs = (data(1, HEADS, 2, WIDTH), empty_cache())
+    torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
+        trt_collectives.export(model, inputs), inputs=inputs
+    )
+    assert "output1, the new value of the input y, at that input's address; output2, one bool" in caplog.text
+    assert "output3, one float" in caplog.text
+
+
+@pytest.mark.parametrize("shards", [False, True])
+def test_hugging_faces_static_cache(plugin, shards):
+    import transformers
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    def make():
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(
+            vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2
+        )
+        model = transformers.LlamaForCausalLM(config).eval()
+        model.generation_config = transformers.GenerationConfig(
+            use_cache=True, cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": 8}
+        )
+        for layer in model.model.layers if shards else ():
+            layer.mlp.register_forward_hook(lambda _, __, output: all_reduce(output))
+        return TorchExportableModuleWithStaticCache(model)
+
+    def step(position):
+        return {"input_ids": torch.tensor([[position * 3 + 1]]), "cache_position": torch.tensor([position])}
+
+    compiled, eager = plugin.compile(make(), [], settings={"kwarg_inputs": step(0)}), make()
+    assert len(aliased(compiled)) == 4, trt_collectives.explain(compiled).state
+    for position in range(4):
+        assert_same(compiled(**step(position)), eager(**step(position)))
+
+
+def test_a_static_cache_that_is_not_yet_allocated_is_refused(plugin):
+    import transformers
+
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = transformers.StaticCache(transformers.LlamaConfig(num_hidden_layers=1), max_cache_len=LENGTH)
+
+        def forward(self, x):
+            return sum(self.cache.update(all_reduce(x), x, 0))
+
+    model, eager, x = Decoder(), Decoder(), data(1, HEADS, 2, WIDTH)
+    with pytest.raises(trt_collectives.CaptureError, match=r"makes cache.layers\[0\].keys in forward"):
+        plugin.compile(model, [x])
+    model.cache.early_initialization(1, HEADS, WIDTH, x.dtype, x.device)
+    compiled = plugin.compile(model, [x])
+    assert len(aliased(compiled)) == 2
+    for step in range(3):
+        assert_same(compiled(x + step), eager(x + step))

@@ -7,11 +7,12 @@ import pytest
 from torch.nn.parallel import DistributedDataParallel
 
 import trt_collectives
-from tests.support.compiler import profile
+from tests.support.compiler import HAS_GPU, engines_of, profile
 from tests.support.programs import assert_same, size
 from tests.support.random_models import HAZARDS, RandomModel, random_batch
 from tests.support.random_programs import random_program
 from tests.support.reshaping_programs import reshaping_input, reshaping_program
+from tests.support.stateful_programs import StatefulModel, random_inputs
 
 SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))
 
@@ -58,3 +59,22 @@ def test_models_in_the_forms_that_users_bring(plugin, seed):
 def test_what_a_graph_cannot_hold_is_refused_wherever_it_stands(seed):
     with pytest.raises(trt_collectives.CaptureError):
         trt_collectives.export(RandomModel(seed, HAZARDS[seed % len(HAZARDS)]), (random_batch(0),))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", range(SEEDS or 8))
+def test_models_with_state(plugin, seed):
+    model, eager = StatefulModel(seed), StatefulModel(seed)
+    compiled = plugin.compile(model, list(random_inputs(0)), engines=None, settings={"min_block_size": 1})
+    ours, theirs = [], []
+    for call in range(3):
+        for engine in [] if HAS_GPU else engines_of(compiled):
+            engine.executor.shuffle(call)
+        inputs, expected_inputs = random_inputs(call), random_inputs(call)
+        actual, expected = compiled(*inputs), eager(*expected_inputs)
+        assert_same([actual, inputs, model.state()], [expected, expected_inputs, eager.state()])
+        # Neither a later call nor a write to an input may change what was returned as a copy.
+        for written in (*inputs, *expected_inputs):
+            written.zero_()
+        ours.append([actual["values"], actual["whole"]]), theirs.append([expected["values"], expected["whole"]])
+        assert_same(ours, theirs)

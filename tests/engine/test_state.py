@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trt_collectives
-from tests.support.programs import all_reduce, assert_same, clones, data
+from tests.support.programs import Program, all_reduce, assert_same, clones, data
 from tests.support.routes import taking
 from trt_collectives import CaptureError, CollectiveError, write_cache
 from trt_collectives.torch_internals import shares_storage
@@ -89,8 +89,8 @@ def attributes(m, x):
 
 
 def assigned_attributes(m, x):
-    m.plain, m.listed[0] = m.plain + x, m.plain
-    return m.plain + m.listed[0]
+    m.plain, m.listed[0] = m.plain + 1, m.plain * 2
+    return x + m.plain + m.listed[0]
 
 
 def returned_cache(m, x):
@@ -230,7 +230,7 @@ def test_a_reopened_module_goes_on_from_the_same_state_on_its_own(plugin, tmp_pa
     assert trt_collectives.explain(reopened).state == trt_collectives.explain(compiled).state
     assert_keeps_state(reopened, eager)
     assert_same(model.state(), before)
-    with pytest.raises((CollectiveError, AssertionError), match="shape|size"):
+    with pytest.raises((RuntimeError, AssertionError), match=r"(shape|size\(\))\[0\]"):
         reopened(data(5))
 
 
@@ -264,7 +264,7 @@ def overlapping(m, x):
         (widened, r"replaces listed\[0\], float32 \[4\], by float64 \[4\]"),
         (untied, "replaces plain, whose tensor it also keeps under another name"),
         (parameter, "writes to its parameter weight"),
-        (overlapping, "writes to its buffer a, which shares memory with half_of_a"),
+        (overlapping, "writes to a or half_of_a, which share memory"),
     ],
 )
 @with_and_without_collectives
@@ -300,13 +300,6 @@ def test_a_module_with_state_is_guarded_and_has_its_buffers(plugin):
         compiled(data(4))
 
 
-def test_a_cuda_graph_advances_the_state(plugin):
-    compiled, eager = plugin.compile(Stateful(counter), [data(4)]), Stateful(counter)
-    with plugin.captured(compiled, data(4)) as replay:
-        first = replay(data(4))["y"]
-        assert_same(replay(data(4))["y"], first + 1)
-
-
 def test_explain_says_what_is_aliased_and_what_is_copied(plugin):
     compiled = plugin.compile(Stateful(cache_at_a_counter), [data(4)])
     predicted = trt_collectives.explain(trt_collectives.export(Stateful(cache_at_a_counter), (data(4),)))
@@ -332,6 +325,20 @@ def test_entry_points_that_would_lose_a_write_refuse(plugin, tmp_path):
     program = trt_collectives.export(model, (data(4),))
     with pytest.raises(ValueError, match="verify_output would run the module, and so change"):
         torch_tensorrt.dynamo.refit_module_weights(compiled, program, arg_inputs=[data(4)], verify_output=True)
-    with pytest.raises(ValueError, match="cannot carry out the model's writes to its buffers"):
+    with pytest.raises(RuntimeError, match="cannot carry out the model's writes to its buffers"):
         torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(program, inputs=[data(4)])
     assert_same(model.state(), before)
+
+
+def test_a_bare_engine_without_collectives_drops_no_write(plugin, caplog):
+    import torch_tensorrt
+
+    def convert(model):
+        program = trt_collectives.export(model, (data(4),))
+        torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(program, inputs=[data(4)])
+
+    trt_collectives.enable(**plugin.options)
+    convert(Program(lambda x: x.add_(1).sin()))
+    assert "output1, the new value of the input x" in caplog.text
+    with pytest.raises(RuntimeError, match=r"writes to its buffers \['n'\]"):
+        convert(Stateful(counter, torch.cos))

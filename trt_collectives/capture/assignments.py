@@ -8,48 +8,55 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
-from trt_collectives.capture import model_state
+from trt_collectives.capture import interception, model_state
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.shapes import same_shape
-from trt_collectives.torch_internals import shares_storage
+from trt_collectives.torch_internals import shares_storage, tree_leaves
+
+_READS_OF_METADATA = ("__get__", "__len__", "size", "dim", "numel")
 
 
 class Assignments:
-    """Those that forward makes to a model's buffers and tensor attributes, alone or in lists and dicts."""
+    """Those that forward makes to a model's buffers and tensor attributes."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-        self._untraced = dict(self._held())
-        # Plain attributes, which a trace takes for constants and cannot write to.
-        self._replaced_constants: list[torch.Tensor] = []
+    def __init__(self, model: torch.nn.Module, *, has_state_in_attributes: bool = False) -> None:
+        self._model, self._has_state_in_attributes = model, has_state_in_attributes
+        # Whether forward reads and replaces a plain attribute, which a trace takes for a constant. One whose old value
+        # is never read, such as a result kept for debugging, changes no later call.
+        self.need_buffers = False
 
     def as_writes(self) -> contextlib.AbstractContextManager[None]:
         return torch_internals.wrapping_calls(self._model, self._call)
 
-    def are_lost_in(self, program: ExportedProgram) -> bool:
-        """An attribute whose old value is never read, such as a result kept for debugging, changes no later call."""
-        constants = [each for each in program.constants.values() if isinstance(each, torch.Tensor)]
-        return any(shares_storage(old, constant) for old in self._replaced_constants for constant in constants)
-
     def _call(self, call: Callable[[], Any]) -> Any:
-        before, restore = dict(self._held()), model_state.snapshot(self._model)
-        with torch_internals.without_exports_watch_of_buffers():
+        before, restore = self._held(), model_state.snapshot(self._model)
+        buffers = set(map(id, self._model.buffers()))
+        unread = set(map(id, before.values())) - buffers
+
+        def note_reads(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            value = func(*args, **kwargs)
+            if isinstance(value, torch.Tensor) or getattr(func, "__name__", "") not in _READS_OF_METADATA:
+                unread.difference_update(map(id, tree_leaves((args, kwargs))))
+            return value
+
+        watch = interception.Mode(note_reads) if unread else contextlib.nullcontext()
+        with torch_internals.without_exports_watch_of_buffers(), watch:
             result = call()
-        after = dict(self._held())
+        after = self._held()
+        if self._has_state_in_attributes:
+            self._refuse_new_state(before)
         # Not otherwise, so that torch still warns of a tensor in an attribute that had none.
         if changed := [name for name, old in before.items() if after.get(name) is not old]:
             restore()
-        buffers = set(map(id, self._model.buffers()))
         writes = [(name, before[name], after.get(name)) for name in changed if id(before[name]) in buffers]
-        plain = [name for name in changed if id(before[name]) not in buffers]
-        self._replaced_constants += [self._untraced[name] for name in plain if name in self._untraced]
+        unread.difference_update(map(id, tree_leaves((result, [after.get(name) for name in changed]))))
+        self.need_buffers |= any(id(before[name]) not in buffers | unread for name in changed)
         if not writes:
             return result
         holders = Counter(id(tensor) for name, tensor in before.items() if not name.endswith(model_state.AS_BUFFER))
@@ -66,20 +73,25 @@ class Assignments:
             old.copy_(new.detach() if new.requires_grad else new)
         return result
 
-    def _held(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for path, module in self._model.named_modules():
-            prefix = f"{path}." if path else ""
-            kept = dict(module.named_buffers(recurse=False, remove_duplicate=False)) | model_state.attributes(module)
-            for name, value in kept.items():
-                yield from _tensors_in(prefix + name, value)
+    def _held(self) -> dict[str, torch.Tensor]:
+        return dict(self._model.named_buffers(remove_duplicate=False)) | _tensors_in(
+            model_state.attributes(self._model)
+        )
+
+    def _refuse_new_state(self, before: Container[str]) -> None:
+        """In such a model, a new tensor in an object is taken for a cache that the first call allocates."""
+        objects = [each for each in model_state.attributes(self._model) if not isinstance(each.owner, torch.nn.Module)]
+        for name in _tensors_in(objects):
+            if name not in before:
+                raise CaptureError(
+                    f"the model makes {name} in forward, so each call would make it anew; allocate it before "
+                    "compiling, as early_initialization does for Hugging Face's caches"
+                )
 
 
-def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_in(f"{name}[{key!r}]", item)
+def _tensors_in(attributes: Iterable[model_state.Attribute]) -> dict[str, torch.Tensor]:
+    items = (item for attribute in attributes for item in model_state.items_in(attribute.path, attribute.value))
+    return {path: item for path, item in items if isinstance(item, torch.Tensor)}
 
 
 def _require_writable(name: str, old: torch.Tensor, new: torch.Tensor | None, *, is_shared: bool) -> None:

@@ -85,7 +85,9 @@ def intercepting(
     return torch_internals.around_calls(model, lambda: _Call(handle, must_be_traced).watched())
 
 
-class _Mode(TorchFunctionMode):
+class Mode(TorchFunctionMode):
+    """Passes each torch function to ``handle``."""
+
     def __init__(self, handle: Handler) -> None:
         super().__init__()
         self._handle = handle
@@ -110,7 +112,7 @@ class _Call:
         methods: dict[str, Any] = {name: self._stand_in_for(GroupMethod(name)) for name in _GROUP_METHODS}
         try:
             with (
-                _Mode(self._on_call),
+                Mode(self._on_call),
                 mock.patch.multiple(dist.ProcessGroup, **methods),
                 torch_internals.seeing_c10d_calls(self._on_c10d_function),
                 torch_internals.seeing_untraced_ops(self._on_untraced_op),

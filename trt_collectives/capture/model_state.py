@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -13,16 +16,55 @@ from trt_collectives.capture.interception import users_line
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import same_shape
+from trt_collectives.ops.input_checks import overlapping
 from trt_collectives.torch_internals import around_calls, is_fake, shares_storage, tree_leaves, tree_map
 
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
-# Ends the name of a buffer that stands for a tensor in a list or a dict.
+# Ends the name of a buffer that stands for a tensor in a list, a dict or another object.
 AS_BUFFER = "_as_buffer"
 
 
-def attributes(module: torch.nn.Module) -> dict[str, Any]:
-    """What it keeps besides parameters, buffers and children."""
-    return {name: value for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
+class Attribute(NamedTuple):
+    """Of a module, other than a parameter, buffer or child; or of an object that one keeps, such as a cache."""
+
+    # From the model, as in ``cache.layers[0].keys``.
+    path: str
+    owner: Any
+    name: str
+
+    @property
+    def value(self) -> Any:
+        return vars(self.owner)[self.name]
+
+
+def attributes(model: torch.nn.Module) -> list[Attribute]:
+    owners: list[tuple[str, Any]] = list(model.named_modules())
+    seen, found = {id(owner) for _, owner in owners}, []
+    for prefix, owner in owners:
+        for name, value in vars(owner).items():
+            if name not in _OF_ANY_MODULE:
+                found.append(attribute := Attribute(f"{prefix}.{name}".lstrip("."), owner, name))
+                for path, item in items_in(attribute.path, value):
+                    if id(item) not in seen and _may_keep_state(item):
+                        seen.add(id(item))
+                        owners.append((path, item))
+    return found
+
+
+def items_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from items_in(f"{path}[{key!r}]", item)
+    else:
+        yield path, value
+
+
+def _may_keep_state(value: Any) -> bool:
+    """Not the objects of torch or of Python, such as a device mesh or a logger."""
+    library = str(type(value).__module__).partition(".")[0]
+    is_foreign = library.startswith(("torch", "tensorrt", "trt_collectives")) or library in sys.stdlib_module_names
+    is_plain = not isinstance(value, type | torch.Tensor | torch.nn.Module) and hasattr(value, "__dict__")
+    return isinstance(value, types.SimpleNamespace) or (not is_foreign and is_plain)
 
 
 @contextlib.contextmanager
@@ -37,7 +79,8 @@ def restored_afterwards(model: torch.nn.Module) -> Iterator[None]:
 
 def snapshot(model: torch.nn.Module) -> Callable[[], None]:
     """Returns a function that puts back what the modules hold now."""
-    tables = [vars(module) for module in model.modules()]
+    owners = [*model.modules(), *(attribute.owner for attribute in attributes(model))]
+    tables = list({id(owner): vars(owner) for owner in owners}.values())
     containers: list[Any] = [*tables, *(x for table in tables for x in table.values() if isinstance(x, dict | list))]
     saved = [(container, container.copy()) for container in containers]
 
@@ -54,8 +97,8 @@ def snapshot(model: torch.nn.Module) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def with_values_restored(model: torch.nn.Module) -> Iterator[None]:
-    """torch's export really runs ``self.items[0].mul_(2)``, as it makes no fake of a tensor in a list or a dict."""
-    held = [x for module in model.modules() for x in attributes(module).values() if isinstance(x, dict | list | tuple)]
+    """torch's export really runs ``self.items[0].mul_(2)``, where no operand is a fake."""
+    held = [attribute.value for attribute in attributes(model)]
     saved = [(x, x.detach().to("cpu", copy=True)) for x in tree_leaves(held) if _has_plain_data(x)]
     try:
         yield
@@ -80,7 +123,27 @@ def refuse_fake_constants(program: ExportedProgram) -> None:
 
 def is_write_to_a_constant(error: BaseException) -> bool:
     """Export takes every tensor for a constant that is not an input, a parameter or a buffer."""
-    return isinstance(error, RuntimeError) and "mutating a non-functional tensor" in str(error)
+    return any(sign in str(error) for sign in ("mutating a non-functional tensor", "an entirely functional graph"))
+
+
+@contextlib.contextmanager
+def naming_shared_memory(kept: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
+    """torch fails an assertion of its own when a program writes to one of two tensors that overlap."""
+    try:
+        yield
+    except AssertionError as error:
+        tensors = {name: x for name, x in kept().items() if _has_plain_data(x)}
+        pair = overlapping(list(tensors.values()), range(len(tensors)))
+        if pair is None or "expected compiled_fn to be GraphModule" not in str(error):
+            raise
+        raise refusal_of_shared_memory(*(list(tensors)[index] for index in sorted(pair))) from error
+
+
+def refusal_of_shared_memory(first: str, second: str) -> CaptureError:
+    return CaptureError(
+        f"the model writes to {first} or {second}, which share memory; an engine would not see the write through "
+        "both, so keep one tensor and take the view in forward"
+    )
 
 
 def may_be_written_by(program: ExportedProgram) -> bool:
@@ -99,7 +162,7 @@ def writes_to_a_constant(program: ExportedProgram) -> bool:
 
 @contextlib.contextmanager
 def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
-    """Lets forward write to the plain tensors that modules keep, alone or in lists and dicts."""
+    """Lets forward write to the plain tensors that modules keep, alone or in lists, dicts and other objects."""
     # By the tensor's identity, so that one which is kept in several places stays one.
     places = {id(x): (module, name) for module in model.modules() for name, x in module.named_buffers(recurse=False)}
     holders: list[tuple[dict[str, Any], str]] = []
@@ -116,18 +179,22 @@ def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
             yield
 
     with restored_afterwards(model), contextlib.ExitStack() as stack:
-        for module in model.modules():
-            for name, value in attributes(module).items():
-                tensors = [x for x in tree_leaves(value) if type(x) is torch.Tensor]
-                if tensors and tensors[0] is value and id(value) not in places:
-                    del vars(module)[name]
-                elif tensors:
-                    holders.append((vars(module), name))
-                for index, tensor in enumerate(tensors):
-                    if id(tensor) not in places:
-                        buffer = name if tensor is value else f"{name}_{index}{AS_BUFFER}"
-                        module.register_buffer(buffer, tensor)
-                        places[id(tensor)] = module, buffer
+        for attribute in attributes(model):
+            path, owner, name, value = *attribute, attribute.value
+            tensors = {at: item for at, item in items_in(path, value) if type(item) is torch.Tensor}
+            if path in tensors and isinstance(owner, torch.nn.Module) and id(value) not in places:
+                del vars(owner)[name]
+                owner.register_buffer(name, value)
+                places[id(value)] = owner, name
+            elif tensors:
+                holders.append((vars(owner), name))
+            for at, tensor in tensors.items():
+                if id(tensor) not in places:
+                    buffer = re.sub(r"\W+", "_", at).rstrip("_") + AS_BUFFER
+                    while hasattr(model, buffer):
+                        buffer = f"another_{buffer}"
+                    model.register_buffer(buffer, tensor)
+                    places[id(tensor)] = model, buffer
         stack.enter_context(around_calls(model, with_traced_tensors))
         yield
 

@@ -120,10 +120,11 @@ def export_plainly(
 def decompose(stock: Callable[..., ExportedProgram], program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
     """``run_decompositions`` traces again, and must neither drop a collective nor rule out one row for each rank."""
     module = program.graph_module
-    if not has_collectives(module) and not has_cache_writes(module) and not _has_dtensors(program):
-        return stock(program, *args, **kwargs)
-    with keeping_unused_collectives(), torch_internals.size_oblivious():
-        return stock(program, *args, **kwargs)
+    with model_state.naming_shared_memory(lambda: program.state_dict | program.constants):
+        if not has_collectives(module) and not has_cache_writes(module) and not _has_dtensors(program):
+            return stock(program, *args, **kwargs)
+        with keeping_unused_collectives(), torch_internals.size_oblivious():
+            return stock(program, *args, **kwargs)
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -181,16 +182,16 @@ def _with_every_write(model: torch.nn.Module, trace: Callable[[], ExportedProgra
     try:
         with assignments.as_writes(), model_state.with_values_restored(model):
             program = trace()
-        if not model_state.writes_to_a_constant(program) and not assignments.are_lost_in(program):
+        if not model_state.writes_to_a_constant(program) and not assignments.need_buffers:
             return program
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         if not model_state.is_write_to_a_constant(error):
             raise
     # Not from the start, because forward may read a constant's values, and cannot read a buffer's.
     try:
-        with assignments.as_writes(), model_state.attributes_as_buffers(model):
+        with Assignments(model, has_state_in_attributes=True).as_writes(), model_state.attributes_as_buffers(model):
             return trace()
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         if not model_state.is_write_to_a_constant(error):
             raise
         raise CaptureError(
@@ -214,6 +215,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
     with (
         model_state.restored_afterwards(model),
         dtensor.with_local_shards(model),
+        model_state.naming_shared_memory(lambda: dict(model.named_buffers())),
         interception.intercepting(model, trace, lambda _: True),
     ):
         program = torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)

@@ -87,8 +87,8 @@ def _needs_our_ops(module: fx.GraphModule) -> bool:
 
 
 def _is_ours(module: fx.GraphModule, settings: Any) -> bool:
-    """Torch-TensorRT's modules drop most writes to state. For a bare engine it refuses those itself."""
-    return _needs_our_ops(module) or (writes_state(module) and not bare_engine.is_being_built.get())
+    """Torch-TensorRT drops most writes to state."""
+    return _needs_our_ops(module) or writes_state(module)
 
 
 def _was_ours(module: fx.GraphModule, settings: Any) -> bool:
@@ -97,7 +97,9 @@ def _was_ours(module: fx.GraphModule, settings: Any) -> bool:
 
 def _lift_buffers(stock: Callable[..., Any], module: fx.GraphModule, settings: Any) -> Any:
     """Torch-TensorRT's own step drops the writes, and the structure of the arguments and outputs."""
-    return (module, []) if _is_ours(module, settings) else stock(module, settings)
+    # For a bare engine the caller has asked for it, and it refuses what it cannot alias.
+    is_ours = _needs_our_ops(module) if bare_engine.is_being_built.get() else _is_ours(module, settings)
+    return (module, []) if is_ours else stock(module, settings)
 
 
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from trt_collectives.capture.model_state import refusal_of_shared_memory
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
 from trt_collectives.graph.meta import BUFFER
@@ -62,8 +63,4 @@ class WrittenBuffers:
         }
         tensors = self._tensors | {name: value for name, value in used.items() if isinstance(value, torch.Tensor)}
         if pair := overlapping(list(tensors.values()), range(len(self.names))):
-            written, other = (list(tensors)[index] for index in pair)
-            raise CaptureError(
-                f"the model writes to its buffer {written}, which shares memory with {other}; an engine would not see "
-                "the write through both, so keep one tensor and take the view in forward"
-            )
+            raise refusal_of_shared_memory(*(list(tensors)[index] for index in pair))

@@ -1,0 +1,95 @@
+"""Seeded random models that read, write, replace and return their state. All ranks make the same choices."""
+
+import random
+
+import torch
+
+from tests.support.programs import all_reduce, data
+from trt_collectives import write_cache
+
+SHAPE, LENGTH = (2, 1, 2, 3), 6
+
+
+def random_inputs(call):
+    """The second is written to as a slot is, and the third as a cache is."""
+    return data(*SHAPE, seed=call), data(*SHAPE, seed=call + 10), data(2, 1, LENGTH, 3, seed=call + 20)
+
+
+class StatefulModel(torch.nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+        self.register_buffer("a", data(*SHAPE, seed=30))
+        self.register_buffer("b", data(*SHAPE, seed=31))
+        self.register_buffer("keys", data(2, 1, LENGTH, 3, seed=32))
+        self.register_buffer("count", torch.tensor(0))
+        self.plain = data(*SHAPE, seed=33)
+
+    def state(self):
+        return [self.a, self.b, self.keys, self.count, self.plain]
+
+    def forward(self, x, slot, given):
+        choose = random.Random(self.seed)
+        values, caches = [all_reduce(x) if self.seed % 3 else x.sin()], [self.keys, given]
+        steps = [_write, _write, _read, _read, _assign, _count, _write_cache, _write_cache, _read_cache]
+        for step in choose.choices(steps, k=8):
+            made = step(self, choose, choose.choice(values), [self.a, self.b, self.plain, slot], choose.choice(caches))
+            values += [] if made is None else [made]
+        whole = [each.clone() for each in (*caches, self.count) if choose.random() < 0.3]
+        return {"values": values[-3:], "whole": whole, "state": choose.choice([self.a, self.keys, given, slot, None])}
+
+
+def _write(model, choose, value, slots, cache):
+    target, other = choose.sample(slots, 2)
+    choose.choice(
+        [
+            lambda: target.copy_(value),
+            lambda: target.copy_(other),
+            lambda: target.add_(value),
+            lambda: target.mul_(0.5),
+            lambda: target[1:].copy_(value[:1]),
+            lambda: target.copy_(target.roll(1, 3)),
+        ]
+    )()
+
+
+def _read(model, choose, value, slots, cache):
+    slot = choose.choice(slots)
+    return choose.choice([slot.clone, slot.clone, lambda: (slot + value).tanh()])()
+
+
+def _assign(model, choose, value, slots, cache):
+    first, second = choose.sample(["a", "b", "plain"], 2)
+    old = getattr(model, first)
+    if choose.random() < 0.5:
+        setattr(model, first, getattr(model, second))
+        setattr(model, second, old)
+    else:
+        setattr(model, first, old * 0.5 + value)
+
+
+def _count(model, choose, value, slots, cache):
+    if choose.random() < 0.5:
+        model.count += 1
+    else:
+        model.count = model.count + 1
+    return value + model.count
+
+
+def _write_cache(model, choose, value, slots, cache):
+    start = model.count % (LENGTH - 1)
+    choose.choice(
+        [
+            lambda: write_cache(cache, value, torch.stack([start, LENGTH - 2 - start])),
+            lambda: cache.index_copy_(2, start + torch.arange(2), value),
+            lambda: cache.index_copy_(2, start + 1 - torch.arange(2), value),
+            lambda: cache.__setitem__((..., slice(1, 3), slice(None)), value),
+            lambda: cache.__setitem__((..., slice(1, 5, 3), slice(None)), value),
+            lambda: cache.__setitem__((slice(None), slice(None), start.view(1) - 2), value[:, :, :1]),
+        ]
+    )()
+
+
+def _read_cache(model, choose, value, slots, cache):
+    start = choose.randrange(LENGTH - 1)
+    return cache[:, :, start : start + 2].clone()
