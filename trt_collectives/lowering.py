@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from trt_collectives.capture.program import functional
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.state import new_value
 from trt_collectives.options import with_defaults
 from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
@@ -33,9 +34,23 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
         )
     module = queries.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
     pipeline.run(PASSES, module, context)
+    if isinstance(program, ExportedProgram):
+        _keep_values_apart_from_state(module.graph)
     for copy in queries.write_backs(module.graph):
         # torch.distributed writes to a parameter behind autograd's back, and copy_ may not.
         if (target := queries.operand(copy)).op == "get_attr" and queries.attribute(target).requires_grad:
             copy.update_arg(0, Editor(copy).call(torch.ops.aten.detach.default, target))
     pipeline.recompile(module)
     return module
+
+
+def _keep_values_apart_from_state(graph: fx.Graph) -> None:
+    """Export means all its writes to happen at once, and takes a returned value for the buffer that receives it."""
+    copies = queries.write_backs(graph)
+    written = set(map(queries.operand, copies))
+    for copy in copies:
+        value = new_value(copy)
+        if queries.view_root(value) in written:
+            copy.update_arg(1, value := Editor(copies[0], copy).call(torch.ops.aten.clone.default, value))
+        if queries.operand(copy).op == "get_attr":
+            graph.output_node().replace_input_with(copy, value)

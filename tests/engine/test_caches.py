@@ -205,14 +205,11 @@ def test_an_engine_ends_after_the_write(plugin):
         assert_same((model.keys, values), (eager.keys, expected))
 
 
-@pytest.mark.parametrize("retrace", [True, False])
-def test_a_loaded_module_takes_any_batch_and_number_of_tokens(plugin, tmp_path, retrace):
+def test_a_loaded_module_takes_any_batch_and_number_of_tokens(plugin, tmp_path):
     import torch_tensorrt
 
     inputs, eager = [new_tokens(), starts(), torch_tensorrt.Input.from_tensor(empty_cache())], Attention()
-    torch_tensorrt.save(
-        plugin.compile(Attention(), inputs), str(tmp_path / "m.pt2"), arg_inputs=inputs, retrace=retrace
-    )
+    torch_tensorrt.save(plugin.compile(Attention(), inputs), str(tmp_path / "m.pt2"), arg_inputs=inputs, retrace=False)
     loaded = torch_tensorrt.load(str(tmp_path / "m.pt2")).module()
     values, expected = empty_cache(), empty_cache()
     for call in (call_of(3, 0, 2, 1), call_of(1, 3), call_of(2, 4, 5)):

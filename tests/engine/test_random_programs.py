@@ -4,6 +4,7 @@ import os
 import zlib
 
 import pytest
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import trt_collectives
@@ -62,10 +63,18 @@ def test_what_a_graph_cannot_hold_is_refused_wherever_it_stands(seed):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("seed", range(SEEDS or 8))
-def test_models_with_state(plugin, seed):
-    model, eager = StatefulModel(seed), StatefulModel(seed)
-    compiled = plugin.compile(model, list(random_inputs(0)), engines=None, settings={"min_block_size": 1})
+@pytest.mark.parametrize("seed", range(SEEDS or 7))
+@pytest.mark.parametrize("how", ["compile", "lower", "torch.compile"])
+def test_models_with_state(plugin, how, seed, own_seed):
+    model, eager, settings = StatefulModel(own_seed), StatefulModel(own_seed), {"min_block_size": 1}
+    if how == "compile":
+        compiled = plugin.compile(model, list(random_inputs(0)), engines=None, settings=settings)
+    elif how == "lower":
+        compiled = trt_collectives.lower(trt_collectives.export(model, random_inputs(0)))
+    else:
+        trt_collectives.enable(**plugin.options)
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="tensorrt", options=settings | {"pass_through_build_failures": True})
     ours, theirs = [], []
     for call in range(3):
         for engine in [] if HAS_GPU else engines_of(compiled):

@@ -15,10 +15,24 @@ def random_inputs(call):
     return data(*SHAPE, seed=call), data(*SHAPE, seed=call + 10), data(2, 1, LENGTH, 3, seed=call + 20)
 
 
+class _Choices:
+    """Made beforehand, since torch.compile does not trace a random generator."""
+
+    def __init__(self, numbers):
+        self.numbers = list(numbers)
+
+    def choice(self, options):
+        return options[self.numbers.pop() % len(options)]
+
+    def pair(self, options):
+        first = self.choice(range(len(options)))
+        return options[first], self.choice(options[:first] + options[first + 1 :])
+
+
 class StatefulModel(torch.nn.Module):
     def __init__(self, seed):
         super().__init__()
-        self.seed = seed
+        self.seed, self.numbers = seed, tuple(random.Random(seed).choices(range(720), k=64))
         self.register_buffer("a", data(*SHAPE, seed=30))
         self.register_buffer("b", data(*SHAPE, seed=31))
         self.register_buffer("keys", data(2, 1, LENGTH, 3, seed=32))
@@ -29,18 +43,18 @@ class StatefulModel(torch.nn.Module):
         return [self.a, self.b, self.keys, self.count, self.plain]
 
     def forward(self, x, slot, given):
-        choose = random.Random(self.seed)
+        choose = _Choices(self.numbers)
         values, caches = [all_reduce(x) if self.seed % 3 else x.sin()], [self.keys, given]
         steps = [_write, _write, _read, _read, _assign, _count, _write_cache, _write_cache, _read_cache]
-        for step in choose.choices(steps, k=8):
+        for step in [choose.choice(steps) for _ in range(8)]:
             made = step(self, choose, choose.choice(values), [self.a, self.b, self.plain, slot], choose.choice(caches))
             values += [] if made is None else [made]
-        whole = [each.clone() for each in (*caches, self.count) if choose.random() < 0.3]
+        whole = [each.clone() for each in (*caches, self.count) if choose.choice([True, False, False])]
         return {"values": values[-3:], "whole": whole, "state": choose.choice([self.a, self.keys, given, slot, None])}
 
 
 def _write(model, choose, value, slots, cache):
-    target, other = choose.sample(slots, 2)
+    target, other = choose.pair(slots)
     choose.choice(
         [
             lambda: target.copy_(value),
@@ -59,9 +73,9 @@ def _read(model, choose, value, slots, cache):
 
 
 def _assign(model, choose, value, slots, cache):
-    first, second = choose.sample(["a", "b", "plain"], 2)
+    first, second = choose.pair(["a", "b", "plain"])
     old = getattr(model, first)
-    if choose.random() < 0.5:
+    if choose.choice([True, False]):
         setattr(model, first, getattr(model, second))
         setattr(model, second, old)
     else:
@@ -69,7 +83,7 @@ def _assign(model, choose, value, slots, cache):
 
 
 def _count(model, choose, value, slots, cache):
-    if choose.random() < 0.5:
+    if choose.choice([True, False]):
         model.count += 1
     else:
         model.count = model.count + 1
@@ -91,5 +105,5 @@ def _write_cache(model, choose, value, slots, cache):
 
 
 def _read_cache(model, choose, value, slots, cache):
-    start = choose.randrange(LENGTH - 1)
+    start = choose.choice(range(LENGTH - 1))
     return cache[:, :, start : start + 2].clone()

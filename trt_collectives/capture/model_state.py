@@ -20,6 +20,11 @@ from trt_collectives.ops.input_checks import overlapping
 from trt_collectives.torch_internals import around_calls, is_fake, shares_storage, tree_leaves, tree_map
 
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
+_SIGNS_OF_A_WRITE_TO_A_CONSTANT = (
+    "mutating a non-functional tensor",
+    "expected to have an entirely functional graph",
+    "n=copy_, n.args[0]=_tensor_constant",
+)
 # Ends the name of a buffer that stands for a tensor in a list, a dict or another object.
 AS_BUFFER = "_as_buffer"
 
@@ -123,7 +128,7 @@ def refuse_fake_constants(program: ExportedProgram) -> None:
 
 def is_write_to_a_constant(error: BaseException) -> bool:
     """Export takes every tensor for a constant that is not an input, a parameter or a buffer."""
-    return any(sign in str(error) for sign in ("mutating a non-functional tensor", "an entirely functional graph"))
+    return any(sign in str(error) for sign in _SIGNS_OF_A_WRITE_TO_A_CONSTANT)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,8 @@ aten = torch.ops.aten
 def emit(layers: Layers, node: fx.Node, cache: Tensor, update: Any, at: Any, in_place: bool) -> Tensor:
     # The builder must know these two sizes, and loses them in a reshape to dynamic ones. A zero keeps a size.
     update = layers.reshape(layers.tensor(update), (0, cache.shape[HEADS], 0, cache.shape[WIDTH]))
-    starts = layers.cast(layers.tensor(at), trt.int32)
+    # Converters give a scalar one dimension, and so a stack of scalars two.
+    starts = layers.reshape(layers.cast(layers.tensor(at), trt.int32), (-1,))
     written = upstream.EMIT_CACHE_UPDATE.get()(layers.ctx, node.name, cache, update, starts)
     if written is None:
         raise RuntimeError(f"TensorRT refused the write to a cache at {queries.source_line(node)}; its log says why")

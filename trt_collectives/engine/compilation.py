@@ -126,7 +126,9 @@ class Compilation:
             if self._meeting is not None:
                 # Builds differ in length, and the first call of a rank that went ahead would time out.
                 stack.enter_context(self._meeting.long_work())
-            with upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)):
+            marking = upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements))
+            # torch.compile builds under a fake mode, in which the converter of index_put cannot make its constants.
+            with marking, torch_internals.unset_fake_temporarily():
                 compiled = self._finish(stock_build())
             if self._schedule.collectives:
                 guard = EngineGuard.of(compiled, self._schedule)
