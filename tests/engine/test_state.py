@@ -323,7 +323,7 @@ def test_entry_points_that_would_lose_a_write_refuse(plugin, tmp_path):
     with pytest.raises(ValueError, match="would give a cache that is written in place another address"):
         torch_tensorrt.runtime.enable_output_allocator(compiled).__enter__()
     program = trt_collectives.export(model, (data(4),))
-    with pytest.raises(ValueError, match="verify_output would run the module, and so change"):
+    with pytest.raises(ValueError, match="verify_output cannot be used with a model that writes to its buffers"):
         torch_tensorrt.dynamo.refit_module_weights(compiled, program, arg_inputs=[data(4)], verify_output=True)
     with pytest.raises(RuntimeError, match="cannot carry out the model's writes to its buffers"):
         torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(program, inputs=[data(4)])

@@ -92,5 +92,5 @@ def _need_for_an_allocator(
     is_whole = all(converts(node) for node in computed if node not in at_end and queries.name_of(node)[:4] == "aten")
     edges = graph.output_node().all_input_nodes if is_whole else computed
     if any(requirements.may_be_empty(tensor) for tensor in map(tensor_of, edges) if tensor is not None):
-        return "an engine's output may be empty"
+        return "an engine's output may be empty; give each dynamic size a minimum of 1"
     return None

@@ -126,9 +126,12 @@ class Compilation:
             if self._meeting is not None:
                 # Builds differ in length, and the first call of a rank that went ahead would time out.
                 stack.enter_context(self._meeting.long_work())
-            marking = upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements))
-            # torch.compile builds under a fake mode, in which the converter of index_put cannot make its constants.
-            with marking, torch_internals.unset_fake_temporarily():
+            with (
+                upstream.RANGES_OF_INPUTS.wrapped(self._requirements.exclude_empty_inputs),
+                upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)),
+                # torch.compile builds under a fake mode, in which the converter of index_put cannot make its constants.
+                torch_internals.unset_fake_temporarily(),
+            ):
                 compiled = self._finish(stock_build())
             if self._schedule.collectives:
                 guard = EngineGuard.of(compiled, self._schedule)
@@ -169,6 +172,7 @@ class Compilation:
         self._requirements.check_in(compiled.graph, self._effects.written_inputs())
         self._buffers.put_back_in(compiled)
         torch_internals.recompile_now(compiled)
+        upstream.disown_outputs(compiled)
         return compiled
 
     def _local_target(self) -> Target:
