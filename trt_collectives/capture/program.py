@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, distributed_calls, dtensor, hugging_face, interception, model_state
+from trt_collectives.capture.assignments import Assignments
 from trt_collectives.capture.branches import noting_branches
 from trt_collectives.capture.data_dependence import export_or_explain
 from trt_collectives.errors import CaptureError
@@ -61,8 +62,11 @@ def export_with(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of example inputs, not {type(args).__name__}")
     stock = functools.partial(stock_export, model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, **stock_options)
+    if not stock_options.get("strict"):
+        stock = functools.partial(_with_every_write, model, stock)
     if not dist.is_initialized():
-        return stock()
+        with _exporting():
+            return stock()
 
     dtensor.refuse_fully_sharded(model)
     dtensor.refuse_at_boundary("inputs", (args, kwargs))
@@ -75,7 +79,8 @@ def export_with(
             # Dynamo would trace the hooks that watch for collectives.
             program = stock() if stock_options.get("strict") else _export_unless_distributed(model, stock)
         if program is None or _has_dtensors(program):
-            program = _export_distributed(model, tuple(args), kwargs, dynamic_shapes)
+            trace = functools.partial(_trace_distributed, model, tuple(args), kwargs, dynamic_shapes)
+            program = _with_every_write(model, trace)
         return program
 
     with _exporting(), keeping_unused_collectives(), data_parallel.unwrapped(model):
@@ -87,8 +92,11 @@ def export_plainly(
     stock_export: Callable[..., ExportedProgram], model: torch.nn.Module, *args: Any, **options: Any
 ) -> ExportedProgram:
     """Stands in for ``torch.export.export``: torch's own program, or ours where torch fails on a distributed model."""
+    stock = functools.partial(stock_export, model, *args, **options)
+    if not _is_exporting.get() and not options.get("strict"):
+        stock = functools.partial(_with_every_write, model, stock)
     if _is_exporting.get() or not dist.is_initialized():
-        return stock_export(model, *args, **options)
+        return stock()
     communicated = False
 
     def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -104,7 +112,7 @@ def export_plainly(
             stack.enter_context(data_parallel.unwrapped(model))
             if not options.get("strict"):
                 stack.enter_context(interception.intercepting(model, watch, interception.communicates))
-            program = stock_export(model, *args, **options)
+            program = stock()
         if not communicated or not model_state.writes_to_a_constant(program):
             return program
     except CaptureError:
@@ -118,10 +126,11 @@ def export_plainly(
 def decompose(stock: Callable[..., ExportedProgram], program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
     """``run_decompositions`` traces again, and must neither drop a collective nor rule out one row for each rank."""
     module = program.graph_module
-    if not has_collectives(module) and not has_cache_writes(module) and not _has_dtensors(program):
-        return stock(program, *args, **kwargs)
-    with keeping_unused_collectives(), torch_internals.size_oblivious():
-        return stock(program, *args, **kwargs)
+    with model_state.naming_shared_memory(lambda: program.state_dict | program.constants):
+        if not has_collectives(module) and not has_cache_writes(module) and not _has_dtensors(program):
+            return stock(program, *args, **kwargs)
+        with keeping_unused_collectives(), torch_internals.size_oblivious():
+            return stock(program, *args, **kwargs)
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -174,18 +183,21 @@ def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], Expor
     return None if communicated or (escaped_the_trace and has_collectives(program.graph_module)) else program
 
 
-def _export_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    trace = functools.partial(_trace_distributed, model, args, kwargs, dynamic_shapes)
+def _with_every_write(model: torch.nn.Module, trace: Callable[[], ExportedProgram]) -> ExportedProgram:
+    assignments = Assignments(model)
     try:
-        return trace()
-    except RuntimeError as error:
+        with assignments.as_writes(), model_state.with_values_restored(model):
+            program = trace()
+        if not model_state.writes_to_a_constant(program) and not assignments.need_buffers:
+            return program
+    except (RuntimeError, AssertionError) as error:
         if not model_state.is_write_to_a_constant(error):
             raise
     # Not from the start, because forward may read a constant's values, and cannot read a buffer's.
     try:
-        with model_state.attributes_as_buffers(model):
+        with Assignments(model, has_state_in_attributes=True).as_writes(), model_state.attributes_as_buffers(model):
             return trace()
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         if not model_state.is_write_to_a_constant(error):
             raise
         raise CaptureError(
@@ -209,6 +221,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
     with (
         model_state.restored_afterwards(model),
         dtensor.with_local_shards(model),
+        model_state.naming_shared_memory(lambda: dict(model.named_buffers())),
         interception.intercepting(model, trace, lambda _: True),
     ):
         program = torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)

@@ -21,7 +21,7 @@ from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.state import compiled_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.ops.input_checks import CHECK_CONSTANT
-from trt_collectives.schedule import Schedule, compiled_schedule, schedule_of
+from trt_collectives.schedule import Schedule, compiled_schedule
 
 logger = logging.getLogger("trt_collectives")
 
@@ -99,7 +99,7 @@ def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: A
 
 def _copy_to_refit(original: Any) -> Any:
     copied = copy.deepcopy(original)
-    if _communicates(copied):
+    if _communicates(copied) or _written_by(copied):
         upstream.unshare_engines(copied)
     return copied
 
@@ -108,16 +108,16 @@ def _verify_refit(
     stock: Callable[..., bool], new_module: fx.GraphModule, refitted_module: Any, arg_inputs: Any, kwarg_inputs: Any
 ) -> bool:
     """``new_module`` is lowered: it takes flat inputs, and returns its effects after the model's tensors."""
-    if written := _written_by(refitted_module):
-        raise ValueError(f"verify_output would run the module, and so change {written}; refit without it")
-    if not _communicates(new_module):
+    state = compiled_state(refitted_module.graph)
+    if not _communicates(new_module) and not state:
         return stock(new_module, refitted_module, arg_inputs, kwarg_inputs)
     given = (arg_inputs, kwarg_inputs)
     has_state = len(torch_internals.tree_leaves(given)) != len(new_module.graph.find_nodes(op="placeholder"))
-    if has_state or _needs_buffers(schedule_of(refitted_module)):
+    schedule = compiled_schedule(refitted_module) or Schedule([])
+    if has_state or any(each.is_aliased for each in state) or _needs_buffers(schedule):
         raise ValueError(
-            "verify_output cannot be used with a model that writes to its buffers, or with overlap or windows. "
-            "Refit without it, and compare the outputs on all ranks together"
+            "verify_output cannot be used with a model that writes to its buffers or to a cache, or with overlap or "
+            "windows. Refit without it, and compare the outputs on all ranks together"
         )
     args, kwargs = copy.deepcopy(given)
     expected = new_module(*torch_internals.tree_leaves(given))
@@ -145,7 +145,7 @@ def _whole_module_cuda_graph(stock: Callable[..., None], wrapper: Any, compiled_
 
 
 def _decide_on_refit(stock: Callable[..., None], mutable_module: Any) -> None:
-    """A ``MutableTorchTensorRTModule`` repeats its last call in PyTorch, though the rank may be alone or the call may write."""
+    """A ``MutableTorchTensorRTModule`` repeats its last call in PyTorch, with its collectives and its writes."""
     if _communicates(mutable_module.gm) or _written_by(mutable_module.gm):
         mutable_module.run_info = None
     stock(mutable_module)
