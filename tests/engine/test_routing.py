@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import trt_collectives
 from tests.support.compiler import Compiler, engines_of, profile
-from tests.support.programs import Program, all_gather, all_reduce, all_to_all, rank, size
+from tests.support.programs import Program, all_reduce, all_to_all, rank, size
 from trt_collectives.errors import CaptureError, CollectiveError
 
 pytestmark = pytest.mark.ranks(2)
@@ -98,14 +98,26 @@ def test_splits_from_the_data_run_between_engines(emitter):
     assert "its splits come from the data" in str(trt_collectives.explain(compiled))
 
 
-def test_a_dynamic_batch_is_routed_after_saving_and_refitting(plugin, tmp_path):
+@pytest.mark.stock_export
+def test_a_dynamic_batch_is_routed_after_saving(plugin, tmp_path):
     import torch_tensorrt
 
     layer, shapes = Layer(functional), profile((1, WIDTH), (4, WIDTH), (9, WIDTH))
     compiled = plugin.compile(layer, [shapes], engines=None, in_pytorch=2)
     assert not products_in_pytorch(compiled)
-    for count in (1 + rank(), 9):
-        assert_routes_alike(plugin, compiled, layer, count)
+    assert_routes_alike(plugin, compiled, layer, 1 + rank())
+    torch_tensorrt.save(compiled, str(tmp_path / "layer.pt2"), arg_inputs=[shapes])
+    trt_collectives.connect(loaded := torch_tensorrt.load(str(tmp_path / "layer.pt2")).module())
+    assert_routes_alike(plugin, loaded, layer, 9)
+
+
+def test_routed_experts_are_refitted(plugin):
+    import torch_tensorrt
+
+    x, other = tokens(5), Layer(in_place, seed=1)
+    compiled = plugin.compile(Layer(in_place), [x], engines=None, in_pytorch=2, settings={"immutable_weights": False})
+    refitted = torch_tensorrt.dynamo.refit_module_weights(compiled, trt_collectives.export(other, (x,)))
+    assert_routes_alike(plugin, refitted, other, 5)
 
 
 def test_rows_that_have_no_bound_stay_in_pytorch(plugin):
@@ -143,12 +155,17 @@ def loops_later(x):
     return sum(row for row in all_reduce(x)[x[:, 0] > 0])
 
 
-def gathers_a_prefix(x):
-    return all_gather(x.new_ones(all_reduce((x > 0).sum(), "max").item()))
+def sums_a_prefix(x):
+    dist.all_reduce(prefix := x.new_ones(all_reduce((x > 0).sum(), "max").item()))
+    return prefix.sum()
 
 
-@pytest.mark.parametrize("function", [branches_first, loops_later, gathers_a_prefix])
+@pytest.mark.parametrize("function", [branches_first, loops_later, sums_a_prefix])
 def test_other_sizes_from_the_data_are_refused(plugin, function):
     line = inspect.getsourcelines(function)[1] + 1
     with pytest.raises(CaptureError, match=rf"test_routing.py:{line}\b.* Pad .*to a fixed"):
         plugin.compile(Program(function), [tokens(3)])
+
+
+def test_zz(plugin):
+    plugin.check(Program(sums_a_prefix), tokens(3), engines=None, skip_passes=["data_sizes"])

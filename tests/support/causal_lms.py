@@ -1,15 +1,19 @@
 """Tiny Hugging Face models with random weights, and their comparison with a compiled one."""
 
+import contextlib
 import copy
+import functools
 import string
+from unittest import mock
 
 import tokenizers
 import torch
+import torch.distributed as dist
 import transformers
 from torch.distributed.tensor import DTensor
 
 import trt_collectives
-from tests.support.compiler import device
+from tests.support.compiler import device, engines_of
 from trt_collectives.cli.demo import shard
 
 VOCABULARY, PAD = 64, 0
@@ -52,6 +56,16 @@ def sharded(model):
     return model
 
 
+def loaded_in_shards(model, folder, **plan):
+    """By transformers' own plans, from a checkpoint in the first rank's folder."""
+    folders = [folder]
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder)
+    dist.broadcast_object_list(folders)
+    config = transformers.DistributedConfig(tp_size=dist.get_world_size(), **{"tp_plan": "auto"} | plan)
+    return transformers.AutoModelForCausalLM.from_pretrained(folders[0], distributed_config=config)
+
+
 def shard_bytes(model):
     return sum((x.to_local() if isinstance(x, DTensor) else x).nbytes for x in model.parameters())
 
@@ -75,3 +89,19 @@ def assert_generates_alike(model, expected_of, request, *, tolerance=2e-4, **arg
     actual, expected = model.generate(**arguments), expected_of.generate(**arguments)
     assert actual.sequences.tolist() == expected.sequences.tolist()
     torch.testing.assert_close(actual.logits, expected.logits, rtol=0, atol=tolerance)
+
+
+@contextlib.contextmanager
+def watching_layers(module, *kinds):
+    """Yields a list that gets the arguments and the result of each such layer that the executor runs."""
+    calls = []
+
+    def watched(stock, *arguments):
+        result = stock(*arguments)
+        calls.append(([x.clone() for x in arguments], result.clone()))
+        return result
+
+    with contextlib.ExitStack() as stack:
+        for step in (step for engine in engines_of(module) for step in engine.executor.steps if step.kind in kinds):
+            stack.enter_context(mock.patch.object(step, "function", functools.partial(watched, step.function)))
+        yield calls

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from trt_collectives import torch_internals
 from trt_collectives.capture.interception import users_line
 from trt_collectives.errors import CaptureError
-from trt_collectives.ops.counts import COUNT
+from trt_collectives.ops.routing import COUNT
 
 _CURE = (
     "Pad to a fixed capacity and mask the padding, choose with torch.where or torch.cond, or state what always holds "

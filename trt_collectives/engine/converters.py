@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives.engine import attention, cache_layer, native_emitter, plugin_emitter, upstream
+from trt_collectives.engine import attention, cache_layer, experts, native_emitter, plugin_emitter, upstream
 from trt_collectives.engine.layers import Layers, Tensor, trt
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, SERIAL
 from trt_collectives.graph.queries import source_line
@@ -22,8 +22,11 @@ from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.ops.kinds import Collective, reduction_for
 from trt_collectives.ops.ordering import TIE, TOKEN
+from trt_collectives.ops.routing import EXPERT_LINEAR, RUNNING_SUM
 
 _EMITTERS = {"plugin": plugin_emitter.emit, "native": native_emitter.emit}
+# These need no placement.
+_COMPUTE = {ATTEND: attention.emit, EXPERT_LINEAR: experts.emit, RUNNING_SUM: experts.emit_running_sum}
 
 
 @contextlib.contextmanager
@@ -31,7 +34,7 @@ def registered() -> Iterator[None]:
     converters: dict[Any, Callable[..., Any]] = {
         TOKEN: _convert_token,
         TIE: _convert_tie,
-        ATTEND: attention.emit,
+        **_COMPUTE,
         WRITE_CACHE: cache_layer.emit,
     }
     converters |= dict.fromkeys(library.collective_ops(), _convert_collective)
@@ -46,7 +49,7 @@ def registered() -> Iterator[None]:
 
 
 def _is_placed(node: fx.Node, settings: object) -> bool:
-    return node.target is ATTEND or is_in_place(node) or bool(node.meta.get(PLACEMENT, IN_PYTORCH) != IN_PYTORCH)
+    return node.target in _COMPUTE or is_in_place(node) or bool(node.meta.get(PLACEMENT, IN_PYTORCH) != IN_PYTORCH)
 
 
 def _with_layers(convert: Callable[..., Any], ctx: Any, target: object, args: Any, kwargs: Any, name: str) -> Any:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.export import ExportedProgram
 
 from trt_collectives import options
+from trt_collectives.capture import data_dependence
 from trt_collectives.capture.program import export
 from trt_collectives.connecting import connect
 from trt_collectives.engine import stepping
@@ -89,7 +90,8 @@ def _exported(model: Any, max_batch: int, max_length: int) -> tuple[ExportedProg
 
     step, layout = step_and_layout(model, max_batch, max_length)
     examples, dynamic_shapes = layout.examples(model.device)
-    return export(step, examples, dynamic_shapes=dynamic_shapes), layout
+    with data_dependence.explained():
+        return export(step, examples, dynamic_shapes=dynamic_shapes), layout
 
 
 def _require_transformers() -> None:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers import cache_utils
 
 from trt_collectives.errors import CaptureError
+from trt_collectives.generation import experts
 from trt_collectives.generation.layout import Layout
 from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import write_cache
@@ -80,7 +81,7 @@ def step_and_layout(model: Any, max_batch: int, max_length: int) -> tuple[Step, 
 
 @contextlib.contextmanager
 def adapted(model: Any, max_length: int) -> Iterator[None]:
-    """For a while the model uses our attention, and is in evaluation mode."""
+    """For a while the model uses our attention and experts, and is in evaluation mode."""
     if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
         raise TypeError(f"expected a Hugging Face causal LM, as from AutoModelForCausalLM, not {type(model).__name__}")
     _require_supported(model, max_length)
@@ -94,6 +95,7 @@ def adapted(model: Any, max_length: int) -> Iterator[None]:
             stack.enter_context(mock.patch.object(module, "training", False))
             if hasattr(module, "rope_type"):
                 _fix_frequencies(stack, model, module, max_length)
+        stack.enter_context(experts.traceable(model))
         stack.enter_context(torch.no_grad())
         yield
 

@@ -1,0 +1,62 @@
+"""A Hugging Face model's experts in a form that can be traced, through transformers' ``ExpertsInterface``."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers.distributed import expert_parallel
+from transformers.integrations.moe import ExpertsInterface
+
+from trt_collectives.errors import CaptureError
+from trt_collectives.ops.routing import EXPERT_LINEAR
+
+_IMPLEMENTATION = "trt_collectives"
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@contextlib.contextmanager
+def traceable(model: Any) -> Iterator[None]:
+    """For a while the model's experts use our op, whichever implementation they were loaded with."""
+    ExpertsInterface.register(_IMPLEMENTATION, _experts)
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if hasattr(module, "has_gate") and hasattr(module, "down_proj"):
+                if module.down_proj.dtype not in _DTYPES:
+                    raise CaptureError(
+                        f"compile_causal_lm cannot take {type(model).__name__}: {name} has weights of "
+                        f"{module.down_proj.dtype}; load it without quantization"
+                    )
+                stack.enter_context(mock.patch.object(module.config, "_experts_implementation_internal", _IMPLEMENTATION))
+        stack.enter_context(mock.patch.object(expert_parallel.AllToAllEP, "__call__", _summed_over_ranks))
+        yield
+
+
+def _summed_over_ranks(dispatch: Any, *routed: torch.Tensor) -> Any:
+    """Every rank has all of a request's tokens, so none need travel, and no split has to reach the host."""
+    if not dispatch.shares_batch:
+        raise CaptureError("compile_causal_lm gives every rank the same batch, so it needs ep_size equal to tp_size")
+    return expert_parallel.AllReduceEP.__call__(dispatch, *routed)
+
+
+def _experts(module: Any, hidden_states: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """The weights are this rank's. Another rank's expert has an index past them, and a share of 0."""
+    choices = chosen.shape[1]
+    own = chosen.clamp(max=module.down_proj.shape[0] - 1).flatten()
+
+    def project(x: torch.Tensor, name: str) -> torch.Tensor:
+        rows: torch.Tensor = EXPERT_LINEAR(x, getattr(module, name), chosen, module.is_transposed).flatten(0, 1)
+        return rows + getattr(module, f"{name}_bias")[own] if module.has_bias else rows
+
+    if module.has_gate:
+        inner = module._apply_gate(project(hidden_states.unsqueeze(1), "gate_up_proj"))
+    else:
+        inner = module.act_fn(project(hidden_states.unsqueeze(1), "up_proj"))
+    results = project(inner.unflatten(0, (-1, choices)), "down_proj")
+    if module.has_post_expert_norm:
+        results = module._apply_post_expert_norm(results, own)
+    weighted = results.unflatten(0, (-1, choices)) * shares.unsqueeze(-1)
+    return weighted.sum(1, dtype=torch.float32).to(hidden_states.dtype)
