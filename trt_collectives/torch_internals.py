@@ -35,6 +35,7 @@ from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._sympy.numbers import int_oo
@@ -259,6 +260,34 @@ def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[
         return lambda *args, **kwargs: decompose(*args, **kwargs) if needed(args, kwargs) else NotImplemented
 
     return {op: if_needed(_get_decomp_for_cia(op)) for op in _collect_all_valid_cia_ops()}
+
+
+def remembering_placements() -> contextlib.AbstractContextManager[object]:
+    """For one trace. DTensor finds the rule for ``linear`` by trying each placement, and caches nothing while tracing.
+
+    With dynamic shapes that is half of a trace's time, though each layer of a model asks the same questions.
+    """
+    from torch.distributed.tensor._decompositions import DecompShardingStrategy
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    stock, answers = DecompShardingStrategy._propagate_through_decomp, dict[object, Any]()
+
+    def propagate(strategy: Any, schema: Any, placements: Any, mesh: Any) -> Any:
+        arguments, structure = tree_flatten((schema.args_schema, schema.kwargs_schema))
+        if any(isinstance(each, torch.Tensor) for each in arguments):
+            return stock(strategy, schema, placements, mesh)
+        # A symbolic size has no hash, but its text names it.
+        texts = [repr(each.tensor_meta if isinstance(each, DTensorSpec) else each) for each in arguments]
+        if (key := (schema.op, structure, *texts, *placements, mesh.device_type)) not in answers:
+            try:
+                answers[key] = stock(strategy, schema, placements, mesh)
+            except RuntimeError as refusal:
+                answers[key] = refusal
+        if isinstance(answers[key], RuntimeError):
+            raise answers[key].with_traceback(None)
+        return answers[key]
+
+    return mock.patch.object(DecompShardingStrategy, "_propagate_through_decomp", propagate)
 
 
 def is_higher_order(op: object) -> bool:

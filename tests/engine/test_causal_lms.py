@@ -22,7 +22,7 @@ FAMILIES = {
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
     "mistral": {"sliding_window": 4},
-    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 20, "max_position_embeddings": 80},
+    "phi3": {"hidden_size": 32, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 20},
     "gemma2": WINDOW_THEN_FULL | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
     "gemma3_text": WINDOW_THEN_FULL | {"query_pre_attn_scalar": 4},
 }

@@ -1,6 +1,6 @@
 """Requests to one sharded model from ``compile_causal_lm``. The oracle is the unsharded model's own ``generate``."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -134,14 +134,10 @@ def test_a_prompt_on_the_cpu_without_a_mask(model, whole):
 
 
 def test_a_request_in_inference_mode_and_one_on_another_thread(model, whole):
-    expected, results = whole.generate(**prompts(4), max_new_tokens=4), []
     with torch.inference_mode():
-        results.append(model.generate(**prompts(4), max_new_tokens=4))
-    request = prompts(4)
-    thread = threading.Thread(target=lambda: results.append(model.generate(**request, max_new_tokens=4)))
-    thread.start()
-    thread.join()
-    assert [tokens.tolist() for tokens in results] == [expected.tolist()] * 2
+        assert_generates_alike(model, whole, prompts(4))
+    with ThreadPoolExecutor() as threads:
+        threads.submit(assert_generates_alike, model, whole, prompts(5)).result()
 
 
 @needs_double

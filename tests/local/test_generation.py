@@ -17,11 +17,11 @@ from trt_collectives.generation import entry, files, progress
 LIMITS = {"max_batch": 2, "max_length": 20}
 
 
-@pytest.mark.stock_export
 def test_both_profiles_share_one_copy_of_this_ranks_weights(monkeypatch, capsys):
     """Tied embeddings too. The build also tells of its progress."""
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.02)
-    sizes = {"vocab_size": 4096, "hidden_size": 512, "intermediate_size": 4096, "head_dim": 128}
+    # Each matrix but those of attention is over a tenth of the shard. A plan also holds about 2 MB for each profile.
+    sizes = {"vocab_size": 32768, "hidden_size": 512, "intermediate_size": 16384, "head_dim": 128}
     with fake_world(2), trt_collectives.offline() as build:
         model = causal_lms.sharded(causal_lms.tiny(**sizes, tie_word_embeddings=True).bfloat16())
         trt_collectives.compile_causal_lm(model, max_batch=4, max_length=4096)

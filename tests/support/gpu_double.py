@@ -6,6 +6,8 @@ import functools
 import sys
 from unittest import mock
 
+import torch
+
 import trt_collectives
 from tests.support.launch import CPP_BUILD
 from trt_collectives.runtime import device
@@ -85,7 +87,7 @@ class Graph:
 
     def __init__(self):
         self._handle = ctypes.c_void_p()
-        self._callbacks = []
+        self._callbacks, self._errors = [], []
         # As in torch's graphs, what is allocated during the capture lives as long as the graph.
         self.pool = []
         # What must still be true at each replay.
@@ -104,13 +106,23 @@ class Graph:
         assert status == 0, f"the capture ended with CUDA error {status}"
 
     def add(self, function):
-        self._callbacks.append(HostFunction(lambda _: function()))
+        def run(_):
+            try:
+                # A kernel may write to any tensor, whatever mode it was made in.
+                with torch.inference_mode():
+                    function()
+            except Exception as error:
+                self._errors.append(error)
+
+        self._callbacks.append(HostFunction(run))
         assert load().cudaLaunchHostFunc(None, self._callbacks[-1], None) == 0
 
     def replay(self):
         assert all(holds() for holds in self.conditions), "an execution context has changed since its capture"
         assert load().cudaGraphLaunch(self._handle, None) == 0
         synchronize()
+        if self._errors:
+            raise self._errors[0]
         for check in self.assertions:
             check()
 

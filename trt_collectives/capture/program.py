@@ -204,6 +204,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
     with (
         model_state.restored_afterwards(model),
         dtensor.with_local_shards(model),
+        torch_internals.remembering_placements(),
         interception.intercepting(model, trace, lambda _: True),
     ):
         program = torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)
