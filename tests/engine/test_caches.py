@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import trt_collectives
-from tests.support.compiler import HAS_GPU, engines_of
+from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of
 from tests.support.programs import Program, all_reduce, assert_same, data
 from trt_collectives import write_cache
 
@@ -57,10 +57,19 @@ class Attention(torch.nn.Module):
         return {"y": self.reduce(F.scaled_dot_product_attention(x, keys, values))}
 
 
-@pytest.mark.parametrize("reduce", [all_reduce, torch.cos], ids=["sharded", "alone"])
-def test_any_batch_and_number_of_tokens(plugin, reduce):
+@pytest.mark.parametrize(
+    ("reduce", "options"),
+    [
+        (all_reduce, {"backend": "plugin", "fused_all_reduce": True}),
+        (all_reduce, {"backend": "plugin", **STRATEGIES["overlap"]}),
+        (all_reduce, {"backend": "native"}),
+        (torch.cos, {"backend": "native"}),
+    ],
+    ids=["fused", "overlap", "native", "alone"],
+)
+def test_any_batch_and_number_of_tokens(reduce, options):
     model, eager = Attention(reduce), Attention(reduce)
-    compiled = plugin.compile(model, [new_tokens(), starts(), empty_cache()])
+    compiled = Compiler(**options).compile(model, [new_tokens(), starts(), empty_cache()])
     assert aliased(compiled) == ["buffer_keys", "values"], trt_collectives.explain(compiled).state
     assert not trt_collectives.explain(compiled).in_pytorch
     values, expected_values = empty_cache(), empty_cache()
@@ -192,6 +201,16 @@ def test_other_dtypes(plugin, dtype, is_aliased):
     compiled = plugin.check(Program(forward), data(2, HEADS, 3, WIDTH), cache := empty_cache(dtype))
     assert [state.is_aliased for state in trt_collectives.explain(compiled).state] == [is_aliased]
     assert compiled(data(2, HEADS, 3, WIDTH), cache) is cache
+
+
+@pytest.mark.parametrize("name", ["view", "index_copy", "slice"])
+def test_autocast_leaves_a_cache_in_place(plugin, name):
+    model, eager = Cached(WRITES[name][0]), Cached(WRITES[name][0])
+    settings = {"enable_autocast": True, "autocast_low_precision_type": torch.float16}
+    compiled = plugin.compile(model, list(call_of(2, 3, 1)), settings=settings)
+    assert aliased(compiled) == ["buffer_cache"], trt_collectives.explain(compiled).state
+    compiled(*call_of(2, 3, 1)), eager(*call_of(2, 3, 1))
+    torch.testing.assert_close(model.cache, eager.cache, atol=0.01, rtol=0.01)
 
 
 def test_an_engine_ends_after_the_write(plugin):

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trt_collectives
+from tests.support.compiler import device
 from tests.support.programs import Program, all_reduce, assert_same, clones, data
 from tests.support.routes import taking
 from trt_collectives import CaptureError, CollectiveError, write_cache
@@ -318,7 +319,7 @@ def test_entry_points_that_would_lose_a_write_refuse(plugin, tmp_path):
     compiled = plugin.compile(model, [data(4)], settings={"immutable_weights": False})
     before = clones(model.state())
     for format in ("torchscript", "aot_inductor"):
-        with pytest.raises(ValueError, match="cannot hold the module's writes to .*'cache'"):
+        with pytest.raises(ValueError, match=r"cannot hold the module's writes to .*'cache'"):
             torch_tensorrt.save(compiled, str(tmp_path / "model"), arg_inputs=[data(4)], output_format=format)
     with pytest.raises(ValueError, match="would give a cache that is written in place another address"):
         torch_tensorrt.runtime.enable_output_allocator(compiled).__enter__()
@@ -342,3 +343,69 @@ def test_a_bare_engine_without_collectives_drops_no_write(plugin, caplog):
     assert "output1, the new value of the input x" in caplog.text
     with pytest.raises(RuntimeError, match=r"writes to its buffers \['n'\]"):
         convert(Stateful(counter, torch.cos))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"enable_autocast": True, "autocast_low_precision_type": torch.float16},
+        {"require_full_compilation": True},
+        {"use_fast_partitioner": False},
+        {"offload_module_to_cpu": True},
+        {"torch_executed_ops": {"torch.ops.trt_collectives.write_cache.default"}},
+        {"dryrun": True},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_settings(plugin, settings):
+    model, eager = Stateful(everything, torch.cos), Stateful(everything, torch.cos)
+    compiled = plugin.compile(model, [data(4)], settings=settings, engines=None)
+    for _ in range(2):
+        results = [compiled(data(4)), model.state()], [eager(data(4)), eager.state()]
+        is_exact = "enable_autocast" not in settings
+        torch.testing.assert_close(*results, check_dtype=is_exact, **{} if is_exact else {"atol": 0.02, "rtol": 0.02})
+
+
+def test_an_engine_from_the_cache(plugin, tmp_path):
+    settings = {"cache_built_engines": True, "reuse_cached_engines": True, "engine_cache_dir": str(tmp_path)}
+    for _ in range(2):
+        model = Stateful(everything, torch.cos)
+        compiled = plugin.compile(model, [data(4)], settings=settings | {"immutable_weights": False})
+        assert_keeps_state(compiled, Stateful(everything, torch.cos), model)
+
+
+def test_a_mutable_module(plugin):
+    import torch_tensorrt
+
+    trt_collectives.enable(**plugin.options)
+    assert_keeps_state(
+        torch_tensorrt.MutableTorchTensorRTModule(Stateful(cache_at_a_counter)), Stateful(cache_at_a_counter)
+    )
+
+
+@with_and_without_collectives
+def test_a_norm_in_training(plugin, reduce):
+    def make():
+        return torch.nn.Sequential(Program(reduce), torch.nn.BatchNorm1d(4))
+
+    model, eager = make(), make()
+    with torch.enable_grad():
+        compiled = plugin.compile(model, [data(3, 4)], settings=SMALL, engines=None)
+    for seed in range(2):
+        assert_same(compiled(data(3, 4, seed=seed)), eager(data(3, 4, seed=seed)))
+        assert_same(model.state_dict(), eager.state_dict())
+
+
+def test_a_buffer_that_is_a_dtensor(plugin):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    def step(m, x):
+        m.sharded.add_(DTensor.from_local(x, m.sharded.device_mesh, [Shard(0)]))
+        return m.sharded.full_tensor()
+
+    model, eager, mesh = Stateful(step), Stateful(step), init_device_mesh(device().type, (2,))
+    for each in (model, eager):
+        each.register_buffer("sharded", DTensor.from_local(data(4), mesh, [Shard(0)]))
+    compiled = plugin.compile(model, [data(4)])
+    for _ in range(2):
+        assert_same([compiled(data(4)), model.sharded.to_local()], [eager(data(4)), eager.sharded.to_local()])

@@ -81,7 +81,7 @@ def samples(language, *pages):
 
 def python_samples():
     """Those that build offline come last, so that no other comes to need them, and only where they can run."""
-    code = samples("python", "README.md", "docs/usage.md")
+    code = samples("python", "README.md", "docs/usage.md", "docs/state.md")
     offline = [sample for sample in code if "offline(" in sample]
     can_build_offline = availability.is_rtx() and not HAS_GPU
     return [sample for sample in code if sample not in offline] + (offline if can_build_offline else [])

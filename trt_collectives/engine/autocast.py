@@ -1,4 +1,4 @@
-"""Makes Torch-TensorRT's autocast fit a graph with collectives.
+"""Makes Torch-TensorRT's autocast fit a graph with collectives or state.
 
 Its pass casts every tensor that a node takes, integers too, and assumes that the node gives one tensor of that dtype.
 A collective gives a list, as does the split around it, and ranks exchange indices and masks. So we take each node for
@@ -17,10 +17,12 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
+from trt_collectives.capture.model_state import may_be_written_by
 from trt_collectives.capture.program import functional, without_dtensors
 from trt_collectives.engine import upstream
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
+from trt_collectives.graph.runs import WRITES
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_site
 from trt_collectives.graph.stock import has_collectives
@@ -34,26 +36,44 @@ def pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, s
     if not settings.enable_autocast or low is None:
         return stock(program, settings)
     program = without_dtensors(program)
-    if not has_collectives(program.graph_module):
-        return stock(program, settings)
     # A write would go to the cast copy of its target.
-    program = functional(program)
-    take = functools.partial(_take_nodes, low if isinstance(low, torch.dtype) else low.to(torch.dtype))
-    with upstream.CLASSIFY_FOR_AUTOCAST.wrapped(take):
+    without_writes = functional(program)
+    writes = _writes_by_position(without_writes)
+    if not has_collectives(program.graph_module) and not may_be_written_by(without_writes):
         return stock(program, settings)
+    take = functools.partial(_take_nodes, low if isinstance(low, torch.dtype) else low.to(torch.dtype), writes)
+    with upstream.CLASSIFY_FOR_AUTOCAST.wrapped(take):
+        return stock(without_writes, settings)
 
 
-def _take_nodes(low: torch.dtype, classify: Callable[..., Any], classifier: Any, *args: Any) -> tuple[set[str], ...]:
+def _writes_by_position(program: ExportedProgram) -> set[str]:
+    """The names of such writes to state, and of the views that they go through. A cast would copy a whole cache."""
+    signature = program.graph_signature
+    new_values = signature.buffers_to_mutate.keys() | signature.user_inputs_to_mutate.keys()
+    names = set(new_values)
+    for node in reversed(program.graph.nodes):
+        if node.name in names and node.target in WRITES:
+            names |= {each.name for each in node.all_input_nodes if each.target in WRITES or queries.is_view(each)}
+        elif not queries.is_view(node):
+            names.discard(node.name)
+    return names
+
+
+def _take_nodes(
+    low: torch.dtype, writes: set[str], classify: Callable[..., Any], classifier: Any, *args: Any
+) -> tuple[set[str], ...]:
     """Returns the names of the nodes that remain for the pass, in low and in high precision."""
     lows, highs = map(set, classify(classifier, *args))
     nodes = [node for node in classifier.nodes if node.op == "call_function" and node.target is not operator.getitem]
     traced = {node: x.dtype for node in classifier.nodes if (x := tensor_of(node)) is not None}
-    taken = [node for node in nodes if not _suits_the_pass(node)]
+    taken = [node for node in nodes if node.name in writes or not _suits_the_pass(node)]
     for node in taken:
-        keeps_dtypes = _needs_traced_dtypes(node)
+        keeps_dtypes = node.name in writes or _needs_traced_dtypes(node)
         if keeps_dtypes or _tensors_in(node):
             chosen = low if node.name in lows else torch.float32
             for source in [source for source in node.all_input_nodes if traced.get(source) in _FLOATS]:
+                if keeps_dtypes and source.op == "placeholder":
+                    continue
                 # Even if it has that dtype now, since the pass has yet to change the source's.
                 cast = Editor(node).call(aten.to.dtype, source, traced[source] if keeps_dtypes else chosen)
                 node.replace_input_with(source, cast)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.dlpack import from_dlpack
 
 from trt_collectives.engine import upstream
 from trt_collectives.engine.layers import Layers, Tensor, trt
@@ -50,7 +51,7 @@ def without_copies_in_the_runtime() -> Iterator[None]:
 def _outputs_in_place(stock: Callable[..., list[torch.Tensor]], engine: Any) -> list[torch.Tensor]:
     """The Python runtime clones an output that has an input's storage. So each gets another, of the same memory."""
     pairs = zip(engine.out_binding_names, stock(engine), strict=True)
-    return [torch.from_dlpack(each.detach()) if name in engine.aliased_io else each for name, each in pairs]
+    return [from_dlpack(each.detach()) if name in engine.aliased_io else each for name, each in pairs]
 
 
 def _use_allocator(stock: Callable[..., None], module: Any, enable: bool) -> None:

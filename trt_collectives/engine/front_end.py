@@ -39,11 +39,8 @@ def install(stack: contextlib.ExitStack) -> None:
         upstream.DYNAMIC_SHAPES_OF_INPUT.wrapped(_dynamic_shapes_of_input),
         upstream.OPS_THAT_BACKEND_DROPS.replaced(without_clone),
         upstream.BACKEND.wrapped(_backend),
-        # The graph then ends with its writes, as an exported one does, and an engine can make them in place.
-        upstream.BACKENDS_AUTOGRAD.wrapped(lambda stock, **given: stock(**given, keep_inference_input_mutations=True)),
-        upstream.CLONE_INPUTS.wrapped(
-            lambda stock, graph, *rest: graph if writes_state(graph) else stock(graph, *rest)
-        ),
+        upstream.BACKENDS_AUTOGRAD.wrapped(_keeping_writes),
+        upstream.CLONE_INPUTS.wrapped(_clone_inputs),
         upstream.PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.REFIT_PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.HAS_CONVERTER.wrapped(edges.has_converter),
@@ -77,7 +74,24 @@ def _backend(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kw
     try:
         return stock(module, *args, **kwargs)
     except AssertionError as error:
-        assignments = [node for node in module.graph.nodes if node.target is aten.shallow_copy_data_]
-        if not assignments:
+        if not (assignments := _assignments_to_data(module)):
             raise
         raise model_state.refusal_of_assignment_to_data(queries.source_line(assignments[0])) from error
+
+
+def _assignments_to_data(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.target is aten.shallow_copy_data_]
+
+
+def _keeping_writes(stock: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """The graph then ends with its writes, as an exported one does, and an engine can make them in place."""
+
+    def trace(module: fx.GraphModule, inputs: Any) -> Any:
+        return stock(**options, keep_inference_input_mutations=not _assignments_to_data(module))(module, inputs)
+
+    return trace
+
+
+def _clone_inputs(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, settings: Any) -> fx.GraphModule:
+    """The writes would go to the clones."""
+    return module if writes_state(module) else stock(module, settings)

@@ -61,10 +61,11 @@ def mark_outputs(
     marked, values = _with_scalars(layers, nodes, args), list(map(tensor_of, nodes))
     caches = {id(each.output_tensor) for each in interpreter.ctx.aliased_outputs}
     for index, (tensor, node) in enumerate(zip(marked, nodes, strict=True)):
-        if isinstance(tensor, trt.ITensor) and tensor_of(node) is not None and not is_in_place(node):
-            # Converters answer a clone with its source, which may be an input, a cache or marked already.
-            if tensor.is_network_input or id(tensor) in caches or any(tensor is each for each in marked[:index]):
-                marked[index] = layers.named(layers.network.add_identity(tensor)).get_output(0)
+        if not isinstance(tensor, trt.ITensor) or tensor_of(node) is None or is_in_place(node):
+            continue
+        # Converters answer a clone with its source, which may be an input, a cache or marked already.
+        if tensor.is_network_input or id(tensor) in caches or any(tensor is each for each in marked[:index]):
+            marked[index] = layers.named(layers.network.add_identity(tensor)).get_output(0)
     # Torch-TensorRT's module drops the aliased outputs that follow the last other one, though the graph reads them.
     if nodes and is_in_place(nodes[-1]) and not all(map(is_in_place, nodes)) and not bare_engine.is_being_built.get():
         marked.append(cache_layer.small_output(layers))

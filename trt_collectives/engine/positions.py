@@ -1,6 +1,6 @@
 """Checks the positions at which a graph writes to its state. Eager PyTorch raises for one that is out of bounds.
 
-An engine cannot raise. So it gives such a write a harmless position, and returns one bool on which the outer graph does.
+An engine cannot. It gives such a write a harmless position, and returns one bool on which the outer graph raises.
 """
 
 from __future__ import annotations

@@ -160,7 +160,7 @@ def _fitted(values: Any, cache: fx.Node, shape: Any) -> _Make:
     if not all(isinstance(size, int) for size in sizes):
         raise NotARun("what is written to it is broadcast to a dynamic size")
 
-    def make(edit: Editor) -> fx.Node:
+    def make(edit: Editor) -> Any:
         fitted = (
             values if tensor.dtype == target.dtype else edit.call(aten._to_copy.default, values, dtype=target.dtype)
         )
