@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
 from typing import Any, TypeVar, cast
 from unittest import mock
 
@@ -117,6 +118,12 @@ def size_bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     return max(int(lower), 0) if lower.is_Integer else 0, int(upper) if upper.is_Integer else None
 
 
+def exclude_zero(symbol: torch.SymInt) -> None:
+    """Narrows a size's range, with no guard."""
+    ranges = cast(Any, symbol.node.shape_env).var_to_range
+    ranges[symbol.node.expr] &= ValueRanges(1, int_oo)
+
+
 def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
     """A lower bound, from the least and greatest value of each symbol. None means unbounded."""
     known = {
@@ -143,14 +150,14 @@ def watching_guards(watch: Callable[[Any, Any], None]) -> contextlib.AbstractCon
     return mock.patch.object(ShapeEnv, "_log_guard", log_guard)
 
 
-def saved_guards(program: ExportedProgram) -> list[str]:
-    """A program's guards as Python, in the names of its placeholders: ``L['batch']['ids']`` is ``batch_ids``."""
+def saved_guards(program: ExportedProgram, texts: Mapping[str, str]) -> list[str]:
+    """A program's guards on sizes. ``texts`` has the Python for each input: ``L['batch']['ids']`` is ``batch_ids``."""
 
-    def name_of(path: re.Match[str]) -> str:
-        return "_".join(re.findall(r"\w+", path[1])).lower()
+    def text_of(path: re.Match[str]) -> str:
+        return texts.get("_".join(re.findall(r"\w+", path[1])).lower(), path[0])
 
-    named = [re.sub(r"\bL((?:\[[^]]+])+)", name_of, guard) for guard in program._guards_code]
-    return [guard.replace(".size()", ".shape") for guard in named if ".stride()" not in guard]
+    named = [re.sub(r"\bL((?:\[[^]]+])+)", text_of, guard) for guard in program._guards_code]
+    return [guard.replace(".size()", ".shape") for guard in named if ".stride()" not in guard and "L[" not in guard]
 
 
 def as_python(expression: Any, texts: Mapping[Any, str]) -> str:
@@ -203,6 +210,21 @@ def overruling_recompile_limit(goes_on: Callable[[str], bool]) -> contextlib.Abs
     return mock.patch.object(convert_frame, "exceeds_recompile_limit", exceeds)
 
 
+def around_compiling_a_frame(
+    context: Callable[[CodeType], contextlib.AbstractContextManager[object]],
+) -> contextlib.AbstractContextManager[object]:
+    """When no graph fits a call, ``torch.compile`` does its work in a context, which is given the function's code."""
+    from torch._dynamo.convert_frame import CatchErrorsWrapper
+
+    stock = CatchErrorsWrapper.__call__
+
+    def compile_frame(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        with context(frame.f_code):
+            return stock(wrapper, frame, *args, **kwargs)
+
+    return mock.patch.object(CatchErrorsWrapper, "__call__", compile_frame)
+
+
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
     """Ops run as they are, even while ``torch.compile`` is tracing with fake tensors."""
@@ -231,19 +253,29 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module.__dict__]
 
 
-@contextlib.contextmanager
 def around_calls(
     module: torch.nn.Module, context: Callable[[], contextlib.AbstractContextManager[object]]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Runs each call of the module, hooks included, in a context. While exporting, no hook runs after an exception."""
+
+    def in_context(call: Callable[[], Any]) -> Any:
+        with context():
+            return call()
+
+    return wrapping_calls(module, in_context)
+
+
+def without_exports_watch_of_buffers() -> contextlib.AbstractContextManager[object]:
+    """Export notes each assignment to a buffer, to append a copy to its graph."""
+    return mock.patch.object(torch.nn.modules.module, "_global_buffer_registration_hooks", {})
+
+
+@contextlib.contextmanager
+def wrapping_calls(module: torch.nn.Module, wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Each call of the module goes to ``wrapper``, which gets a function that makes it."""
     outer = vars(module).get("_call_impl")
     call: Callable[..., Any] = module._call_impl
-
-    def call_in_context(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return call(*args, **kwargs)
-
-    vars(module)["_call_impl"] = call_in_context
+    vars(module)["_call_impl"] = lambda *args, **kwargs: wrapper(functools.partial(call, *args, **kwargs))
     try:
         yield
     finally:
@@ -430,6 +462,12 @@ def export_below_subclasses(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     return program
+
+
+def writes_to_its_inputs(dynamo_graph: fx.Graph) -> bool:
+    """Dynamo has run the graph on fake tensors, which count their writes."""
+    examples = (node.meta.get("example_value") for node in dynamo_graph.find_nodes(op="placeholder"))
+    return any(isinstance(each, torch.Tensor) and not each.is_inference() and each._version for each in examples)
 
 
 def assert_without_waiting(condition: torch.Tensor, message: str) -> None:

@@ -4,14 +4,17 @@ import os
 import zlib
 
 import pytest
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import trt_collectives
-from tests.support.compiler import profile
-from tests.support.programs import assert_same, size
+from tests.support.branching_programs import branching_program
+from tests.support.compiler import HAS_GPU, engines_of, profile
+from tests.support.programs import assert_same, data, size
 from tests.support.random_models import HAZARDS, RandomModel, random_batch
 from tests.support.random_programs import random_program
 from tests.support.reshaping_programs import reshaping_input, reshaping_program
+from tests.support.stateful_programs import StatefulModel, random_inputs
 
 SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))
 
@@ -58,3 +61,44 @@ def test_models_in_the_forms_that_users_bring(plugin, seed):
 def test_what_a_graph_cannot_hold_is_refused_wherever_it_stands(seed):
     with pytest.raises(trt_collectives.CaptureError):
         trt_collectives.export(RandomModel(seed, HAZARDS[seed % len(HAZARDS)]), (random_batch(0),))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", range(SEEDS or 4))
+@pytest.mark.stock_export
+def test_a_call_is_refused_exactly_if_it_would_branch_another_way(plugin, seed):
+    model, way_for = branching_program(seed)
+    compiled = plugin.compile(model, [profile((1, 2), (6, 2), (12, 2))], engines=None)
+    for rows in range(1, 13):
+        if way_for(rows) == way_for(6):
+            plugin.compare(compiled, model, data(rows, 2), orders=1)
+        else:
+            with pytest.raises(trt_collectives.CollectiveError, match="only that branch of"):
+                compiled(data(rows, 2))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", range(SEEDS or 7))
+@pytest.mark.parametrize("how", ["compile", "lower", "torch.compile"])
+def test_models_with_state(plugin, how, seed, own_seed):
+    model, eager, settings = StatefulModel(own_seed), StatefulModel(own_seed), {"min_block_size": 1}
+    if how == "compile":
+        compiled = plugin.compile(model, list(random_inputs(0)), engines=None, settings=settings)
+    elif how == "lower":
+        compiled = trt_collectives.lower(trt_collectives.export(model, random_inputs(0)))
+    else:
+        trt_collectives.enable(**plugin.options)
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="tensorrt", options=settings | {"pass_through_build_failures": True})
+    ours, theirs = [], []
+    for call in range(3):
+        for engine in [] if HAS_GPU else engines_of(compiled):
+            engine.executor.shuffle(call)
+        inputs, expected_inputs = random_inputs(call), random_inputs(call)
+        actual, expected = compiled(*inputs), eager(*expected_inputs)
+        assert_same([actual, inputs, model.state()], [expected, expected_inputs, eager.state()])
+        # Neither a later call nor a write to an input may change what was returned as a copy.
+        for written in (*inputs, *expected_inputs):
+            written.zero_()
+        ours.append([actual["values"], actual["whole"]]), theirs.append([expected["values"], expected["whole"]])
+        assert_same(ours, theirs)

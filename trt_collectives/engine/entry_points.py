@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import logging
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import torch_internals
 from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.graph import queries
+from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.state import compiled_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.ops.input_checks import CHECK_CONSTANT
-from trt_collectives.schedule import compiled_schedule
+from trt_collectives.schedule import Schedule, compiled_schedule
+
+logger = logging.getLogger("trt_collectives")
 
 _COLLECTIVE_IN_TORCHSCRIPT = re.compile(r"\b(\w*c10d\w*::|trt_collectives::|tensorrt::fused_nccl_)\w+")
 
@@ -35,6 +42,7 @@ def install(stack: contextlib.ExitStack) -> None:
         wrappers |= dict.fromkeys(upstream.TORCHSCRIPT_COMPILERS, _compile_torchscript)
     for name, wrapper in wrappers.items():
         stack.enter_context(name.wrapped(wrapper))
+    stack.enter_context(upstream.COPYING_IN_REFIT.replaced(types.SimpleNamespace(deepcopy=_copy_to_refit)))
 
 
 def _communicates(module: Any) -> bool:
@@ -51,10 +59,7 @@ def _written_by(module: Any) -> list[str]:
 
 def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     if (format := kwargs.get("output_format", "exported_program")) != "exported_program" and _communicates(module):
-        raise ValueError(
-            f"output_format={format!r} cannot be used with collectives: such a file keeps neither their order nor "
-            "what connect needs to know of them; use 'exported_program'"
-        )
+        _require_no_guard(format, module)
     if format != "exported_program" and (written := _written_by(module)):
         raise ValueError(
             f"output_format={format!r} cannot hold the module's writes to {written}; use 'exported_program', or "
@@ -70,6 +75,21 @@ def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
     stock(module, *args, **kwargs)
 
 
+def _require_no_guard(format: str, module: Any) -> None:
+    """Other formats keep the engines, with the order inside each, and nothing of what surrounds them."""
+    schedule = compiled_schedule(module) if isinstance(module, fx.GraphModule) else None
+    if schedule is None or _needs_buffers(schedule) or any(c.placement == IN_PYTORCH for c in schedule.collectives):
+        raise ValueError(
+            f"output_format={format!r} cannot be used with collectives that run in PyTorch or need buffers: such a "
+            "file keeps neither their order nor what connect needs to know of them; use 'exported_program'"
+        )
+    logger.warning(
+        "A module saved as %s is neither verified nor guarded: connect its process groups before the first call. "
+        "'exported_program' keeps all that",
+        format,
+    )
+
+
 def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: Any) -> ExportedProgram:
     """By default a program may not write in place, but the outer graph ends with the model's writes."""
     if compiled_state(parts["graph"]) or (_communicates(parts["root"]) and queries.write_backs(parts["graph"])):
@@ -77,15 +97,41 @@ def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: A
     return stock(**parts)
 
 
-def _verify_refit(stock: Callable[..., bool], new_module: fx.GraphModule, *args: Any, **kwargs: Any) -> bool:
-    if _communicates(new_module):
+def _copy_to_refit(original: Any) -> Any:
+    copied = copy.deepcopy(original)
+    if _communicates(copied) or _written_by(copied):
+        upstream.unshare_engines(copied)
+    return copied
+
+
+def _verify_refit(
+    stock: Callable[..., bool], new_module: fx.GraphModule, refitted_module: Any, arg_inputs: Any, kwarg_inputs: Any
+) -> bool:
+    """``new_module`` is lowered: it takes flat inputs, and returns its effects after the model's tensors."""
+    state = compiled_state(refitted_module.graph)
+    if not _communicates(new_module) and not state:
+        return stock(new_module, refitted_module, arg_inputs, kwarg_inputs)
+    given = (arg_inputs, kwarg_inputs)
+    has_state = len(torch_internals.tree_leaves(given)) != len(new_module.graph.find_nodes(op="placeholder"))
+    schedule = compiled_schedule(refitted_module) or Schedule([])
+    if has_state or any(each.is_aliased for each in state) or _needs_buffers(schedule):
         raise ValueError(
-            "verify_output cannot be used with collectives: it runs them, though a rank may refit alone. "
-            "Refit without it, connect the result, and compare the outputs on all ranks together"
+            "verify_output cannot be used with a model that writes to its buffers or to a cache, or with overlap or "
+            "windows. Refit without it, and compare the outputs on all ranks together"
         )
-    if written := _written_by(kwargs["refitted_module"]):
-        raise ValueError(f"verify_output would run the module, and so change {written}; refit without it")
-    return stock(new_module, *args, **kwargs)
+    args, kwargs = copy.deepcopy(given)
+    expected = new_module(*torch_internals.tree_leaves(given))
+    results = [each for each in torch_internals.tree_leaves(refitted_module(*args, **kwargs)) if torch.is_tensor(each)]
+    pairs = zip(map(_as_real, results), map(_as_real, expected), strict=False)
+    return all(upstream.OUTPUTS_ARE_EQUAL.get()(*pair) for pair in pairs)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _needs_buffers(schedule: Schedule) -> bool:
+    return any(each.slot >= 0 for each in schedule.collectives)
 
 
 def _whole_module_cuda_graph(stock: Callable[..., None], wrapper: Any, compiled_module: Any) -> None:
@@ -99,7 +145,7 @@ def _whole_module_cuda_graph(stock: Callable[..., None], wrapper: Any, compiled_
 
 
 def _decide_on_refit(stock: Callable[..., None], mutable_module: Any) -> None:
-    """A ``MutableTorchTensorRTModule`` repeats its last call in PyTorch, though the rank may be alone or the call may write."""
+    """A ``MutableTorchTensorRTModule`` repeats its last call in PyTorch, with its collectives and its writes."""
     if _communicates(mutable_module.gm) or _written_by(mutable_module.gm):
         mutable_module.run_info = None
     stock(mutable_module)

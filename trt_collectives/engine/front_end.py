@@ -16,6 +16,7 @@ from trt_collectives import torch_internals
 from trt_collectives.capture import data_parallel, model_state, program
 from trt_collectives.engine import autocast, edges, upstream
 from trt_collectives.graph import queries
+from trt_collectives.graph.state import writes_state
 from trt_collectives.graph.stock import keeping_unused_collectives
 
 aten = torch.ops.aten
@@ -38,6 +39,8 @@ def install(stack: contextlib.ExitStack) -> None:
         upstream.DYNAMIC_SHAPES_OF_INPUT.wrapped(_dynamic_shapes_of_input),
         upstream.OPS_THAT_BACKEND_DROPS.replaced(without_clone),
         upstream.BACKEND.wrapped(_backend),
+        upstream.BACKENDS_AUTOGRAD.wrapped(_keeping_writes),
+        upstream.CLONE_INPUTS.wrapped(_clone_inputs),
         upstream.PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.REFIT_PRE_LOWERING.wrapped(autocast.pre_lower),
         upstream.HAS_CONVERTER.wrapped(edges.has_converter),
@@ -65,10 +68,30 @@ def _dynamic_shapes_of_args(stock: Callable[..., Any], model: torch.nn.Module, *
 
 
 def _backend(stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if torch_internals.writes_to_its_inputs(module.graph):
+        # Its other way of tracing sends the writes to clones.
+        kwargs = {"options": {**kwargs.get("options", kwargs), "use_distributed_mode_trace": True}}
     try:
         return stock(module, *args, **kwargs)
     except AssertionError as error:
-        assignments = [node for node in module.graph.nodes if node.target is aten.shallow_copy_data_]
-        if not assignments:
+        if not (assignments := _assignments_to_data(module)):
             raise
         raise model_state.refusal_of_assignment_to_data(queries.source_line(assignments[0])) from error
+
+
+def _assignments_to_data(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.target is aten.shallow_copy_data_]
+
+
+def _keeping_writes(stock: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """The graph then ends with its writes, as an exported one does, and an engine can make them in place."""
+
+    def trace(module: fx.GraphModule, inputs: Any) -> Any:
+        return stock(**options, keep_inference_input_mutations=not _assignments_to_data(module))(module, inputs)
+
+    return trace
+
+
+def _clone_inputs(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, settings: Any) -> fx.GraphModule:
+    """The writes would go to the clones."""
+    return module if writes_state(module) else stock(module, settings)
