@@ -34,7 +34,10 @@ if unknown := set(names) - COMMANDS.keys():
     parser.error(f"there is no benchmark {unknown.pop()}")
 for name in names:
     print(f"\n==== {name}", flush=True)
-    if name in ("counts", "compile_share", "compile_scaling", "call", "overlap", "generation") and torch.cuda.is_available():
+    if (
+        name in ("counts", "compile_share", "compile_scaling", "call", "overlap", "generation")
+        and torch.cuda.is_available()
+    ):
         print("left out: it builds offline, with TensorRT-RTX")
     else:
         subprocess.run(COMMANDS[name], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True)

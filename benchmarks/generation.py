@@ -125,5 +125,9 @@ if __name__ == "__main__":
         for length in LENGTHS:
             say("max_length {}: {:,} bytes in the network, {:,} outside".format(length, *bytes_for_a_token(length)))
         for count in LAYERS if dist.get_rank() == 0 else ():
-            say("{} layers: {:.0f} µs replayed, {:.0f} µs without a graph, {:.0f} µs eager".format(count, *host_times(count)))
+            say(
+                "{} layers: {:.0f} µs replayed, {:.0f} µs without a graph, {:.0f} µs eager".format(
+                    count, *host_times(count)
+                )
+            )
     dist.destroy_process_group()

@@ -96,7 +96,9 @@ def run_rank(arguments):
         gpu_double.load()
     device = trt_collectives.init_distributed()
     plan = transformers.DistributedConfig(tp_size=dist.get_world_size(), tp_plan="auto")
-    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.checkpoint, dtype=DTYPE, distributed_config=plan)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        arguments.checkpoint, dtype=DTYPE, distributed_config=plan
+    )
     model.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)
 
     with prepared(model.eval(), arguments) as stock:
@@ -153,7 +155,11 @@ def report(batch, results):
     for name, result in results.items():
         line = result
         if name in measured:
-            line = f"{result['first'] * 1e3:8.1f} ms to the first token, {result['rate']:8.1f} tokens/s" if HAS_GPU else "ran"
+            line = (
+                f"{result['first'] * 1e3:8.1f} ms to the first token, {result['rate']:8.1f} tokens/s"
+                if HAS_GPU
+                else "ran"
+            )
         if name in measured and "eager" in measured:
             pairs = zip(result["tokens"], measured["eager"]["tokens"], strict=True)
             same = next((index for index, (a, b) in enumerate(pairs) if a != b), len(result["tokens"]))
@@ -169,7 +175,11 @@ def report(batch, results):
 
 
 def compare(arguments):
-    print(f"{arguments.ranks} ranks on {torch.cuda.get_device_name()}" if HAS_GPU else "no GPU: a smoke test on the doubles")
+    print(
+        f"{arguments.ranks} ranks on {torch.cuda.get_device_name()}"
+        if HAS_GPU
+        else "no GPU: a smoke test on the doubles"
+    )
     with tempfile.TemporaryDirectory() as folder:
         if arguments.checkpoint is None:
             causal_lms.tiny().save_pretrained(folder)

@@ -94,7 +94,9 @@ def test_only_the_engine_imports_tensorrt():
     ]
     # The demo and generation use Torch-TensorRT as any user does.
     assert {path.parent.name for path in importers if path.name != "demo.py"} == {"engine", "generation"}
-    assert not [name for path in files_of("generation") for name in imports(path) if re.match(r"tensorrt|\w+rt\.", name)]
+    assert not [
+        name for path in files_of("generation") for name in imports(path) if re.match(r"tensorrt|\w+rt\.", name)
+    ]
 
 
 def test_each_pass_has_one_file_and_one_true_record():

@@ -1,4 +1,4 @@
-"""Generates with a sharded model's network on the doubles, through the real plugin and the fused kernel's own source."""
+"""Generates with a sharded model's network on the doubles, through the real plugin and the fused kernel's source."""
 
 import argparse
 import sys
@@ -37,9 +37,10 @@ def main(arguments):
         assert cpp.launches_on("one_shot") + cpp.launches_on("two_shot") == len(sums) * min(len(tokens), 3)
     assert tokens == expected_tokens, (tokens, expected_tokens)
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
+    epilogues = sum(bool(each.epilogue) for each in sums)
     print(
         f"rank {dist.get_rank()}, on the doubles: 1 engine of {len(engine.serialized_engine) / 1e6:.1f} MB for "
-        f"{shard_bytes(model) / 1e6:.1f} MB of weights, {len(sums)} fused all-reduces, {sum(bool(c.epilogue) for c in sums)} "
+        f"{shard_bytes(model) / 1e6:.1f} MB of weights, {len(sums)} fused all-reduces, {epilogues} "
         f"with an epilogue; the unsharded model's {len(tokens)} tokens, with logits within "
         f"{(logits - expected).abs().max():.1e}: {decode(tokens)!r}"
     )

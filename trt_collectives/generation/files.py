@@ -51,8 +51,9 @@ def load(
     description = _description_in(path)
     settings = description["config"]
     # The class of a model with code of its own is not known here, and generate needs only what all have.
-    known = transformers.CONFIG_MAPPING
-    kind = known[settings["model_type"]] if settings["model_type"] in known else transformers.PreTrainedConfig
+    kind = transformers.PreTrainedConfig
+    if settings["model_type"] in transformers.CONFIG_MAPPING:
+        kind = transformers.CONFIG_MAPPING[settings["model_type"]]
     return (
         torch_tensorrt.load(str(path)).module(),
         Layout(**description["layout"]),

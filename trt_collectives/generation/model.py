@@ -89,7 +89,12 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         return self.__call__
 
     def _sample(
-        self, input_ids: torch.Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **kwargs: Any,
     ) -> Any:
         """Greedy search too."""
         _require_supported(generation_config, kwargs)
