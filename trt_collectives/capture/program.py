@@ -221,6 +221,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
     with (
         model_state.restored_afterwards(model),
         dtensor.with_local_shards(model),
+        torch_internals.remembering_placements(),
         model_state.naming_shared_memory(lambda: dict(model.named_buffers())),
         interception.intercepting(model, trace, lambda _: True),
     ):
