@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import trt_collectives
 from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of
-from tests.support.programs import Program, all_reduce, assert_same, data
+from tests.support.programs import Program, all_reduce, assert_same, clones, data
 from trt_collectives import write_cache
 
 pytestmark = pytest.mark.ranks(2)
@@ -234,6 +234,15 @@ def test_a_loaded_module_takes_any_batch_and_number_of_tokens(plugin, tmp_path):
     for call in (call_of(3, 0, 2, 1), call_of(1, 3), call_of(2, 4, 5)):
         assert_same(loaded(*call, values), eager(*call, expected))
         assert_same(values, expected)
+
+
+def test_a_refitted_module_takes_a_smaller_batch(plugin):
+    import torch_tensorrt
+
+    inputs, eager = (*call_of(2, 1, 3), empty_cache()), Attention()
+    compiled = plugin.compile(Attention(), clones(inputs), settings={"immutable_weights": False})
+    refitted = torch_tensorrt.dynamo.refit_module_weights(compiled, trt_collectives.export(Attention(), clones(inputs)))
+    assert_same([refitted(*clones(inputs)), refitted.keys], [eager(*clones(inputs)), eager.keys])
 
 
 def test_a_bare_engine_says_which_output_is_the_cache(plugin, caplog):

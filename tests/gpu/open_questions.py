@@ -30,7 +30,7 @@ QUESTIONS = {
     "Can a group's first collective be captured, and the communicator freed after?": (
         "test_faults.py::test_a_first_collective_under_capture"
     ),
-    "Does the cache's layer take an update with fewer sequences than the cache?": (
+    "Does the cache's layer ignore only the sequences that write past the end?": (
         "test_caches.py::test_any_batch_and_number_of_tokens"
     ),
     "Do two ranks share one GPU without MPS?": "test_order.py::test_a_group_in_permuted_order",

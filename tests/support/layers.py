@@ -97,11 +97,12 @@ def scatter(layer, x, index, updates):
 
 
 def kv_cache_update(layer, cache, update, starts):
-    """Returns the cache itself. As the builder does, it allows a cache with more sequences than the update has."""
+    """Returns the cache itself. The builder allows an update with fewer sequences, but the header does not."""
     assert layer.cache_mode == trt.KVCacheMode.LINEAR and layer.update_form == trt.AttentionIOForm.PADDED_BHND
     assert cache.dtype == update.dtype and cache.dtype in (torch.float32, torch.float16, torch.bfloat16), layer.name
     assert starts.dtype in (torch.int32, torch.int64) and starts.shape == update.shape[:1], layer.name
-    assert cache.dim() == 4 and cache.shape[1::2] == update.shape[1::2] and len(update) <= len(cache), layer.name
+    assert cache.dim() == 4 and cache.shape[1::2] == update.shape[1::2] and len(update) == len(cache), layer.name
+    assert update.shape[2] <= cache.shape[2], layer.name
     for sequence, start in enumerate(starts.tolist()):
         assert start >= 0, f"TensorRT does not say what {layer.name} does with a negative position"
         # "Out-of-bound updates will be ignored silently."

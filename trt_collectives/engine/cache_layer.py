@@ -17,20 +17,36 @@ from trt_collectives.graph import queries
 from trt_collectives.graph.meta import COPY_REASON
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.state import is_in_place, new_value, set_in_place
-from trt_collectives.ops.cache import HEADS, WIDTH
+from trt_collectives.ops.cache import BATCH, HEADS, POSITIONS, WIDTH
+from trt_collectives.torch_internals import unset_fake_temporarily
 
 aten = torch.ops.aten
 
 
 def emit(layers: Layers, node: fx.Node, cache: Tensor, update: Any, at: Any, in_place: bool) -> Tensor:
-    # The builder must know these two sizes, and loses them in a reshape to dynamic ones. A zero keeps a size.
-    update = layers.reshape(layers.tensor(update), (0, cache.shape[HEADS], 0, cache.shape[WIDTH]))
+    update = layers.tensor(update)
     # Converters give a scalar one dimension, and so a stack of scalars two.
     starts = layers.reshape(layers.cast(layers.tensor(at), trt.int32), (-1,))
+    if update.shape[BATCH] != cache.shape[BATCH]:
+        update, starts = _for_every_sequence(layers, cache, update, starts)
+    # The builder must know these sizes, and loses them in a reshape to dynamic ones. A zero keeps a size.
+    update = layers.reshape(update, (cache.shape[BATCH], cache.shape[HEADS], 0, cache.shape[WIDTH]))
     written = upstream.EMIT_CACHE_UPDATE.get()(layers.ctx, node.name, cache, update, starts)
     if written is None:
         raise RuntimeError(f"TensorRT refused the write to a cache at {queries.source_line(node)}; its log says why")
     return written
+
+
+def _for_every_sequence(layers: Layers, cache: Tensor, update: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """The layer takes as many sequences as the cache has. The others write past the end, which it ignores."""
+    with unset_fake_temporarily():
+        sequences = layers.tensor(torch.arange(cache.shape[BATCH], dtype=torch.int32, device="cpu"))
+    count = layers.cast(layers.named(layers.network.add_shape(starts)).get_output(0), trt.int32)
+    is_given = layers.elementwise("LESS", sequences, count)
+    sources = layers.elementwise("PROD", sequences, layers.cast(is_given, trt.int32))
+    update, starts = (layers.named(layers.network.add_gather(x, sources, 0)).get_output(0) for x in (update, starts))
+    end = layers.constant(cache.shape[POSITIONS], torch.int32, 1)
+    return update, layers.named(layers.network.add_select(is_given, starts, end)).get_output(0)
 
 
 def small_output(layers: Layers) -> Tensor:
