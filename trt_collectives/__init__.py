@@ -8,8 +8,10 @@ from trt_collectives.capture.program import export
 from trt_collectives.connecting import connect
 from trt_collectives.engine.activation import disable, enable, offline
 from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
+from trt_collectives.generation.entry import compile_causal_lm, load_causal_lm
 from trt_collectives.launch import init_distributed
 from trt_collectives.lowering import lower
+from trt_collectives.ops.cache import write_cache
 from trt_collectives.options import Options
 from trt_collectives.peers.verification import verify
 from trt_collectives.report.report import Report, explain
@@ -21,6 +23,7 @@ __all__ = [
     "Options",
     "Report",
     "ScheduleMismatch",
+    "compile_causal_lm",
     "connect",
     "disable",
     "disconnect",
@@ -28,9 +31,11 @@ __all__ = [
     "explain",
     "export",
     "init_distributed",
+    "load_causal_lm",
     "lower",
     "offline",
     "verify",
+    "write_cache",
 ]
 
 moved.keep_old_paths()

@@ -23,6 +23,7 @@ from torch._compile import _disable_dynamo
 from torch._export.verifier import TrainingIRVerifier as TrainingIRVerifier
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake as is_fake
@@ -33,9 +34,10 @@ from torch.export import ExportedProgram
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._sympy.numbers import int_oo
@@ -44,6 +46,11 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 tensor_metadata = _extract_tensor_metadata
+
+# What ``tensor.item()`` decomposes to.
+ITEM = torch.ops.aten._local_scalar_dense.default
+# What a trace raises when it needs the values in a tensor.
+DATA_DEPENDENT_ERRORS = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
 
 def default_store() -> Store:
@@ -118,6 +125,17 @@ def exclude_zero(symbol: torch.SymInt) -> None:
     """Narrows a size's range, with no guard."""
     ranges = cast(Any, symbol.node.shape_env).var_to_range
     ranges[symbol.node.expr] &= ValueRanges(1, int_oo)
+
+
+def limit_count(symbol: torch.SymInt, greatest: int) -> None:
+    """Gives a count that comes from the data its range, with no guard. It replaces any that the model has claimed."""
+    cast(Any, symbol.node.shape_env).var_to_range[symbol.node.expr] = ValueRanges(0, greatest)
+
+
+def unbacked_symbols(values: Any) -> set[Any]:
+    """The integers that come from the data, among the values and in the shapes of their tensors."""
+    sizes = [size for x in tree_leaves(values) for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
+    return set(free_unbacked_symbols([size for size in sizes if isinstance(size, torch.SymInt | torch.SymBool)]))
 
 
 def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
@@ -249,19 +267,29 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module.__dict__]
 
 
-@contextlib.contextmanager
 def around_calls(
     module: torch.nn.Module, context: Callable[[], contextlib.AbstractContextManager[object]]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Runs each call of the module, hooks included, in a context. While exporting, no hook runs after an exception."""
+
+    def in_context(call: Callable[[], Any]) -> Any:
+        with context():
+            return call()
+
+    return wrapping_calls(module, in_context)
+
+
+def without_exports_watch_of_buffers() -> contextlib.AbstractContextManager[object]:
+    """Export notes each assignment to a buffer, to append a copy to its graph."""
+    return mock.patch.object(torch.nn.modules.module, "_global_buffer_registration_hooks", {})
+
+
+@contextlib.contextmanager
+def wrapping_calls(module: torch.nn.Module, wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Each call of the module goes to ``wrapper``, which gets a function that makes it."""
     outer = vars(module).get("_call_impl")
     call: Callable[..., Any] = module._call_impl
-
-    def call_in_context(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return call(*args, **kwargs)
-
-    vars(module)["_call_impl"] = call_in_context
+    vars(module)["_call_impl"] = lambda *args, **kwargs: wrapper(functools.partial(call, *args, **kwargs))
     try:
         yield
     finally:
@@ -278,6 +306,34 @@ def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[
         return lambda *args, **kwargs: decompose(*args, **kwargs) if needed(args, kwargs) else NotImplemented
 
     return {op: if_needed(_get_decomp_for_cia(op)) for op in _collect_all_valid_cia_ops()}
+
+
+def remembering_placements() -> contextlib.AbstractContextManager[object]:
+    """For one trace. DTensor finds the rule for ``linear`` by trying each placement, and caches nothing while tracing.
+
+    With dynamic shapes that is half of a trace's time, though each layer of a model asks the same questions.
+    """
+    from torch.distributed.tensor._decompositions import DecompShardingStrategy
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    stock, answers = DecompShardingStrategy._propagate_through_decomp, dict[object, Any]()
+
+    def propagate(strategy: Any, schema: Any, placements: Any, mesh: Any) -> Any:
+        arguments, structure = tree_flatten((schema.args_schema, schema.kwargs_schema))
+        if any(isinstance(each, torch.Tensor) for each in arguments):
+            return stock(strategy, schema, placements, mesh)
+        # A symbolic size has no hash, but its text names it.
+        texts = [repr(each.tensor_meta if isinstance(each, DTensorSpec) else each) for each in arguments]
+        if (key := (schema.op, structure, *texts, *placements, mesh.device_type)) not in answers:
+            try:
+                answers[key] = stock(strategy, schema, placements, mesh)
+            except RuntimeError as refusal:
+                answers[key] = refusal
+        if isinstance(answers[key], RuntimeError):
+            raise answers[key].with_traceback(None)
+        return answers[key]
+
+    return mock.patch.object(DecompShardingStrategy, "_propagate_through_decomp", propagate)
 
 
 def is_higher_order(op: object) -> bool:
@@ -438,3 +494,14 @@ def export_below_subclasses(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     return program
+
+
+def writes_to_its_inputs(dynamo_graph: fx.Graph) -> bool:
+    """Dynamo has run the graph on fake tensors, which count their writes."""
+    examples = (node.meta.get("example_value") for node in dynamo_graph.find_nodes(op="placeholder"))
+    return any(isinstance(each, torch.Tensor) and not each.is_inference() and each._version for each in examples)
+
+
+def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
+    """Raises on a CPU. On a GPU it is a device-side assertion, which a CUDA graph can hold."""
+    torch._assert_async(condition, message)

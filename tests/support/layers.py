@@ -45,6 +45,7 @@ ELEMENTWISE = {
 }
 UNARY = {"RECIP": torch.reciprocal, "NOT": torch.logical_not}
 ACTIVATIONS = {"RELU": torch.relu, "SIGMOID": torch.sigmoid, "TANH": torch.tanh, "GELU_ERF": F.gelu}
+ACTIVATIONS["GELU_TANH"] = functools.partial(F.gelu, approximate="tanh")
 REDUCTIONS = {"SUM": torch.sum, "AVG": torch.mean, "MAX": torch.amax, "MIN": torch.amin}
 
 
@@ -96,6 +97,21 @@ def scatter(layer, x, index, updates):
     return x.index_put(tuple(index.long().unbind(-1)), updates)
 
 
+def kv_cache_update(layer, cache, update, starts):
+    """Returns the cache itself. The builder allows an update with fewer sequences, but the header does not."""
+    assert layer.cache_mode == trt.KVCacheMode.LINEAR and layer.update_form == trt.AttentionIOForm.PADDED_BHND
+    assert cache.dtype == update.dtype and cache.dtype in (torch.float32, torch.float16, torch.bfloat16), layer.name
+    assert starts.dtype in (torch.int32, torch.int64) and starts.shape == update.shape[:1], layer.name
+    assert cache.dim() == 4 and cache.shape[1::2] == update.shape[1::2] and len(update) == len(cache), layer.name
+    assert update.shape[2] <= cache.shape[2], layer.name
+    for sequence, start in enumerate(starts.tolist()):
+        assert start >= 0, f"TensorRT does not say what {layer.name} does with a negative position"
+        # "Out-of-bound updates will be ignored silently."
+        if (end := start + update.shape[2]) <= cache.shape[2]:
+            cache[sequence, :, start:end] = update[sequence]
+    return cache
+
+
 def fill(layer, shape=None, start=None, deltas=None):
     assert layer.operation == trt.FillOperation.LINSPACE
     sizes = _given(shape, lambda: layer.shape)
@@ -117,7 +133,10 @@ def normalization(layer, x, scale, bias):
 
 def attention(layer, query, key, value, mask=None):
     is_causal = layer.attention.causal_kind != trt.CausalMaskKind.NONE
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=1.0, enable_gqa=True)
+    result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=1.0, enable_gqa=True)
+    # torch gives zeros for a row that may attend to nothing, but a softmax does not.
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    return result.where(mask.any(-1, keepdim=True), torch.nan) if is_boolean else result
 
 
 def unsqueeze(layer, x, axes):
@@ -127,6 +146,20 @@ def unsqueeze(layer, x, axes):
 
 def reduce(layer, x):
     return REDUCTIONS[layer.op.name](x, _axes(layer.axes), layer.keep_dims).to(x.dtype)
+
+
+def top_k(layer, x, k=None):
+    """Both outputs. Of equal values the one with the smaller index comes first, as in ONNX."""
+    [axis] = _axes(layer.axes)
+    values, indices = x.sort(dim=axis, descending=layer.op == trt.TopKOperation.MAX, stable=True)
+    indices = indices.to(DTYPES[layer.get_output(1).dtype])
+    return [each.narrow(axis, 0, layer.k if k is None else int(k)) for each in (values, indices)]
+
+
+def cumulative(layer, x, axis):
+    assert layer.op == trt.CumulativeOperation.SUM and not layer.reverse
+    sums = x.cumsum(int(axis), dtype=x.dtype)
+    return sums - x if layer.exclusive else sums
 
 
 def cast(layer, x):
@@ -143,10 +176,12 @@ EVALUATORS = {
     "ATTENTION_OUTPUT": ("IAttentionOutputLayer", attention),
     "CAST": ("ICastLayer", cast),
     "CONCATENATION": ("IConcatenationLayer", lambda layer, *xs: torch.cat(xs, layer.axis)),
+    "CUMULATIVE": ("ICumulativeLayer", cumulative),
     "ELEMENTWISE": ("IElementWiseLayer", lambda layer, a, b: ELEMENTWISE[layer.op.name](a, b)),
     "FILL": ("IFillLayer", fill),
     "GATHER": ("IGatherLayer", gather),
     "IDENTITY": ("IIdentityLayer", lambda layer, x: x),
+    "KV_CACHE_UPDATE": ("IKVCacheUpdateLayer", kv_cache_update),
     "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", matrix_multiply),
     "NORMALIZATION": ("INormalizationLayer", normalization),
     "REDUCE": ("IReduceLayer", reduce),
@@ -156,6 +191,7 @@ EVALUATORS = {
     "SHUFFLE": ("IShuffleLayer", shuffle),
     "SLICE": ("ISliceLayer", slice_),
     "SOFTMAX": ("ISoftMaxLayer", lambda layer, x: x.softmax(_axes(layer.axes)[0])),
+    "TOPK": ("ITopKLayer", top_k),
     "UNARY": ("IUnaryLayer", lambda layer, x: (UNARY.get(layer.op.name) or getattr(torch, layer.op.name.lower()))(x)),
     "UNSQUEEZE": ("IUnsqueezeLayer", unsqueeze),
 }

@@ -1,4 +1,4 @@
-"""What happens to a graph with collectives between Torch-TensorRT's capture and its finished module."""
+"""What happens to a graph with collectives or state between Torch-TensorRT's capture and its finished module."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ import torch.distributed as dist
 from torch import fx
 
 from trt_collectives import torch_internals
-from trt_collectives.engine import bare_engine, edges, native_communicator, upstream, written_buffers
+from trt_collectives.engine import bare_engine, cache_layer, edges, native_communicator, positions, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.effects import Effects, keeping_collectives
 from trt_collectives.engine.engine_guard import EngineGuard
 from trt_collectives.engine.outputs import Returned, mark_outputs
 from trt_collectives.engine.record import Record
 from trt_collectives.engine.requirements import InputRequirements
+from trt_collectives.engine.written_buffers import WrittenBuffers
+from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH
-from trt_collectives.graph.stock import is_stock_collective
+from trt_collectives.graph.state import is_in_place
+from trt_collectives.graph.stock import has_collectives, is_stock_collective
 from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
@@ -54,7 +57,7 @@ class Compilation:
         self._verifies = options.verify and has_peers()
         self._connects = options.connect and has_peers() and device.is_available() and not settings.dryrun
         self._options, self._emitter, self._settings, self._may_be_alone = options, emitter, settings, may_be_alone
-        self._effects = Effects()
+        self._effects = Effects(has_outer_graph=not bare_engine.is_being_built.get())
         self._schedule = Schedule([])
         self._replayed: Record | None = None
         self._meeting: Rendezvous | None = None
@@ -68,7 +71,11 @@ class Compilation:
         return replay
 
     def lower(self, module: fx.GraphModule, stock_lowering: Lowering) -> fx.GraphModule:
-        trt_settings.adapt(self._settings)
+        if communicates := has_collectives(module):
+            trt_settings.adapt(self._settings)
+        elif self._may_be_alone:
+            # After a failed build, torch.compile runs the graph that it gave, which must still have its writes.
+            module = queries.copy_module(module)
         context = Context(self._options, self._local_target())
         as_issued = self._make_canonical(module, context)
         self._meeting = self._meet(as_issued)
@@ -76,16 +83,19 @@ class Compilation:
         with self._telling_peers_of_failure():
             agreement = self._agreement_on(as_issued)
             agreement.require_same(as_issued, self._options)
-            trt_settings.refuse_unsafe(self._settings)
+            if communicates:
+                trt_settings.refuse_unsafe(self._settings)
             context.target = self._with_peers(context.target, agreement, as_issued)
 
+            self._buffers = WrittenBuffers(module)
             self._requirements = InputRequirements(module, is_guarded=self._may_be_alone)
             pipeline.run(pipeline.of_stages("compat", "optimize"), module, context)
-            self._written_buffers = written_buffers.names_in(module)
-            self._effects.take_writes(module.graph)
+            upstream.CONVERTERS.get().set_compilation_settings(self._settings)
+            self._take_writes(module.graph, context.target)
             self._returned = Returned(module.graph)
             module = keeping_collectives(module, stock_lowering)
-            upstream.CONVERTERS.get().set_compilation_settings(self._settings)
+            if not self._has_rules_of_format_1():
+                self._effects.keep_outputs_apart(module.graph)
             pipeline.run(pipeline.of_stages("schedule"), module, context)
 
             self._schedule = read_schedule(module, self._emitter)
@@ -100,6 +110,8 @@ class Compilation:
             pipeline.recompile(module)
         if self._replayed is None:
             Record(self._options, self._emitter, agreement.accepted).store_in(self._settings)
+        elif not self._has_rules_of_format_1():
+            cache_layer.forbid_stock_aliasing(module.graph)
         return module
 
     def build(self, stock_build: Callable[[], fx.GraphModule]) -> fx.GraphModule:
@@ -117,6 +129,8 @@ class Compilation:
             with (
                 upstream.RANGES_OF_INPUTS.wrapped(self._requirements.exclude_empty_inputs),
                 upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)),
+                # torch.compile builds under a fake mode, in which the converter of index_put cannot make its constants.
+                torch_internals.unset_fake_temporarily(),
             ):
                 compiled = self._finish(stock_build())
             if self._schedule.collectives:
@@ -132,25 +146,38 @@ class Compilation:
     def build_bare(self, stock_build: Callable[..., Any], module: fx.GraphModule, **arguments: Any) -> Any:
         """One engine, for a program that connects by itself. ``arguments`` are those of ``stock_build``."""
         with self._meeting or contextlib.nullcontext():
-            bare_engine.require_possible(module, self._settings, self._written_buffers)
+            bare_engine.require_possible(module, self._settings, self._buffers.names)
             arguments["output_binding_names"] = bare_engine.announce_outputs(
                 module.graph, self._effects, arguments["input_binding_names"], arguments["output_binding_names"]
             )
             with upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)):
                 return stock_build(module, **arguments)
 
+    def _take_writes(self, graph: fx.Graph, target: Target) -> None:
+        if self._has_rules_of_format_1():
+            self._effects.take_writes(graph, None)
+        else:
+            cache_layer.copy_where_impossible(graph, target.converts, self._requirements)
+            if any(map(is_in_place, graph.nodes)):
+                trt_settings.keep_small_blocks(self._settings)
+            self._effects.take_writes(graph, positions.check_positions(graph))
+
+    def _has_rules_of_format_1(self) -> bool:
+        return self._replayed is not None and self._replayed.format == 1
+
     def _finish(self, compiled: fx.GraphModule) -> fx.GraphModule:
         """Makes the outer graph do what the engines cannot."""
         self._returned.restore_in(compiled.graph)
         self._effects.carry_out_in(compiled.graph)
         self._requirements.check_in(compiled.graph, self._effects.written_inputs())
+        self._buffers.put_back_in(compiled)
         torch_internals.recompile_now(compiled)
         upstream.disown_outputs(compiled)
         return compiled
 
     def _local_target(self) -> Target:
         support = upstream.operator_support(self._settings)
-        has_rules_of_format_1 = self._replayed is not None and self._replayed.format == 1
+        has_rules_of_format_1 = self._has_rules_of_format_1()
         return Target(
             emitter=self._emitter,
             world_size=dist.get_world_size() if dist.is_initialized() else None,

@@ -18,9 +18,10 @@ from trt_collectives import torch_internals
 from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH
+from trt_collectives.graph.state import compiled_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.ops.input_checks import CHECK_CONSTANT
-from trt_collectives.schedule import Schedule, compiled_schedule, schedule_of
+from trt_collectives.schedule import Schedule, compiled_schedule
 
 logger = logging.getLogger("trt_collectives")
 
@@ -50,10 +51,22 @@ def _communicates(module: Any) -> bool:
     return isinstance(module, fx.GraphModule) and (has_collectives(module) or compiled_schedule(module) is not None)
 
 
+def _written_by(module: Any) -> list[str]:
+    """The names of the state of a module that we compiled."""
+    module = module.graph_module if isinstance(module, ExportedProgram) else getattr(module, "compiled_module", module)
+    return [state.name for state in compiled_state(module.graph)] if isinstance(module, fx.GraphModule) else []
+
+
 def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     if (format := kwargs.get("output_format", "exported_program")) != "exported_program" and _communicates(module):
         _require_no_guard(format, module)
-    if not kwargs.get("retrace", True) and isinstance(module, fx.GraphModule) and _communicates(module):
+    if format != "exported_program" and (written := _written_by(module)):
+        raise ValueError(
+            f"output_format={format!r} cannot hold the module's writes to {written}; use 'exported_program', or "
+            "compile after trt_collectives.disable()"
+        )
+    is_ours = isinstance(module, fx.GraphModule) and (_communicates(module) or _written_by(module))
+    if is_ours and not kwargs.get("retrace", True):
         # It declares every input and output a tensor, and the file would not load.
         if not all(isinstance(output, fx.Node) for output in queries.outputs(module.graph)):
             raise ValueError("retrace=False cannot save a module that returns None or a number; use retrace=True")
@@ -79,14 +92,14 @@ def _require_no_guard(format: str, module: Any) -> None:
 
 def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: Any) -> ExportedProgram:
     """By default a program may not write in place, but the outer graph ends with the model's writes."""
-    if _communicates(parts["root"]) and queries.write_backs(parts["graph"]):
+    if compiled_state(parts["graph"]) or (_communicates(parts["root"]) and queries.write_backs(parts["graph"])):
         parts["verifiers"] = [torch_internals.TrainingIRVerifier]
     return stock(**parts)
 
 
 def _copy_to_refit(original: Any) -> Any:
     copied = copy.deepcopy(original)
-    if _communicates(copied):
+    if _communicates(copied) or _written_by(copied):
         upstream.unshare_engines(copied)
     return copied
 
@@ -95,14 +108,16 @@ def _verify_refit(
     stock: Callable[..., bool], new_module: fx.GraphModule, refitted_module: Any, arg_inputs: Any, kwarg_inputs: Any
 ) -> bool:
     """``new_module`` is lowered: it takes flat inputs, and returns its effects after the model's tensors."""
-    if not _communicates(new_module):
+    state = compiled_state(refitted_module.graph)
+    if not _communicates(new_module) and not state:
         return stock(new_module, refitted_module, arg_inputs, kwarg_inputs)
     given = (arg_inputs, kwarg_inputs)
     has_state = len(torch_internals.tree_leaves(given)) != len(new_module.graph.find_nodes(op="placeholder"))
-    if has_state or _needs_buffers(schedule_of(refitted_module)):
+    schedule = compiled_schedule(refitted_module) or Schedule([])
+    if has_state or any(each.is_aliased for each in state) or _needs_buffers(schedule):
         raise ValueError(
-            "verify_output cannot be used with a model that writes to its buffers, or with overlap or windows. "
-            "Refit without it, and compare the outputs on all ranks together"
+            "verify_output cannot be used with a model that writes to its buffers or to a cache, or with overlap or "
+            "windows. Refit without it, and compare the outputs on all ranks together"
         )
     args, kwargs = copy.deepcopy(given)
     expected = new_module(*torch_internals.tree_leaves(given))
@@ -120,19 +135,18 @@ def _needs_buffers(schedule: Schedule) -> bool:
 
 
 def _whole_module_cuda_graph(stock: Callable[..., None], wrapper: Any, compiled_module: Any) -> None:
-    if _communicates(compiled_module):
-        for write in queries.write_backs(compiled_module.graph):
-            raise ValueError(
-                "enable_cudagraphs cannot be used with this module: as part of it runs in PyTorch, Torch-TensorRT "
-                f"would run it on examples and then on copies of the inputs, but it writes to "
-                f"{queries.operand(write).target}. Use set_cudagraphs_mode(True), or torch.cuda.graph"
-            )
+    if written := _written_by(compiled_module):
+        raise ValueError(
+            "enable_cudagraphs cannot be used with this module: as part of it runs in PyTorch, Torch-TensorRT "
+            f"would run it on examples and then on copies of the inputs, but it writes to {written[0]}. "
+            "Use set_cudagraphs_mode(True), or torch.cuda.graph"
+        )
     stock(wrapper, compiled_module)
 
 
 def _decide_on_refit(stock: Callable[..., None], mutable_module: Any) -> None:
-    """Given its last call, a ``MutableTorchTensorRTModule`` repeats that in PyTorch, on a rank that may be alone."""
-    if _communicates(mutable_module.gm):
+    """A ``MutableTorchTensorRTModule`` repeats its last call in PyTorch, with its collectives and its writes."""
+    if _communicates(mutable_module.gm) or _written_by(mutable_module.gm):
         mutable_module.run_info = None
     stock(mutable_module)
 

@@ -14,13 +14,16 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
+from trt_collectives.capture import model_state
 from trt_collectives.capture.program import export_with, with_log_sum_exp, without_dtensors
-from trt_collectives.engine import converters, upstream
+from trt_collectives.engine import bare_engine, cache_layer, converters, outputs, upstream
 from trt_collectives.engine import settings as trt_settings
 from trt_collectives.engine.compilation import Compilation
 from trt_collectives.engine.engine_guard import guarding_new_modules
 from trt_collectives.engine.recompiles import FailedRecompiles, RecompileLimit
+from trt_collectives.engine.record import Record
 from trt_collectives.graph import assumptions
+from trt_collectives.graph.state import has_cache_writes, writes_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.options import Options
 from trt_collectives.pass_table import PASSES
@@ -36,17 +39,22 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     """Closing the stack restores stock behaviour."""
     lowering, limit = functools.partial(_lower, options), RecompileLimit()
 
-    def begin_for_torch_compile(settings: Any) -> Compilation:
-        limit.has_met_collectives = True
+    def begin_for_torch_compile(module: fx.GraphModule, settings: Any) -> Compilation:
+        limit.has_met_collectives |= has_collectives(module)
         return Compilation(options, emitter, settings, may_be_alone=True)
 
     wrappers: dict[upstream.Name, Callable[..., Any]] = {
         upstream.EXPORT: export_with,
         upstream.PRE_LOWERING: _pre_lower,
         upstream.REFIT_PRE_LOWERING: _pre_lower,
-        upstream.POST_LOWERING: functools.partial(lowering, functools.partial(Compilation, options, emitter)),
-        upstream.BACKEND_POST_LOWERING: functools.partial(lowering, begin_for_torch_compile),
-        upstream.REFIT_POST_LOWERING: functools.partial(lowering, Compilation.replaying),
+        upstream.POST_LOWERING: functools.partial(
+            lowering, _is_ours, lambda _, each: Compilation(options, emitter, each)
+        ),
+        upstream.BACKEND_POST_LOWERING: functools.partial(lowering, _is_ours, begin_for_torch_compile),
+        upstream.REFIT_POST_LOWERING: functools.partial(
+            lowering, _was_ours, lambda _, each: Compilation.replaying(each)
+        ),
+        upstream.LIFT_BUFFERS: _lift_buffers,
         upstream.COMPILE_MODULE: _build,
         upstream.BACKEND_COMPILE_MODULE: _build,
         upstream.BUILD_BARE_ENGINE: _build_bare,
@@ -63,6 +71,7 @@ def install(stack: contextlib.ExitStack, options: Options, emitter: str) -> None
     for name, wrapper in wrappers.items():
         stack.enter_context(name.wrapped(wrapper))
     stack.enter_context(converters.registered())
+    stack.enter_context(cache_layer.without_copies_in_the_runtime())
     stack.enter_context(guarding_new_modules())
     stack.enter_context(limit.lifted_for_collectives())
     stack.enter_context(FailedRecompiles().counted_as_refusals())
@@ -74,29 +83,51 @@ def _compile(options: Options, stock: Callable[..., Any], /, *args: Any, **kwarg
         return stock(*args, **kwargs)
 
 
+def _needs_our_ops(module: fx.GraphModule) -> bool:
+    return has_collectives(module) or has_cache_writes(module)
+
+
+def _is_ours(module: fx.GraphModule, settings: Any) -> bool:
+    """Torch-TensorRT drops most writes to state."""
+    return _needs_our_ops(module) or writes_state(module)
+
+
+def _was_ours(module: fx.GraphModule, settings: Any) -> bool:
+    return _needs_our_ops(module) or Record.is_stored_in(settings)
+
+
+def _lift_buffers(stock: Callable[..., Any], module: fx.GraphModule, settings: Any) -> Any:
+    """Torch-TensorRT's own step drops the writes, and the structure of the arguments and outputs."""
+    # For a bare engine the caller has asked for it, and it refuses what it cannot alias.
+    is_ours = _needs_our_ops(module) if bare_engine.is_being_built.get() else _is_ours(module, settings)
+    return (module, []) if is_ours else stock(module, settings)
+
+
 def _pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
     program = with_log_sum_exp(without_dtensors(program))
     if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)
-        # And assertions are dropped.
-        assumptions.note(program)
     elif (call := compile_call.current()) is not None:
         call.knows_its_groups = True
+    # And assertions are dropped.
+    if _needs_our_ops(program.graph_module) or model_state.may_be_written_by(program):
+        assumptions.note(program)
     return stock(program, settings)
 
 
 def _lower(
     options: Options,
-    begin: Callable[[Any], Compilation],
+    is_ours: Callable[[fx.GraphModule, Any], bool],
+    begin: Callable[[fx.GraphModule, Any], Compilation],
     stock: Callable[..., fx.GraphModule],
     module: fx.GraphModule,
     settings: Any,
 ) -> fx.GraphModule:
-    if not has_collectives(module):
+    if not is_ours(module, settings):
         pipeline.run([each for each in PASSES if each.is_for_any_model], module, Context(options))
         return stock(module, settings)
-    compilation = begin(settings)
+    compilation = begin(module, settings)
     lowered = compilation.lower(module, lambda module: stock(module, settings))
     lowered.meta[_COMPILATION] = compilation
     return lowered
@@ -105,9 +136,17 @@ def _lower(
 def _build(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, *args: Any, **kwargs: Any) -> fx.GraphModule:
     build = functools.partial(stock, module, *args, **kwargs)
     compilation: Compilation | None = module.meta.pop(_COMPILATION, None)
-    return build() if compilation is None else compilation.build(build)
+    if compilation is None:
+        with upstream.MARK_OUTPUTS.wrapped(outputs.mark_scalars):
+            return build()
+    # Only now, since Torch-TensorRT takes a mark that its lowering has gained for a fault.
+    cache_layer.forbid_stock_aliasing(module.graph)
+    return compilation.build(build)
 
 
 def _build_bare(stock: Callable[..., Any], module: fx.GraphModule, **arguments: Any) -> Any:
     compilation: Compilation | None = module.meta.pop(_COMPILATION, None)
-    return stock(module, **arguments) if compilation is None else compilation.build_bare(stock, module, **arguments)
+    if compilation is None:
+        return stock(module, **arguments)
+    cache_layer.forbid_stock_aliasing(module.graph)
+    return compilation.build_bare(stock, module, **arguments)
