@@ -21,11 +21,14 @@ COMMANDS = {
     "call": [*PYTHON, "benchmarks.call"],
     "enqueue": [CPP_BUILD / "enqueue_benchmark"],
     "overlap": mpirun_command(2, *PYTHON, "benchmarks.overlap"),
+    "ring": mpirun_command(4, *PYTHON, "benchmarks.overlap", "ring"),
+    "experts": mpirun_command(2, *PYTHON, "benchmarks.experts"),
     "generation": mpirun_command(2, *PYTHON, "benchmarks.generation"),
     "generation_gpu": [*PYTHON, "benchmarks.generation_gpu"],
     "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),
     "kernel": [CPP_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_double")],
 }
+OFFLINE = ("counts", "compile_share", "compile_scaling", "call", "overlap", "ring", "experts", "generation")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(COMMANDS)}; all by default")
@@ -34,10 +37,7 @@ if unknown := set(names) - COMMANDS.keys():
     parser.error(f"there is no benchmark {unknown.pop()}")
 for name in names:
     print(f"\n==== {name}", flush=True)
-    if (
-        name in ("counts", "compile_share", "compile_scaling", "call", "overlap", "generation")
-        and torch.cuda.is_available()
-    ):
+    if name in OFFLINE and torch.cuda.is_available():
         print("left out: it builds offline, with TensorRT-RTX")
     else:
         subprocess.run(COMMANDS[name], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True)

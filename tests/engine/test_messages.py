@@ -30,7 +30,7 @@ def test_one_engine_is_like_eager(plugin, function):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "function",
-    [messages.chain, messages.batched_ring, messages.reduces, messages.gathers_and_scatters, messages.permuted],
+    [messages.chain, messages.batched_ring, messages.reduces, messages.gathers_and_scatters, messages.into_parts_of_a_buffer, messages.permuted],
     ids=named,
 )
 @pytest.mark.parametrize("overlaps", [False, True], ids=["whole", "overlapped"])

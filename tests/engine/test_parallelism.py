@@ -2,14 +2,66 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import trt_collectives
-from tests.support import messages
-from tests.support.compiler import HAS_GPU, profile
+from tests.support import causal_lms, messages, models
+from tests.support.compiler import HAS_GPU, device, profile
 from tests.support.programs import Program, all_reduce, assert_same, data, rank, size
 
 aten = torch.ops.aten
+
+
+class Stage(torch.nn.Module):
+    """One of a Llama's two layers, on two of four ranks. Each call is two microbatches."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.is_first = model, rank() < 2
+        decoder, styles = model.model, {"colwise": ColwiseParallel(), "rowwise": RowwiseParallel()}
+        decoder.layers = decoder.layers[:1] if self.is_first else decoder.layers[1:]
+        decoder.norm = torch.nn.Identity() if self.is_first else decoder.norm
+        plan = {name: styles[style] for name, style in model.config.base_model_tp_plan.items() if style in styles}
+        parallelize_module(decoder, models.mesh(device().type, (2, 2))["tp"], plan, src_data_rank=None)
+
+    def forward(self, input_ids):
+        if self.is_first:
+            hidden = (self.model.model(part, use_cache=False).last_hidden_state for part in input_ids.chunk(2))
+            messages.wait_for([dist.isend(each, rank() + 2) for each in hidden])
+            return None
+        buffers = [torch.empty(*part.shape, self.model.config.hidden_size) for part in input_ids.chunk(2)]
+        logits = []
+        for work, hidden in [(dist.irecv(each, rank() - 2), each) for each in buffers]:
+            work.wait()
+            logits.append(self.model(inputs_embeds=hidden, use_cache=False).logits)
+        return torch.cat(logits)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.stock_export
+def test_a_llama_in_two_stages_of_two_ranks(plugin):
+    whole, stage = causal_lms.tiny(num_hidden_layers=2), Stage(causal_lms.tiny(num_hidden_layers=2))
+    shapes = profile((4, 2), (4, 5), (4, 9), dtype=torch.int64)
+    compiled = plugin.compile(stage, [shapes], fused_all_reduce=True)
+    calls = [each.kind for each in trt_collectives.explain(compiled).collectives]
+    assert calls.count("exchange") == 2 and "all_reduce" in calls
+    for tokens in (2, 9, 5):
+        input_ids = causal_lms.prompts(*[tokens] * 4, seed=tokens)["input_ids"]
+        expected = None if stage.is_first else whole(input_ids).logits
+        torch.testing.assert_close(compiled(input_ids), expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.ranks(2)
+def test_stages_that_only_send_and_only_receive(plugin):
+    def forward(x):
+        if rank() == 0:
+            return dist.send(x, 1)
+        dist.recv(received := torch.empty(4, 3), 0)
+        return received
+
+    plugin.check(Program(forward), data(4, 3))
 
 
 @pytest.mark.ranks(3)

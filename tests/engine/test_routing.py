@@ -165,7 +165,3 @@ def test_other_sizes_from_the_data_are_refused(plugin, function):
     line = inspect.getsourcelines(function)[1] + 1
     with pytest.raises(CaptureError, match=rf"test_routing.py:{line}\b.* Pad .*to a fixed"):
         plugin.compile(Program(function), [tokens(3)])
-
-
-def test_zz(plugin):
-    plugin.check(Program(sums_a_prefix), tokens(3), engines=None, skip_passes=["data_sizes"])

@@ -100,6 +100,14 @@ def test_a_two_dimensional_mesh():
     assert AGREES in output and "2 collective(s) on 2 group(s)" in output
 
 
+@pytest.mark.parametrize(
+    ("example", "call"), [("pipeline", "exchange from 0"), ("ring_attention", "exchange to 0"), ("experts", "all_to_all")]
+)
+def test_the_other_kinds_of_parallelism(example, call):
+    output = output_of(mpirun_command(2, sys.executable, f"examples/{example}.py"))
+    assert AGREES in output and call in output
+
+
 def samples(language, *pages):
     return [code for page in pages for code in re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)]
 

@@ -127,6 +127,13 @@ def gathers_and_scatters(x):
     return mine * 3
 
 
+def into_parts_of_a_buffer(x):
+    (before, after), both = neighbours(), x.new_empty(2, *x.shape)
+    both[0] = x.cos()
+    wait_for(dist.batch_isend_irecv([dist.P2POp(dist.isend, x * 2, after), dist.P2POp(dist.irecv, both[1], before)]))
+    return both * 3
+
+
 def permuted(x):
     """Rank r's tensor goes to rank r + 1."""
     return permute_tensor(x.flatten(), [(r + 1) % size() for r in range(size())], dist.group.WORLD).view(x.shape)
@@ -144,6 +151,7 @@ PROGRAMS = [
     of_many_types,
     reduces,
     gathers_and_scatters,
+    into_parts_of_a_buffer,
 ]
 
 

@@ -67,7 +67,7 @@ def _convert_tie(layers: Layers, node: fx.Node, x: Any, token: Tensor) -> Tensor
 
 
 def _convert_unwritten(layers: Layers, node: fx.Node, sizes: list[Any], dtype: torch.dtype, device: object) -> Tensor:
-    """Its exchange reads only its shape, so TensorRT never fills it."""
+    """Most users read only its shape, so TensorRT never fills it."""
     return layers.zeros(sizes, dtype)
 
 
