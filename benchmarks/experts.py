@@ -13,8 +13,8 @@ from tests.support.compiler import running_engines
 
 # The routing of Qwen3-30B-A3B and of Mixtral-8x7B. The widths cancel out.
 FAMILIES = {
-    "qwen3_moe": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 10},
-    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 10},
+    "qwen3_moe": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 16},
 }
 TOKENS = (1, 512)
 
@@ -29,7 +29,9 @@ def costs(model, whole, own_experts, tokens):
         model.generate(**request, max_new_tokens=1)
 
     matrix = experts.gate_up_proj.shape[1:]
-    with_weights = [(x, y) for (x, y), _ in calls if any(each.dim() == 3 and each.shape[1:] == matrix for each in (x, y))]
+    with_weights = [
+        (x, y) for (x, y), _ in calls if any(each.dim() == 3 and each.shape[1:] == matrix for each in (x, y))
+    ]
     (_, owners), (rows, _) = with_weights[-2:]
     # The benchmark reports rank 0, which has the first experts.
     own = chosen[0][chosen[0] < own_experts]

@@ -9,7 +9,9 @@ import trt_collectives
 
 
 @torch.no_grad()
-def compile_and_compare(model: torch.nn.Module, x: torch.Tensor, *, expected: torch.Tensor | None, **options: Any) -> None:
+def compile_and_compare(
+    model: torch.nn.Module, x: torch.Tensor, *, expected: torch.Tensor | None, **options: Any
+) -> None:
     if x.is_cuda:
         import torch_tensorrt
 

@@ -48,7 +48,7 @@ PASSES = (
     # In compile, Torch-TensorRT's own passes run here. Only after them is it known which nodes will be in an engine.
     Pass("routed_rows", "schedule", is_observable=True, since_record_format=2),
     Pass("data_sizes", "schedule", since_record_format=2),
-    Pass("empty_buffers", "schedule", since_record_format=2),
+    Pass("dynamic_forms", "schedule", since_record_format=2),
     Pass("place", "schedule", is_optional=False, is_observable=True),
     Pass("empty_results", "schedule", since_record_format=2),
     Pass("fused_kernel", "schedule", is_observable=True, switches=("fused_all_reduce",)),

@@ -15,8 +15,13 @@ pytestmark = pytest.mark.ranks(2)
 
 EXPERTS = 8
 FAMILIES = {
-    "qwen3_moe": {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 10, "norm_topk_prob": True},
-    "mixtral": {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "intermediate_size": 10},
+    "qwen3_moe": {
+        "num_experts": EXPERTS,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "norm_topk_prob": True,
+    },
+    "mixtral": {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "intermediate_size": 16},
 }
 
 
@@ -48,7 +53,7 @@ def test_a_sharded_model_gives_eagers_tokens(family, plan, own, tmp_path):
     assert_generates_alike(model, whole, prompts(1))
     if executor := getattr(engines_of(model.step)[0], "executor", None):
         constants = [step.function() for step in executor.steps if step.kind == "CONSTANT"]
-        assert sorted(x.shape for x in constants if x.dim() == 3 and x.numel() > 24) == [(own, 20, 24), (own, 24, 10)]
+        assert sorted(x.shape for x in constants if x.dim() == 3 and x.numel() > 24) == [(own, 24, 16), (own, 32, 24)]
 
 
 def test_a_whole_model_in_bfloat16_is_left_as_it_was():

@@ -30,7 +30,14 @@ def test_one_engine_is_like_eager(plugin, function):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "function",
-    [messages.chain, messages.batched_ring, messages.reduces, messages.gathers_and_scatters, messages.into_parts_of_a_buffer, messages.permuted],
+    [
+        messages.chain,
+        messages.batched_ring,
+        messages.reduces,
+        messages.gathers_and_scatters,
+        messages.into_parts_of_a_buffer,
+        messages.permuted,
+    ],
     ids=named,
 )
 @pytest.mark.parametrize("overlaps", [False, True], ids=["whole", "overlapped"])
@@ -42,6 +49,37 @@ def test_dynamic_shapes(function, overlaps, monkeypatch):
         compiled = compiler.compile(Program(function), [profile(*ROWS)])
         for rows in (1, 6):
             compiler.compare(compiled, Program(function), data(rows, 3), orders=2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.stock_export
+def test_a_receive_into_the_last_of_any_number_of_rows(plugin):
+    compiled = plugin.compile(Program(messages.halo), [profile((2, 3), (4, 3), (6, 3))])
+    for rows in (2, 6):
+        plugin.compare(compiled, Program(messages.halo), data(rows, 3), orders=1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.stock_export
+def test_writes_that_count_from_the_end_of_a_dynamic_size(plugin):
+    def forward(x):
+        results = []
+        for part in (
+            -2,
+            -1,
+            slice(-3, -1),
+            slice(1, None),
+            slice(None, -1),
+            slice(x.shape[0] - 2, None),
+            slice(1, None, 2),
+        ):
+            results.append(y := x * 2)
+            y[part] = all_reduce(x[part] + 1)
+        return results
+
+    compiled = plugin.compile(Program(forward), [profile((4, 3), (6, 3), (9, 3))])
+    for rows in (4, 9):
+        plugin.compare(compiled, Program(forward), data(rows, 3), orders=1)
 
 
 @pytest.mark.ranks(2)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import trt_collectives
-from tests.support.compiler import Compiler, engines_of, profile
+from tests.support.compiler import Compiler, profile
 from tests.support.programs import Program, all_reduce, all_to_all, rank, size
 from trt_collectives.errors import CaptureError, CollectiveError
 

@@ -101,7 +101,8 @@ def test_a_two_dimensional_mesh():
 
 
 @pytest.mark.parametrize(
-    ("example", "call"), [("pipeline", "exchange from 0"), ("ring_attention", "exchange to 0"), ("experts", "all_to_all")]
+    ("example", "call"),
+    [("pipeline", "exchange from 0"), ("ring_attention", "exchange to 0"), ("experts", "all_to_all")],
 )
 def test_the_other_kinds_of_parallelism(example, call):
     output = output_of(mpirun_command(2, sys.executable, f"examples/{example}.py"))

@@ -108,7 +108,10 @@ def test_each_pass_has_one_file_and_one_true_record():
     rewrites = {key for key, source in sources.items() if f"def {key[1]}(module: fx.GraphModule, context" in source}
     assert sorted(rewrites) == sorted((each.stage, each.name) for each in PASSES)
     for each in PASSES:
-        asks_peers = re.search(r"context\.agreed\(|switch_strategy\(", sources[each.stage, each.name]) is not None
+        asks_peers = (
+            re.search(r"context\.(agreed|target\.agree)\(|switch_strategy\(", sources[each.stage, each.name])
+            is not None
+        )
         assert each.is_observable == asks_peers and all(hasattr(Options(), name) for name in each.switches), each
 
 

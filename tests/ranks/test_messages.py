@@ -1,5 +1,6 @@
 """Sends, receives and collectives with a root: lowered and run over gloo, and verified."""
 
+import functools
 import io
 from unittest import mock
 
@@ -12,6 +13,7 @@ from tests.support import messages
 from tests.support.messages import neighbours, wait_for
 from tests.support.programs import Program, all_reduce, assert_like_eager, data, kinds, lower_export, rank, size, trace
 from trt_collectives import ScheduleMismatch
+from trt_collectives.capture.program import export_plainly
 
 HERE = r"at \S*test_messages.py:\d+"
 
@@ -31,10 +33,11 @@ def test_lowered_programs_are_like_eager(function):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("coalesces", [False, True])
-def test_a_batch_is_one_call(coalesces):
+@pytest.mark.parametrize("export", [trt_collectives.export, functools.partial(export_plainly, torch.export.export)])
+def test_a_batch_is_one_call(export, coalesces):
     """NCCL's backend coalesces, and the batch then returns one work for all its messages."""
     with mock.patch.object(type(dist.group.WORLD._get_backend(data(1).device)), "supports_coalescing", coalesces):
-        lowered = lower_export(messages.batched_ring, data(4, 3))
+        lowered = trt_collectives.lower(export(Program(messages.batched_ring), (data(4, 3),)))
     assert kinds(lowered) == ["exchange"]
     assert_like_eager(lowered, messages.batched_ring, data(4, 3))
     before, after = neighbours()

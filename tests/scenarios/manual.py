@@ -19,8 +19,11 @@ os.chdir(samples.parent)
 with torch.device(trt_collectives.init_distributed()), running_engines(), torch.no_grad():
     model, x = models.megatron(), data(2, 4, 12)
     names = {"sharded_model": model, "x": x, "rank": dist.get_rank(), "replica_group": dist.group.WORLD}
-    names["checkpoint"] = f"checkpoint{dist.get_rank()}"
-    causal_lms.save_checkpoint(whole := causal_lms.tiny(), names["checkpoint"])
+    names["checkpoint"] = "checkpoint"
+    whole = causal_lms.tiny()
+    if dist.get_rank() == 0:
+        causal_lms.save_checkpoint(whole, names["checkpoint"])
+    dist.barrier()
     names |= {"sharded_causal_lm": causal_lms.sharded(whole), "input_ids": causal_lms.prompts(3)["input_ids"]}
     exec(compile(samples.read_text(), samples, "exec"), names)
     assert_same(names["y"], model(x))

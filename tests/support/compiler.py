@@ -90,7 +90,7 @@ class Compiler:
 
         trt_collectives.enable(**self.options | options)
         compiled = torch_tensorrt.compile(model, ir="dynamo", inputs=inputs, disable_tf32=True, **settings or {})
-        assert engines is None or len(engines_of(compiled)) == engines
+        assert engines is None or len(engines_of(compiled)) == engines, trt_collectives.explain(compiled).in_pytorch
         assert sum(map(is_site, all_nodes(compiled))) == in_pytorch
         collectives = trt_collectives.explain(compiled).collectives
         inside = [collective for collective in collectives if collective.placement == self.emitter]

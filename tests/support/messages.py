@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed._functional_collectives import permute_tensor
 
 from tests.support.programs import all_reduce, group_of, rank, size
@@ -181,7 +182,9 @@ def ring_attention(x, *, batched=True, is_causal=True):
                 output, sums = part, part_sums
             else:
                 share = torch.sigmoid(part_sums - sums).unsqueeze(-1)
-                output, sums = output + share * (part - output), torch.logaddexp(sums, part_sums)
+                output = output + share * (part - output)
+                # Both are in common use.
+                sums = torch.logaddexp(sums, part_sums) if batched else sums - F.logsigmoid(sums - part_sums)
         wait_for(works)
         key, value = arriving
     return output

@@ -75,14 +75,17 @@ def users_line(error: BaseException | None = None) -> str:
 
 
 def intercepting(
-    model: torch.nn.Module, handle: Handler, must_be_traced: Callable[[Any], bool]
+    model: torch.nn.Module,
+    handle: Handler,
+    must_be_traced: Callable[[Any], bool],
+    work_of_a_batch: Callable[[object], object] = lambda _: None,
 ) -> contextlib.AbstractContextManager[None]:
     """Passes to ``handle`` each torch function and each method of a process group that the model calls.
 
     A trace misses what other threads do, so the model is refused if one runs an op that ``must_be_traced``.
     """
     # Entered around export, the mode would come after export's own, which refuses asynchronous calls.
-    return torch_internals.around_calls(model, lambda: _Call(handle, must_be_traced).watched())
+    return torch_internals.around_calls(model, lambda: _Call(handle, must_be_traced, work_of_a_batch).watched())
 
 
 class Mode(TorchFunctionMode):
@@ -102,8 +105,10 @@ class Mode(TorchFunctionMode):
 class _Call:
     """One call of the model."""
 
-    def __init__(self, handle: Handler, must_be_traced: Callable[[Any], bool]) -> None:
-        self._handle, self._must_be_traced = handle, must_be_traced
+    def __init__(
+        self, handle: Handler, must_be_traced: Callable[[Any], bool], work_of_a_batch: Callable[[object], object]
+    ) -> None:
+        self._handle, self._must_be_traced, self._work_of_a_batch = handle, must_be_traced, work_of_a_batch
         self._thread, self._older_threads = threading.current_thread(), set(threading.enumerate())
         self._refusal: CaptureError | None = None
 
@@ -117,6 +122,8 @@ class _Call:
                 torch_internals.seeing_c10d_calls(self._on_c10d_function),
                 torch_internals.seeing_untraced_ops(self._on_untraced_op),
                 torch_internals.allowing_autograd_collectives(),
+                # A trace that stops inside a batch would leave the backend's group open.
+                torch_internals.batches_without_coalescing(self._work_of_a_batch),
             ):
                 yield
         finally:

@@ -33,8 +33,7 @@ def following_messages() -> Iterator[None]:
     """Around a call of the model. What it never waits for is exchanged at its end."""
     before = _postponed.set(Postponed())
     try:
-        with torch_internals.batches_without_coalescing(MessageWork):
-            yield
+        yield
         with _refusing():
             _postponed.get().finish(Tracing())
     finally:

@@ -241,7 +241,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
         dtensor.with_local_shards(model),
         torch_internals.remembering_placements(),
         model_state.naming_shared_memory(lambda: dict(model.named_buffers())),
-        interception.intercepting(model, trace, lambda _: True),
+        interception.intercepting(model, trace, lambda _: True, point_to_point.MessageWork),
         torch_internals.around_calls(model, point_to_point.following_messages),
     ):
         program = torch_internals.export_below_subclasses(model, args, kwargs, dynamic_shapes, composites)

@@ -106,7 +106,9 @@ def _need_for_an_allocator(
     if any(map(upstream.NEEDS_OUTPUT_ALLOCATOR.get(), computed)):
         return "a shape in the graph depends on data"
     at_end = set(queries.write_backs(graph))
-    is_whole = all(converts(node) for node in computed if node not in at_end and queries.name_of(node)[:4] == "aten")
+    # Torch-TensorRT has yet to drop the assertions, which have no users.
+    ops = [node for node in computed if node.users and node not in at_end and queries.name_of(node).startswith("aten")]
+    is_whole = all(map(converts, ops))
     edges = graph.output_node().all_input_nodes if is_whole else computed
     if any(requirements.may_be_empty(tensor) for tensor in map(tensor_of, edges) if tensor is not None):
         return "an engine's output may be empty; give each dynamic size a minimum of 1"

@@ -65,7 +65,12 @@ def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: 
 
     with adapted(model, max_length):
         program, layout = _exported(model, max_batch, max_length)
-    return CompiledCausalLM(lower(program, **lowering), layout, model.config, model.generation_config, model.device)
+    step = lower(program, **lowering)
+    # As an engine does. To settle strides, torch may assert that there is more than one token.
+    for check in step.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+        step.graph.erase_node(check)
+    step.recompile()
+    return CompiledCausalLM(step, layout, model.config, model.generation_config, model.device)
 
 
 def load_causal_lm(

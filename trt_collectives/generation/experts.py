@@ -30,7 +30,9 @@ def traceable(model: Any) -> Iterator[None]:
                         f"compile_causal_lm cannot take {type(model).__name__}: {name} has weights of "
                         f"{module.down_proj.dtype}; load it without quantization"
                     )
-                stack.enter_context(mock.patch.object(module.config, "_experts_implementation_internal", _IMPLEMENTATION))
+                stack.enter_context(
+                    mock.patch.object(module.config, "_experts_implementation_internal", _IMPLEMENTATION)
+                )
         stack.enter_context(mock.patch.object(expert_parallel.AllToAllEP, "__call__", _summed_over_ranks))
         yield
 

@@ -2,7 +2,8 @@
 
 Each takes a list of tensors, so a coalesced collective is the same op with a longer list. ``after``
 is empty, or holds a token and then any tensors that must be computed first; with a token, the op
-returns a new one after its results, as does a call that has none. ``extras`` are the tensors that only the ``epilogue`` reads.
+returns a new one after its results, as does a call that has none. ``extras`` are the tensors that only the
+``epilogue`` reads.
 
 Saved programs hold these schemas: only append to them, with defaults.
 """

@@ -12,7 +12,7 @@ from trt_collectives.ops.groups import (
     actual_ranks,
     assignments,
 )
-from trt_collectives.peers.attendance import Attendance, attendance, fingerprint
+from trt_collectives.peers.attendance import Attendance, attendance, fingerprint, has_peers
 from trt_collectives.peers.refusals import Refusals
 from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import buffers, carriers, communicators, device, leases
@@ -58,10 +58,11 @@ def _disconnect(close_core: Callable[[], None]) -> None:
 def forget_destroyed_world() -> None:
     """In a new default process group, the same ranks may be other processes."""
     global _world
-    if _world not in (None, attendance()):
+    world = attendance() if has_peers() else None
+    if _world not in (None, world):
         # The old peers may be gone, or disconnect at another time.
         _disconnect(cpp.abandon)
-    _world = attendance()
+    _world = world
 
 
 def start_afresh() -> None:
