@@ -38,6 +38,7 @@ PASSES = (
     Pass("masked_writes", "compat"),
     Pass("bound_slices", "compat"),
     Pass("vector_sorts", "compat", since_record_format=2),
+    Pass("extremes", "compat", since_record_format=2),
     Pass("integer_sums", "compat", since_record_format=2),
     Pass("remove_copies", "optimize"),
     Pass("cache_writes", "optimize", since_record_format=2),

@@ -134,8 +134,18 @@ def limit_count(symbol: torch.SymInt, greatest: int) -> None:
 
 def unbacked_symbols(values: Any) -> set[Any]:
     """The integers that come from the data, among the values and in the shapes of their tensors."""
+    return set(free_unbacked_symbols(_symbolic_sizes(values)))
+
+
+def ranges_from_data(values: Any) -> dict[Any, Any]:
+    """The range of each of those, as an ``ExportedProgram`` holds it."""
+    sizes = _symbolic_sizes(values)
+    return {each: size.node.shape_env.var_to_range[each] for size in sizes for each in free_unbacked_symbols(size)}
+
+
+def _symbolic_sizes(values: Any) -> list[Any]:
     sizes = [size for x in tree_leaves(values) for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
-    return set(free_unbacked_symbols([size for size in sizes if isinstance(size, torch.SymInt | torch.SymBool)]))
+    return [size for size in sizes if isinstance(size, torch.SymInt | torch.SymBool)]
 
 
 def least_value(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
@@ -328,9 +338,10 @@ def remembering_placements() -> contextlib.AbstractContextManager[object]:
             try:
                 answers[key] = stock(strategy, schema, placements, mesh)
             except RuntimeError as refusal:
-                answers[key] = refusal
-        if isinstance(answers[key], RuntimeError):
-            raise answers[key].with_traceback(None)
+                # The exception itself would keep the whole stack alive, and so the model.
+                answers[key] = str(refusal)
+        if isinstance(answers[key], str):
+            raise RuntimeError(answers[key])
         return answers[key]
 
     return mock.patch.object(DecompShardingStrategy, "_propagate_through_decomp", propagate)

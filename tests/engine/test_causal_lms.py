@@ -1,5 +1,8 @@
 """Each kind of model, and each way of sharding it, through ``compile_causal_lm``."""
 
+import weakref
+from gc import collect
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,3 +88,16 @@ def test_a_setting_that_splits_the_engine():
     model = causal_lms.compiled(causal_lms.sharded(whole), torch_executed_ops={torch.ops.aten.sigmoid.default})
     assert len(engines_of(model.step)) > 1
     assert_generates_alike(model, whole, prompts(5, 2))
+
+
+def test_models_that_are_dropped_free_their_weights_and_caches():
+    model = causal_lms.compiled(original := causal_lms.sharded(whole := causal_lms.tiny()))
+    assert_generates_alike(model, whole, prompts(5, 2))
+    weight = weakref.ref(original.lm_head.weight)
+    del original
+    collect()
+    assert weight() is None
+    parts = [weakref.ref(each) for each in (model, model.runner, model.step, *model.runner.caches)]
+    del model
+    collect()
+    assert [part() for part in parts] == [None] * len(parts)

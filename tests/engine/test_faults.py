@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import copy
 import threading
+from gc import collect
 
 import pytest
 import torch
@@ -190,6 +191,8 @@ def test_disconnect_refuses_while_a_graph_is_alive(plugin):
 def test_nothing_leaks():
     lowered = trt_collectives.lower(trt_collectives.export(doubled(), (data(4),)), symmetric=True)
     x, counts = data(4), []
+    # A causal LM of an earlier test holds a CUDA graph for as long as it lives.
+    collect()
     for round_ in range(100):
         trt_collectives.connect(lowered)
         for _ in range(10_000 if round_ == 1 else 1):

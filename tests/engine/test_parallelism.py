@@ -69,9 +69,10 @@ def test_stages_that_only_send_and_only_receive(plugin):
 @pytest.mark.stock_export
 def test_ring_attention_is_one_engine_for_any_length(plugin, batched, is_causal):
     model = Program(lambda x: messages.ring_attention(x, batched=batched, is_causal=is_causal))
-    compiled = plugin.compile(model, [profile((1, 2, 1, 8), (1, 2, 16, 8), (1, 2, 40, 8))], overlap=True)
+    compiled = plugin.compile(model, [profile((1, 2, 1, 8), (1, 2, 128, 8), (1, 2, 160, 8))], overlap=True)
     if not is_causal or rank() == size() - 1:
-        assert all(each.overlapped for each in trt_collectives.explain(compiled).collectives)
+        report = trt_collectives.explain(compiled)
+        assert all(each.overlapped for each in report.collectives), str(report)
     for tokens in (1, 35):
         whole = torch.cat([data(1, 2, tokens, 8, of_rank=each) for each in range(size())], 2)
         expected = F.scaled_dot_product_attention(whole.sin(), whole.cos(), whole * 2, is_causal=is_causal)

@@ -155,13 +155,14 @@ def loops_later(x):
     return sum(row for row in all_reduce(x)[x[:, 0] > 0])
 
 
-def sums_a_prefix(x):
-    dist.all_reduce(prefix := x.new_ones(all_reduce((x > 0).sum(), "max").item()))
-    return prefix.sum()
+class SumsAPrefix(torch.nn.Module):
+    def forward(self, x):
+        dist.all_reduce(prefix := x.new_ones(all_reduce((x > 0).sum(), "max").item()))
+        return prefix.sum()
 
 
-@pytest.mark.parametrize("function", [branches_first, loops_later, sums_a_prefix])
-def test_other_sizes_from_the_data_are_refused(plugin, function):
-    line = inspect.getsourcelines(function)[1] + 1
+@pytest.mark.parametrize("model", [Program(branches_first), Program(loops_later), SumsAPrefix()])
+def test_other_sizes_from_the_data_are_refused(plugin, model):
+    line = inspect.getsourcelines(getattr(model, "function", model.forward))[1] + 1
     with pytest.raises(CaptureError, match=rf"test_routing.py:{line}\b.* Pad .*to a fixed"):
-        plugin.compile(Program(function), [tokens(3)])
+        plugin.compile(model, [tokens(3)])

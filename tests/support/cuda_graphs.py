@@ -47,6 +47,10 @@ class CUDAGraph:
         self._graph.reset()
         self._graph = None
 
+    def __del__(self):
+        if self._graph is not None:
+            self.reset()
+
 
 def _synchronize():
     assert gpu_double.Graph.capturing is None, "a stream cannot be synchronized during a capture"

@@ -89,7 +89,9 @@ def _building_for(runtime):
             if (plan := real_build(builder, definition, config)) is None:
                 return None
             build_plugins(network)
-        return runtime.stamp(bytes(plan), Built(network, builder, _profiles(current.interpreter), is_refittable))
+        # The interpreter holds the model's weights.
+        profiles = _profiles(vars(current).pop("interpreter"))
+        return runtime.stamp(bytes(plan), Built(network, builder, profiles, is_refittable))
 
     with (
         recorder.installed(),

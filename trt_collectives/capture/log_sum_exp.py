@@ -150,7 +150,7 @@ def _with_all_results(node: fx.Node) -> Callable[..., tuple[Any, ...]]:
 
     def attention(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         output, sums = attend(*args, **kwargs)
-        traced = node.meta.get("val", node.meta.get("example_value"))
+        traced: Any = node.meta.get("val", node.meta.get("example_value"))
         return _laid_out_like(output, traced[0]), _laid_out_like(sums, traced[1]), *unused
 
     return attention
@@ -158,7 +158,7 @@ def _with_all_results(node: fx.Node) -> Callable[..., tuple[Any, ...]]:
 
 def _laid_out_like(tensor: Tensor, traced: Tensor) -> Tensor:
     """Later views may count on the kernel's strides."""
-    order = sorted(range(traced.dim()), key=lambda dim: -(torch_internals.size_hint(traced.stride(dim)) or 0))
+    order = sorted(range(traced.dim()), key=lambda dim: -(torch_internals.size_hint(traced.stride()[dim]) or 0))
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 

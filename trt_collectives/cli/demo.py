@@ -203,7 +203,7 @@ def _run_rank(arguments: argparse.Namespace, device: torch.device) -> int:
 
     tokens, logits = greedy(runnable, input_ids, arguments.tokens)
     difference = float((logits - expected).abs().max()) if tokens == expected_tokens else math.inf
-    plans = [module.serialized_engine for module in compiled.step.children() if hasattr(module, "serialized_engine")]
+    plans = [plan for module in compiled.step.children() if (plan := getattr(module, "serialized_engine", None))]
     collectives = trt_collectives.explain(compiled).collectives
     inside = [collective for collective in collectives if collective.placement != "pytorch"]
     epilogues = Counter(collective.epilogue for collective in inside if collective.epilogue)

@@ -26,7 +26,11 @@ from trt_collectives.ops.routing import EXPERT_LINEAR, RUNNING_SUM
 
 _EMITTERS = {"plugin": plugin_emitter.emit, "native": native_emitter.emit}
 # These need no placement.
-_COMPUTE = {ATTEND: attention.emit, EXPERT_LINEAR: experts.emit, RUNNING_SUM: experts.emit_running_sum}
+_COMPUTE: dict[Any, Callable[..., Any]] = {
+    ATTEND: attention.emit,
+    EXPERT_LINEAR: experts.emit,
+    RUNNING_SUM: experts.emit_running_sum,
+}
 
 
 @contextlib.contextmanager

@@ -17,7 +17,9 @@ from torch.export import ExportedProgram
 from trt_collectives import torch_internals
 from trt_collectives.engine import bare_engine, upstream
 from trt_collectives.graph import queries
+from trt_collectives.graph.data_sizes import is_routed
 from trt_collectives.graph.meta import IN_PYTORCH
+from trt_collectives.graph.sites import Site, is_site
 from trt_collectives.graph.state import compiled_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.ops.input_checks import CHECK_CONSTANT
@@ -66,6 +68,9 @@ def _save(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
             "compile after trt_collectives.disable()"
         )
     is_ours = isinstance(module, fx.GraphModule) and (_communicates(module) or _written_by(module))
+    if is_ours and any(is_routed(Site.of(node)) for node in filter(is_site, queries.all_nodes(module))):
+        # A trace cannot pass an engine a size that comes from the data.
+        kwargs["retrace"] = False
     if is_ours and not kwargs.get("retrace", True):
         # It declares every input and output a tensor, and the file would not load.
         if not all(isinstance(output, fx.Node) for output in queries.outputs(module.graph)):
@@ -94,6 +99,9 @@ def _program_without_retracing(stock: Callable[..., ExportedProgram], **parts: A
     """By default a program may not write in place, but the outer graph ends with the model's writes."""
     if compiled_state(parts["graph"]) or (_communicates(parts["root"]) and queries.write_backs(parts["graph"])):
         parts["verifiers"] = [torch_internals.TrainingIRVerifier]
+    # Torch-TensorRT gives only the inputs' sizes a range, and a file that has a size without one does not load.
+    values = [node.meta.get("val") for node in parts["graph"].nodes]
+    parts["range_constraints"] = torch_internals.ranges_from_data(values) | parts["range_constraints"]
     return stock(**parts)
 
 

@@ -83,11 +83,11 @@ def load_causal_lm(
     from trt_collectives.generation import files
     from trt_collectives.generation.model import CompiledCausalLM
 
-    step, *description = files.load(folder, groups or {})
+    step, layout, config, generation_config = files.load(folder, groups or {})
     if dist.is_initialized():
         connect(step, groups=groups)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    return CompiledCausalLM(step, *description, device)
+    return CompiledCausalLM(step, layout, config, generation_config, device)
 
 
 def _exported(model: Any, max_batch: int, max_length: int) -> tuple[ExportedProgram, Layout]:

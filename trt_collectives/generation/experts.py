@@ -60,5 +60,5 @@ def _experts(module: Any, hidden_states: torch.Tensor, chosen: torch.Tensor, sha
     results = project(inner.unflatten(0, (-1, choices)), "down_proj")
     if module.has_post_expert_norm:
         results = module._apply_post_expert_norm(results, own)
-    weighted = results.unflatten(0, (-1, choices)) * shares.unsqueeze(-1)
+    weighted: torch.Tensor = results.unflatten(0, (-1, choices)) * shares.unsqueeze(-1)
     return weighted.sum(1, dtype=torch.float32).to(hidden_states.dtype)

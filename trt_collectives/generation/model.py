@@ -98,8 +98,9 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
     ) -> Any:
         """Greedy search too."""
         _require_supported(generation_config, kwargs)
-        prompt = {"prompts": input_ids, "masks": kwargs.get("attention_mask"), "positions": kwargs["position_ids"]}
-        self._require_within_limits(*prompt.values(), stopping_criteria.max_length)
+        mask, position_ids = kwargs.get("attention_mask"), kwargs["position_ids"]
+        self._require_within_limits(input_ids, mask, position_ids, stopping_criteria.max_length)
+        prompt = {"prompts": input_ids, "masks": mask, "positions": position_ids}
         kwargs["synced_gpus"] = False
         with self._serving(len(input_ids)):
             if not (peers := Peers(self._groups, self.device)):

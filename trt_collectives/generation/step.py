@@ -195,7 +195,7 @@ def _mask(
 
     queries, keys = along(2, q_length) + q_offset, along(3, span)
     # Padding attends to itself. With nothing at all it would become NaN, which no later mask could hide.
-    is_visible = attention_mask.unsqueeze(1).unsqueeze(1) | (queries == keys)
+    is_visible: torch.Tensor = attention_mask.unsqueeze(1).unsqueeze(1) | (queries == keys)
     return mask_function(along(0, batch), along(1, 1), queries, keys) & is_visible
 
 

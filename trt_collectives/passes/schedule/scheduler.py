@@ -11,7 +11,9 @@ from collections import deque
 from torch import fx
 
 from trt_collectives.graph import cost
+from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_site
+from trt_collectives.ops.ordering import UNWRITTEN
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.schedule.staging import MAX_IN_FLIGHT
 
@@ -72,7 +74,8 @@ class Scheduler:
             if earlier not in self._needs[later]:
                 self._needs[later].add(earlier)
                 self._needed_by[earlier].append(later)
-        self._ready = [(self._index[node], node) for node in variable if not self._needs[node] and not is_site(node)]
+        self._urgent = _standing_for_receives(collectives)
+        self._ready = sorted(self._queued(node) for node in variable if not self._needs[node] and not is_site(node))
 
     def run(self) -> list[fx.Node | Flight]:
         while self._unissued or self._ready or self._in_flight:
@@ -156,4 +159,16 @@ class Scheduler:
                 # Nothing may come between a node and its results.
                 self._compute(user)
             elif not self._needs[user] and not is_site(user):
-                heapq.heappush(self._ready, (self._index[user], user))
+                heapq.heappush(self._ready, self._queued(user))
+
+    def _queued(self, node: fx.Node) -> tuple[int, fx.Node]:
+        return self._index[node] - (len(self._index) if node in self._urgent else 0), node
+
+
+def _standing_for_receives(collectives: list[Site]) -> set[fx.Node]:
+    """These inputs and their sizes cost nothing, but are traced at the wait, after the compute that could hide it."""
+    pending, found = [x for site in collectives for x in site.inputs if x.target is UNWRITTEN], set()
+    while pending:
+        found.add(node := pending.pop())
+        pending += [source for source in node.all_input_nodes if tensor_of(source) is None and source not in found]
+    return found
