@@ -456,8 +456,13 @@ def batches_without_coalescing(work_for: Callable[[object], object]) -> contextl
 
 def is_in_wait_for_tracing() -> bool:
     """In a trace, torch waits for each functional collective at once, where eager PyTorch waits at the first use."""
-    adds_the_wait = torch.distributed._functional_collectives._maybe_wrap_tensor.__code__
-    return any(frame.f_code is adds_the_wait for frame, _ in traceback.walk_stack(sys._getframe()))
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+
+    frames = {frame.f_code: frame for frame, _ in traceback.walk_stack(sys._getframe())}
+    # Unless it is asked not to, DTensor waits at once in eager PyTorch too.
+    if (redistribution := frames.get(redistribute_local_tensor.__code__)) and not redistribution.f_locals["async_op"]:
+        return False
+    return torch.distributed._functional_collectives._maybe_wrap_tensor.__code__ in frames
 
 
 def around_export(wrapper: Callable[..., ExportedProgram]) -> contextlib.AbstractContextManager[object]:

@@ -86,3 +86,12 @@ def test_one_after_the_other_they_work():
     assert "trt_collectives::token" not in op_names(program.graph_module)
     assert not [node for node in program.graph.nodes if "trt_collectives" in str(node.meta.get("custom"))]
     assert_like_eager(trt_collectives.lower(program), forward, data(4))
+
+
+def test_dtensor_waits_for_a_result_that_is_never_used():
+    def forward(x):
+        DTensor.from_local(x, mesh, [Partial()]).full_tensor()
+        return all_reduce(x, group=twin)
+
+    twin, mesh = group_of(0, 1), models.mesh()
+    assert_like_eager(lower_export(forward, data(4)), forward, data(4))
