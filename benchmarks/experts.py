@@ -11,10 +11,10 @@ from benchmarks.timing import say
 from tests.support import causal_lms, gpu_double
 from tests.support.compiler import running_engines
 
-# The routing of Qwen3-30B-A3B and of Mixtral-8x7B. The widths cancel out.
+# The routing of Qwen3-30B-A3B and of Mixtral-8x7B. The widths cancel out, and no other weight has these.
 FAMILIES = {
-    "qwen3_moe": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 16},
-    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 16},
+    "qwen3_moe": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 20},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 20},
 }
 TOKENS = (1, 512)
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -110,6 +111,10 @@ def run_rank(arguments):
         results = measure(generate, arguments)
     if dist.get_rank() == 0:
         arguments.result.write_text(json.dumps(results))
+    dist.barrier()
+    if HAS_GPU:
+        # NCCL would wait for the CUDA graphs that some contenders keep. mpirun ends the job; the result is written.
+        os._exit(0)
     dist.destroy_process_group()
 
 

@@ -347,6 +347,10 @@ def remembering_placements() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(DecompShardingStrategy, "_propagate_through_decomp", propagate)
 
 
+def is_erased(node: fx.Node) -> bool:
+    return bool(node._erased)
+
+
 def is_higher_order(op: object) -> bool:
     return isinstance(op, HigherOrderOperator)
 
@@ -520,4 +524,5 @@ def writes_to_its_inputs(dynamo_graph: fx.Graph) -> bool:
 
 def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
     """Raises on a CPU. On a GPU it is a device-side assertion, which a CUDA graph can hold."""
-    torch._assert_async(condition, message)
+    # Its kernel takes a message of under 255 bytes, and refuses a longer one even if the condition holds.
+    torch._assert_async(condition, message.encode()[:254].decode(errors="ignore"))

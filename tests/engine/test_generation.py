@@ -103,6 +103,16 @@ def test_all_ranks_stop_when_one_does(model, whole, stopping_rank):
     assert torch.equal(tokens, whole.generate(**prompts(4), max_new_tokens=3))
 
 
+def test_a_criterion_with_an_end_token_of_its_own(model, whole):
+    class Stop(transformers.StoppingCriteria):
+        eos_token_id = int(whole.generate(**prompts(4), max_new_tokens=3)[0, -1])
+
+        def __call__(self, tokens, _scores):
+            return tokens[:, -1] == self.eos_token_id
+
+    assert_generates_alike(model, whole, prompts(4), stopping_criteria=[Stop()])
+
+
 def test_the_stop_check_that_transformers_defers_on_a_gpu(model, whole, monkeypatch):
     """It runs a step too many, and takes that back."""
     if not HAS_GPU:

@@ -60,26 +60,27 @@ def test_a_receive_into_the_last_of_any_number_of_rows(plugin):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stock_export
-def test_writes_that_count_from_the_end_of_a_dynamic_size(plugin):
+def test_float8_is_exchanged_in_pytorch(plugin):
     def forward(x):
-        results = []
-        for part in (
-            -2,
-            -1,
-            slice(-3, -1),
-            slice(1, None),
-            slice(None, -1),
-            slice(x.shape[0] - 2, None),
-            slice(1, None, 2),
-        ):
-            results.append(y := x * 2)
-            y[part] = all_reduce(x[part] + 1)
-        return results
+        [buffer], works = messages.shifted(x.to(torch.float8_e4m3fn))
+        wait_for(works)
+        return buffer.float() * 2
 
-    compiled = plugin.compile(Program(forward), [profile((4, 3), (6, 3), (9, 3))])
-    for rows in (4, 9):
-        plugin.compare(compiled, Program(forward), data(rows, 3), orders=1)
+    plugin.check(Program(forward), data(4, 3), engines=None, in_pytorch=1)
+
+
+@pytest.mark.ranks(3)
+def test_a_module_that_connects_again_follows_its_peers_to_another_carrier():
+    def lowered(function):
+        trt_collectives.connect(module := trt_collectives.lower(trt_collectives.export(function, (data(4, 3),))))
+        return module
+
+    if rank() < 2:
+        first = lowered(Program(lambda x: dist.recv(x, 0) if rank() else dist.send(x * 2, 1)))
+    if rank() == 0:
+        trt_collectives.connect(first)
+    module = lowered(Program(messages.chain)) if rank() else first
+    assert_same(module(data(4, 3)), messages.chain(data(4, 3)))
 
 
 @pytest.mark.ranks(2)

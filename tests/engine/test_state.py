@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import re
+from collections import deque
 from unittest import mock
 
 import pytest
@@ -11,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import trt_collectives
-from tests.support.compiler import device
+from tests.support.compiler import HAS_GPU, device
 from tests.support.programs import Program, all_reduce, assert_same, clones, data
 from tests.support.routes import taking
 from trt_collectives import CaptureError, CollectiveError, write_cache
@@ -20,6 +22,11 @@ from trt_collectives.torch_internals import shares_storage
 pytestmark = pytest.mark.ranks(2)
 SMALL = {"min_block_size": 1}
 with_and_without_collectives = pytest.mark.parametrize("reduce", [all_reduce, torch.cos], ids=["sharded", "alone"])
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    tensor: torch.Tensor
 
 
 class Stateful(torch.nn.Module):
@@ -33,12 +40,13 @@ class Stateful(torch.nn.Module):
         self.register_buffer("n", torch.tensor(0))
         self.register_buffer("cache", data(1, 1, 8, 4, seed=4))
         self.plain, self.listed = data(4, seed=5), [data(4, seed=6)]
+        self.queue, self.slotted = deque([data(4, seed=7), data(4, seed=8)], maxlen=2), Slotted(data(4, seed=9))
 
     def forward(self, x):
         return self.step(self, self.reduce(x))
 
     def state(self):
-        return [*self.buffers(), self.plain, *self.listed]
+        return [*self.buffers(), self.plain, *self.listed, *self.queue, self.slotted.tensor]
 
 
 def counter(m, x):
@@ -94,6 +102,12 @@ def assigned_attributes(m, x):
     return x + m.plain + m.listed[0]
 
 
+def a_queue_and_slots(m, x):
+    m.queue.append(y := x + m.queue[0])
+    m.slotted.tensor = m.slotted.tensor + x
+    return y * m.slotted.tensor
+
+
 def returned_cache(m, x):
     m.cache.index_copy_(2, m.n.view(1), x.view(1, 1, 1, 4))
     m.n += 1
@@ -108,7 +122,7 @@ def cache_at_a_counter(m, x):
 
 STEPS = [
     *(counter, running_mean, swapped, swapped_by_name, rolled, assigned, only_written, attributes),
-    *(assigned_attributes, returned_cache, cache_at_a_counter),
+    *(assigned_attributes, a_queue_and_slots, returned_cache, cache_at_a_counter),
 ]
 
 
@@ -254,6 +268,16 @@ def parameter(m, x):
     return m.weight.add_(x) * 2
 
 
+def new_parameter(m, x):
+    m.weight = torch.nn.Parameter(m.weight + x, requires_grad=False)
+    return m.weight * 2
+
+
+def new_data(m, x):
+    m.a.data = y = m.a + x
+    return y * 2
+
+
 def overlapping(m, x):
     return m.a.add_(x) + m.half_of_a.sum()
 
@@ -265,6 +289,8 @@ def overlapping(m, x):
         (widened, r"replaces listed\[0\], float32 \[4\], by float64 \[4\]"),
         (untied, "replaces plain, whose tensor it also keeps under another name"),
         (parameter, "writes to its parameter weight"),
+        (new_parameter, "replaces its parameter weight"),
+        (new_data, r"assignment to .data at \S*test_state.py:\d+"),
         (overlapping, "writes to a or half_of_a, which share memory"),
     ],
 )
@@ -277,6 +303,27 @@ def test_a_write_that_cannot_be_carried_out_is_refused_by_name(plugin, step, mes
     with pytest.raises(CaptureError, match=message):
         plugin.compile(model, [data(4)])
     assert_same(model.state(), before)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a device-side assertion ends the process")
+def test_each_of_several_writes_by_position_is_checked(plugin):
+    """Together their lines make a longer message than a GPU takes."""
+
+    def step(m, x):
+        at = m.n.view(1)
+        m.b.index_copy_(0, at * 0, x[:1])
+        m.cache.index_copy_(2, at * 0, x.view(1, 1, 1, 4))
+        m.layers[0].a[at * 0] = x[1]
+        m.a.scatter_add_(0, at * 2, x[:1])
+        m.n += 1
+        return x * 2
+
+    compiled, eager = plugin.compile(model := Stateful(step), [data(4)]), Stateful(step)
+    for _ in range(2):
+        assert_same([compiled(data(4)), model.state()], [eager(data(4)), eager.state()])
+    with pytest.raises(RuntimeError, match=r"the model at test_state.py:\d+ writes outside"):
+        compiled(data(4))
+    assert_same(model.a, eager.a)
 
 
 def test_a_result_that_is_only_kept_for_a_look_is_no_state(plugin):

@@ -59,6 +59,7 @@ def _synchronize():
 
 def _assert_async(condition, message, stock=torch._assert_async):
     """On a GPU it is a kernel, which a capture records and does not run."""
+    assert len(message.encode()) < 255, "Message length must be smaller than 255"
     if graph := gpu_double.Graph.capturing:
         graph.assertions.append(lambda: stock(condition, message))
     else:

@@ -92,6 +92,24 @@ def across_a_collective(x):
     return y * buffer
 
 
+def one_way_across_a_collective(x):
+    buffer = x * 3
+    works = [dist.isend(x * 2, 1)] if rank() == 0 else [dist.irecv(buffer, 0)] if rank() == 1 else []
+    dist.all_reduce(y := x + 1)
+    wait_for(works)
+    return y * buffer
+
+
+def open_across_a_gather(x):
+    early, pieces = x * 3, [torch.empty_like(x) for _ in range(size())] if rank() == 0 else None
+    works = [dist.irecv(early, 1)] if rank() == 0 else []
+    if rank() == 1:
+        dist.send(x * 100, 0)
+    dist.gather(x + 1, pieces, dst=0)
+    wait_for(works)
+    return early - (pieces[1] if pieces else 1)
+
+
 def on_a_reversed_group(x):
     group, y = group_of(*reversed(range(size()))), x * 2
     if rank() == size() - 1:
@@ -147,6 +165,8 @@ PROGRAMS = [
     halo,
     ahead_of_time,
     across_a_collective,
+    one_way_across_a_collective,
+    open_across_a_gather,
     on_a_reversed_group,
     into_an_input,
     of_many_types,

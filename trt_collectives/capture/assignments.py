@@ -36,19 +36,27 @@ class Assignments:
 
     def _call(self, call: Callable[[], Any]) -> Any:
         before, restore = self._held(), model_state.snapshot(self._model)
-        buffers = set(map(id, self._model.buffers()))
-        unread = set(map(id, before.values())) - buffers
+        buffers, held = set(map(id, self._model.buffers())), set(map(id, before.values()))
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        unread = held - buffers
 
         def note_reads(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if func == model_state.SET_DATA and id(args[0]) in held and _is_another_value(*args):
+                raise model_state.refusal_of_assignment_to_data(interception.users_line())
             value = func(*args, **kwargs)
             if isinstance(value, torch.Tensor) or getattr(func, "__name__", "") not in _READS_OF_METADATA:
                 unread.difference_update(map(id, tree_leaves((args, kwargs))))
             return value
 
-        watch = interception.Mode(note_reads) if unread else contextlib.nullcontext()
+        watch = interception.Mode(note_reads) if held else contextlib.nullcontext()
         with torch_internals.without_exports_watch_of_buffers(), watch:
             result = call()
         after = self._held()
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            if name in parameters and _is_another_value(parameters[name], parameter):
+                raise CaptureError(
+                    f"the model replaces its parameter {name}, a constant in an engine; register it as a buffer"
+                )
         if self._has_state_in_attributes:
             self._refuse_new_state(before)
         # Not otherwise, so that torch still warns of a tensor in an attribute that had none.
@@ -92,6 +100,13 @@ class Assignments:
 def _tensors_in(attributes: Iterable[model_state.Attribute]) -> dict[str, torch.Tensor]:
     items = (item for attribute in attributes for item in model_state.items_in(attribute.path, attribute.value))
     return {path: item for path, item in items if isinstance(item, torch.Tensor)}
+
+
+def _is_another_value(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Not a cast or a view of the old one, which each call would make alike."""
+    return (
+        new is not old and new.dtype == old.dtype and same_shape(new.shape, old.shape) and not shares_storage(new, old)
+    )
 
 
 def _require_writable(name: str, old: torch.Tensor, new: torch.Tensor | None, *, is_shared: bool) -> None:

@@ -140,7 +140,7 @@ def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         kind = functional.kind_of(name)
         arguments = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
         if kind is not None:
-            point_to_point.before_collective()
+            point_to_point.before_collective(Group.of(process_group_of(arguments["group_name"])))
         inputs = arguments.get("inputs") or [arguments.get("input")]
         if kind is not None and all(map(is_contiguous, inputs)):
             reduction = _reduction(getattr(dist.ReduceOp, arguments["reduce_op"].upper())) if kind.reduces else "none"
@@ -152,7 +152,7 @@ def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def _collectives_of(process_group: dist.ProcessGroup | None, work: _Work | None) -> InPlace:
-    point_to_point.before_collective()
+    point_to_point.before_collective(Group.of(process_group))
     until = "return" if work is None else work.number
     return InPlace(Tracing((process_group_of(process_group).group_name, until)), Group.of(process_group))
 

@@ -6,7 +6,8 @@ import contextlib
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ _SIGNS_OF_A_WRITE_TO_A_CONSTANT = (
 )
 # Ends the name of a buffer that stands for a tensor in a list, a dict or another object.
 AS_BUFFER = "_as_buffer"
+SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
 
 
 class Attribute(NamedTuple):
@@ -39,14 +41,42 @@ class Attribute(NamedTuple):
 
     @property
     def value(self) -> Any:
-        return vars(self.owner)[self.name]
+        return _table_of(self.owner)[self.name]
+
+
+class _Slots(MutableMapping[str, Any]):
+    """``vars`` for an object that has ``__slots__``."""
+
+    def __init__(self, owner: Any) -> None:
+        members = (item for kind in type(owner).__mro__ for item in vars(kind).items())
+        self._owner = owner
+        self._slots = {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._slots if hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._slots[name].__set__(self._owner, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._slots[name].__delete__(self._owner)
+
+
+def _table_of(owner: Any) -> MutableMapping[str, Any]:
+    return vars(owner) if hasattr(owner, "__dict__") else _Slots(owner)
 
 
 def attributes(model: torch.nn.Module) -> list[Attribute]:
     owners: list[tuple[str, Any]] = list(model.named_modules())
     seen, found = {id(owner) for _, owner in owners}, []
     for prefix, owner in owners:
-        for name, value in vars(owner).items():
+        for name, value in _table_of(owner).items():
             if name not in _OF_ANY_MODULE:
                 found.append(attribute := Attribute(f"{prefix}.{name}".lstrip("."), owner, name))
                 for path, item in items_in(attribute.path, value):
@@ -57,7 +87,7 @@ def attributes(model: torch.nn.Module) -> list[Attribute]:
 
 
 def items_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple | deque):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from items_in(f"{path}[{key!r}]", item)
     else:
@@ -68,7 +98,8 @@ def _may_keep_state(value: Any) -> bool:
     """Not the objects of torch or of Python, such as a device mesh or a logger."""
     library = str(type(value).__module__).partition(".")[0]
     is_foreign = library.startswith(("torch", "tensorrt", "trt_collectives")) or library in sys.stdlib_module_names
-    is_plain = not isinstance(value, type | torch.Tensor | torch.nn.Module) and hasattr(value, "__dict__")
+    has_attributes = hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
+    is_plain = has_attributes and not isinstance(value, type | torch.Tensor | torch.nn.Module)
     return isinstance(value, types.SimpleNamespace) or (not is_foreign and is_plain)
 
 
@@ -85,14 +116,15 @@ def restored_afterwards(model: torch.nn.Module) -> Iterator[None]:
 def snapshot(model: torch.nn.Module) -> Callable[[], None]:
     """Returns a function that puts back what the modules hold now."""
     owners = [*model.modules(), *(attribute.owner for attribute in attributes(model))]
-    tables = list({id(owner): vars(owner) for owner in owners}.values())
-    containers: list[Any] = [*tables, *(x for table in tables for x in table.values() if isinstance(x, dict | list))]
-    saved = [(container, container.copy()) for container in containers]
+    tables = list({id(owner): _table_of(owner) for owner in owners}.values())
+    containers = [*tables, *(x for table in tables for x in table.values() if isinstance(x, dict | list | deque))]
+    saved: list[tuple[Any, Any]] = [(x, dict(x) if isinstance(x, Mapping) else list(x)) for x in containers]
 
     def restore() -> None:
         for container, content in saved:
-            if isinstance(container, list):
-                container[:] = content
+            if isinstance(content, list):
+                container.clear()
+                container.extend(content)
             elif container.keys() != content.keys() or any(container[key] is not content[key] for key in content):
                 container.clear()
                 container.update(content)
@@ -170,7 +202,7 @@ def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
     """Lets forward write to the plain tensors that modules keep, alone or in lists, dicts and other objects."""
     # By the tensor's identity, so that one which is kept in several places stays one.
     places = {id(x): (module, name) for module in model.modules() for name, x in module.named_buffers(recurse=False)}
-    holders: list[tuple[dict[str, Any], str]] = []
+    holders: list[tuple[MutableMapping[str, Any], str]] = []
 
     def traced(value: Any) -> Any:
         return getattr(*places[id(value)]) if id(value) in places else value
@@ -192,7 +224,7 @@ def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
                 owner.register_buffer(name, value)
                 places[id(value)] = owner, name
             elif tensors:
-                holders.append((vars(owner), name))
+                holders.append((_table_of(owner), name))
             for at, tensor in tensors.items():
                 if id(tensor) not in places:
                     buffer = re.sub(r"\W+", "_", at).rstrip("_") + AS_BUFFER

@@ -47,9 +47,9 @@ def start(group: Group, position: int, tensor: torch.Tensor, tag: int, *, is_sen
     return MessageWork(ticket)
 
 
-def before_collective() -> None:
+def before_collective(group: Group) -> None:
     with _refusing():
-        _postponed.get().before_collective(Tracing())
+        _postponed.get().before_collective(Tracing(), group)
 
 
 @contextlib.contextmanager

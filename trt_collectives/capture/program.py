@@ -37,7 +37,6 @@ from trt_collectives.ops.raw_c10d import run_in_c10d
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
 
-_SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
 _is_exporting = contextvars.ContextVar("is_exporting", default=False)
 
 
@@ -187,7 +186,7 @@ def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], Expor
         if interception.communicates(func) or dtensor.holds_dtensor(args):
             communicated = True
             raise _Distributed
-        escaped_the_trace |= func == _SET_DATA
+        escaped_the_trace |= func == model_state.SET_DATA
         return func(*args, **kwargs)
 
     try:
@@ -229,7 +228,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
     device = next((tensor.device for tensor in (*tensors, *model.parameters())), torch.get_default_device())
 
     def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if func == _SET_DATA:
+        if func == model_state.SET_DATA:
             return model_state.trace_assignment_to_data(*args)
         return distributed_calls.trace_call(device, func, args, kwargs)
 

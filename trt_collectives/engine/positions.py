@@ -36,6 +36,8 @@ def check_positions(graph: fx.Graph) -> PositionCheck | None:
     for node in graph.nodes:
         if node.all_input_nodes and queries.operand(node) in state:
             state.add(node)
+    # Torch-TensorRT spells scatter_add as a scatter into zeros, which it then adds.
+    state |= {x for node in state if node.target is aten.add.Tensor for x in node.all_input_nodes}
     for node in list(graph.nodes):
         if node.target is WRITE_CACHE or (node in state and node.target in _CHECKS):
             _CHECKS[node.target](node, bounds, *queries.named_arguments(node).values())

@@ -71,7 +71,7 @@ class Consensus:
         self.scores: tuple[torch.Tensor, ...] = ()
         self._keeps_scores = config.return_dict_in_generate and config.output_scores
 
-        ends = [token for each in criteria if hasattr(each, "eos_token_id") for token in each.eos_token_id.tolist()]
+        ends = [each.eos_token_id.tolist() for each in criteria if isinstance(each, transformers.EosTokenCriteria)]
         request: dict[str, object] = {
             name: None if tensor is None else tensor.tolist() for name, tensor in prompt.items()
         }

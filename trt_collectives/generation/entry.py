@@ -48,9 +48,12 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         _require_enabled()
         import torch_tensorrt
 
-        # A setting may move the model to the CPU.
-        device = model.device
-        with progress.shown(type(model).__name__), compile_call.compiling(options.with_defaults({})):
+        device = model.device if model.device.type == "cuda" else _engines_device()
+        with (
+            torch.cuda.device(device.index if device.type == "cuda" else -1),
+            progress.shown(type(model).__name__),
+            compile_call.compiling(options.with_defaults({})),
+        ):
             program, layout = _exported(model, max_batch, max_length)
             settings = {"min_block_size": 1, **settings}
             with stepping.building_for_single_tokens():
@@ -86,8 +89,11 @@ def load_causal_lm(
     step, layout, config, generation_config = files.load(folder, groups or {})
     if dist.is_initialized():
         connect(step, groups=groups)
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    return CompiledCausalLM(step, layout, config, generation_config, device)
+    return CompiledCausalLM(step, layout, config, generation_config, _engines_device())
+
+
+def _engines_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _exported(model: Any, max_batch: int, max_length: int) -> tuple[ExportedProgram, Layout]:

@@ -120,10 +120,12 @@ class Postponed:
             until_awaited = self.messages()[: self.messages().index(awaited[-1]) + 1]
             self._run(build, [each for each in until_awaited if each.peer in {message.peer for message in awaited}])
 
-    def before_collective(self, build: Builder) -> None:
-        """A peer may have to receive before it comes to the collective."""
+    def before_collective(self, build: Builder, group: Group) -> None:
+        """A peer may have to receive before it comes to the collective, and so a member sends before it comes."""
         if self._has_sends():
             self.finish(build)
+        else:
+            self._run(build, [each for each in self._tickets if each.peer in group.ranks])
 
     def finish(self, build: Builder) -> None:
         self._run(build, self.messages())

@@ -138,6 +138,8 @@ def give_buffers(guard: CallGuard, schedule: Schedule, meeting: Rendezvous | Non
     if guard.generation == _generation:
         # It keeps its buffers, whose addresses a CUDA graph may hold, but peers still expect the exchange.
         _reserve(Schedule([], schedule.emitter), meeting)
+        # Its peers may now have further peers, and so another carrier.
+        _attach_carrier(guard.reservation, schedule)
     else:
         install(guard, schedule, _reserve(schedule, meeting))
 
@@ -153,9 +155,13 @@ def _reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
     if schedule.emitter == "native":
         return buffers.NO_RESERVATION
     reservation = buffers.reserve(schedule, meeting)
-    if schedule.links():
-        carriers.attach(reservation, schedule, _carriers[_fingerprint_of(schedule)])
+    _attach_carrier(reservation, schedule)
     return reservation
+
+
+def _attach_carrier(reservation: int, schedule: Schedule) -> None:
+    if schedule.emitter != "native" and schedule.links():
+        carriers.attach(reservation, schedule, _carriers[_fingerprint_of(schedule)])
 
 
 def _only_links(schedule: Schedule) -> set[Ranks]:

@@ -35,7 +35,7 @@ from trt_collectives.ops.raw_c10d import run_in_c10d as run_in_c10d
 from trt_collectives.passes.canonical import group_arguments
 from trt_collectives.passes.canonical.group_arguments import refusal
 from trt_collectives.passes.context import Context
-from trt_collectives.torch_internals import OpOverload, schema_of, tree_leaves
+from trt_collectives.torch_internals import OpOverload, is_erased, schema_of, tree_leaves
 
 
 def functionalize(module: fx.GraphModule, context: Context) -> None:
@@ -43,7 +43,7 @@ def functionalize(module: fx.GraphModule, context: Context) -> None:
         boxed: set[str] = set()
         postponed = Postponed()
         for node in list(owner.graph.nodes):
-            if postponed.messages():
+            if postponed.messages() and not is_erased(node):
                 _exchange_before(node, postponed)
             if is_in_place_collective(node):
                 boxed |= group_arguments.attributes_read_by(node)
@@ -65,7 +65,7 @@ def _exchange_before(node: fx.Node, postponed: Postponed) -> None:
         return
     is_message = name in POINT_TO_POINT
     if not is_message and (is_site(node) or is_stock_collective(node)):
-        postponed.before_collective(edit)
+        postponed.finish(edit)
     touched = set(map(_owner_of, node.all_input_nodes))
     for message in postponed.messages():
         conflicts = not message.is_sent or (not is_message and queries.may_write(node))

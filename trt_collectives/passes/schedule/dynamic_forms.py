@@ -1,7 +1,8 @@
 """Replaces ops that Torch-TensorRT converts only for static shapes.
 
 It leaves ``empty`` and ``log1p`` to PyTorch, which splits a ring's engine at its buffers and where it joins two blocks.
-In a write to a slice it takes a dynamic size for -1, and so writes ``x[-2]`` to another row.
+In a write to a slice it takes a dynamic size for -1, and so writes ``x[-2]`` to another row. Its ``copy`` does
+not broadcast, whatever the shapes, as ``x[1:] = 0`` needs.
 
 Before::
 
@@ -12,12 +13,13 @@ Before::
 After::
 
     buffer = trt_collectives.unwritten([rows, 3], ...)
-    y = aten.log(x + 1)
+    y = aten.log(1 + x) * x / ((1 + x) - 1)
     z = aten.scatter(x, 0, expand(arange(1) + rows - 2), row)
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +32,7 @@ from trt_collectives.graph import editor, queries
 from trt_collectives.graph.data_sizes import symbols_from_data
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import PLACEMENT
-from trt_collectives.graph.shapes import is_contiguous, tensor_of, value_of
+from trt_collectives.graph.shapes import is_contiguous, same_shape, same_size, tensor_of, value_of
 from trt_collectives.ops.ordering import UNWRITTEN
 from trt_collectives.passes.context import Context
 
@@ -66,12 +68,35 @@ def _buffer(node: fx.Node, tensor: torch.Tensor, context: Context) -> fx.Node | 
 
 
 def _logarithm(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | None:
-    """As Torch-TensorRT has it for static shapes."""
+    """The quotient makes up for the digits of a small x that the sum loses."""
     if _is_static(*tensor.shape):
         return None
     edit = Editor(node)
-    logarithm: fx.Node = edit.call(aten.log.default, edit.call(aten.add.Tensor, queries.operand(node), 1))
-    return logarithm
+    x = edit.call(aten._to_copy.default, queries.operand(node), dtype=torch.promote_types(tensor.dtype, torch.float32))
+    total = edit.call(aten.add.Tensor, x, 1)
+    correction = edit.call(aten.div.Tensor, x, edit.call(aten.sub.Tensor, total, 1))
+    logarithm = edit.call(aten.mul.Tensor, edit.call(aten.log.default, total), correction)
+    is_x = edit.call(aten.logical_or.default, *(edit.call(aten.eq.Scalar, total, each) for each in (1.0, math.inf)))
+    result: fx.Node = edit.call(
+        aten._to_copy.default, edit.call(aten.where.self, is_x, x, logarithm), dtype=tensor.dtype
+    )
+    return result
+
+
+def _copy(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | None:
+    target, source = node.args[:2]
+    if (given := tensor_of(source)) is None or same_shape(given.shape, tensor.shape):
+        return None
+    edit = Editor(node)
+    return _expanded(edit, edit.call(aten._to_copy.default, source, dtype=tensor.dtype), like=target)
+
+
+def _expanded(edit: Editor, tensor: fx.Node, *, like: Any) -> fx.Node:
+    """A size that stays is given as -1. Torch-TensorRT repeats the first element for one that only it knows."""
+    own = [1] * (value_of(like).dim() - value_of(tensor).dim()) + list(value_of(tensor).shape)
+    sizes = [edit.size(like, dim) if same_size(size, 1) else -1 for dim, size in enumerate(own)]
+    expanded: fx.Node = edit.call(aten.expand.default, tensor, sizes)
+    return expanded
 
 
 def _write(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | None:
@@ -86,13 +111,13 @@ def _write(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | None:
     steps = edit.call(aten.arange.start_step, 0, edit.size(new, dim), 1, device=tensor.device)
     rows = edit.call(aten.add.Tensor, edit.call(aten.mul.Tensor, steps, step), start)
     index = edit.call(aten.reshape.default, rows, [-1 if each == dim else 1 for each in range(tensor.dim())])
-    index = edit.call(aten.expand.default, index, edit.shape(new))
-    write: fx.Node = edit.call(aten.scatter.src, base, dim, index, new)
+    write: fx.Node = edit.call(aten.scatter.src, base, dim, _expanded(edit, index, like=new), new)
     return write
 
 
 _FORMS: dict[Any, Callable[[fx.Node, torch.Tensor, Context], fx.Node | None]] = {
     aten.empty.memory_format: _buffer,
     aten.log1p.default: _logarithm,
+    aten.copy.default: _copy,
     aten.slice_scatter.default: _write,
 }

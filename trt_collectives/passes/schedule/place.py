@@ -22,6 +22,8 @@ WIDENED_DTYPES = (torch.bool, torch.uint8)
 _COMMON_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int32, torch.int64, *WIDENED_DTYPES)
 ENGINE_DTYPES = {"native": _COMMON_DTYPES, "plugin": (*_COMMON_DTYPES, torch.float8_e4m3fn)}
 _MAX_DIMENSIONS = 8
+# TensorRT cannot make the input that stands for such a tensor to receive.
+_NEVER_EXCHANGED = (torch.uint8, torch.float8_e4m3fn)
 _MOVES = queries.RESHAPES | {aten.permute.default, aten.cat.default, aten.clone.default, aten.sym_size.int}
 
 
@@ -112,8 +114,8 @@ def _obstacle(site: Site, target: Target) -> str | None:
         return "it mixes bool or uint8 with other dtypes, which need different reductions"
     if emitter == "native" and call.kind.native_operation is None:
         return f"TensorRT has no layer for {call.kind}"
-    if call.kind is EXCHANGE and any(x.dtype == torch.uint8 or x.dim() == _MAX_DIMENSIONS for x in tensors):
-        return f"an engine sends and receives neither uint8 nor {_MAX_DIMENSIONS} dimensions"
+    if call.kind is EXCHANGE and any(x.dtype in _NEVER_EXCHANGED or x.dim() == _MAX_DIMENSIONS for x in tensors):
+        return f"an engine sends and receives neither uint8, float8 nor {_MAX_DIMENSIONS} dimensions"
     if not site.has_even_splits():
         if emitter == "native":
             return "the native emitter takes only even splits"

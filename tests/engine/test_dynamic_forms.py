@@ -1,0 +1,41 @@
+"""Ops that Torch-TensorRT converts only for static shapes."""
+
+import pytest
+import torch
+
+from tests.support.compiler import profile
+from tests.support.programs import Program, all_reduce, data
+
+pytestmark = [pytest.mark.ranks(2), pytest.mark.stock_export]
+
+
+@pytest.mark.parametrize(
+    ("least", "parts"),
+    [(4, [-2, -1, slice(-3, -1), slice(1, None), slice(None, -1), slice(1, None, 2)]), (1, [slice(-3, None)])],
+)
+def test_writes_that_count_from_the_end(plugin, least, parts):
+    """The builder knows the length of the last slice, which torch does not."""
+
+    def forward(x):
+        results, total = [], all_reduce(x)
+        for part in parts:
+            for value in (x[part] * 7, 0.5, x[0]):
+                results.append(y := total * 2)
+                y[part] = value
+        return results
+
+    compiled = plugin.compile(Program(forward), [profile((least, 3), (6, 3), (9, 3))])
+    for rows in (4, 9):
+        plugin.compare(compiled, Program(forward), data(rows, 3), orders=1)
+
+
+def test_a_copy_broadcasts(plugin):
+    plugin.check(Program(lambda x: all_reduce(x).copy_(x[0]).sum(0)), data(4, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_log1p_keeps_the_digits_of_small_values(plugin, dtype):
+    model = Program(lambda x: all_reduce(x, "max").log1p())
+    x = torch.tensor([0, 1e-9, -3e-6, 3e-3, 5, 1e30, -1, torch.inf], dtype=dtype)
+    compiled = plugin.compile(model, [profile((2,), (4,), (8,), dtype=dtype)])
+    torch.testing.assert_close(compiled(x), model(x), rtol=4 * torch.finfo(dtype).eps, atol=0)
