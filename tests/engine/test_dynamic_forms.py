@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.ranks(2), pytest.mark.stock_export]
     [(4, [-2, -1, slice(-3, -1), slice(1, None), slice(None, -1), slice(1, None, 2)]), (1, [slice(-3, None)])],
 )
 def test_writes_that_count_from_the_end(plugin, least, parts):
-    """The builder knows the length of the last slice, which torch does not; it computes that between engines."""
+    """The builder knows the length of the last slice, which torch does not."""
 
     def forward(x):
         results, total = [], all_reduce(x)
@@ -24,9 +24,7 @@ def test_writes_that_count_from_the_end(plugin, least, parts):
                 y[part] = value
         return results
 
-    compiled = plugin.compile(
-        Program(forward), [profile((least, 3), (6, 3), (9, 3))], engines=None if least == 1 else 1
-    )
+    compiled = plugin.compile(Program(forward), [profile((least, 3), (6, 3), (9, 3))])
     for rows in (4, 9):
         plugin.compare(compiled, Program(forward), data(rows, 3), orders=1)
 

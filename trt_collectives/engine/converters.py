@@ -39,6 +39,8 @@ def registered() -> Iterator[None]:
         TOKEN: _convert_token,
         TIE: _convert_tie,
         UNWRITTEN: _convert_unwritten,
+        torch.sym_max: _convert_extreme_size,
+        torch.sym_min: _convert_extreme_size,
         **_COMPUTE,
         WRITE_CACHE: cache_layer.emit,
     }
@@ -73,6 +75,10 @@ def _convert_tie(layers: Layers, node: fx.Node, x: Any, token: Tensor) -> Tensor
 def _convert_unwritten(layers: Layers, node: fx.Node, sizes: list[Any], dtype: torch.dtype, device: object) -> Tensor:
     """Most users read only its shape, so TensorRT never fills it."""
     return layers.zeros(sizes, dtype)
+
+
+def _convert_extreme_size(layers: Layers, node: fx.Node, *sizes: Any) -> Tensor:
+    return layers.elementwise("MAX" if node.target is torch.sym_max else "MIN", *map(layers.size, sizes))
 
 
 def _convert_collective(layers: Layers, node: fx.Node, *args: Any) -> list[Tensor]:

@@ -47,6 +47,14 @@ class Layers:
         with unset_fake_temporarily():
             return self.tensor(torch.full((1,) * rank, value, dtype=dtype, device="cpu"))
 
+    def size(self, size: Tensor | int) -> Tensor:
+        """As one int32."""
+        return (
+            self.constant(size, torch.int32, 1)
+            if isinstance(size, int)
+            else self.reshape(self.cast(size, trt.int32), (1,))
+        )
+
     def zeros(self, sizes: Sequence[Any], dtype: torch.dtype) -> Tensor:
         """``sizes`` are numbers, or tensors of one element."""
         if dtype == torch.int8:
@@ -60,12 +68,7 @@ class Layers:
         if all(isinstance(size, int) for size in sizes):
             layer.shape = sizes
         else:
-            parts = [
-                self.constant(size, torch.int32, 1)
-                if isinstance(size, int)
-                else self.reshape(self.cast(size, trt.int32), (1,))
-                for size in sizes
-            ]
+            parts = list(map(self.size, sizes))
             layer.set_input(2, self.named(self.network.add_concatenation(parts)).get_output(0))
         return layer.get_output(0)
 

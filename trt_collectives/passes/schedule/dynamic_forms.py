@@ -44,6 +44,11 @@ _BUFFER_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, tor
 def dynamic_forms(module: fx.GraphModule, context: Context) -> None:
     if context.target.emitter is None:
         return
+    for node in module.graph.nodes:
+        # They give the length of a slice that may be clipped. Between engines they would get a tensor for a size.
+        is_extreme = node.target in (torch.sym_max, torch.sym_min) and isinstance(value_of(node), torch.SymInt)
+        if is_extreme and not symbols_from_data(node, *node.all_input_nodes):
+            node.meta[PLACEMENT] = context.target.emitter
     for node in [node for node in module.graph.nodes if node.target in _FORMS]:
         tensor = tensor_of(node)
         if tensor is None or symbols_from_data(node, *node.all_input_nodes):
