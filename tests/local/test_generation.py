@@ -17,14 +17,15 @@ from trt_collectives.generation import entry, files, progress
 LIMITS = {"max_batch": 2, "max_length": 20}
 
 
-def test_both_profiles_share_one_copy_of_this_ranks_weights(monkeypatch, capsys):
+@pytest.mark.parametrize("max_batch", [1, 4])
+def test_both_profiles_share_one_copy_of_this_ranks_weights(max_batch, monkeypatch, capsys):
     """Tied embeddings too. The build also tells of its progress."""
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.02)
     # Each matrix but those of attention is over a tenth of the shard. A plan also holds about 2 MB for each profile.
     sizes = {"vocab_size": 32768, "hidden_size": 512, "intermediate_size": 16384, "head_dim": 128}
     with fake_world(2), trt_collectives.offline() as build:
         model = causal_lms.sharded(causal_lms.tiny(**sizes, tie_word_embeddings=True).bfloat16())
-        trt_collectives.compile_causal_lm(model, max_batch=4, max_length=4096)
+        trt_collectives.compile_causal_lm(model, max_batch=max_batch, max_length=4096)
     [engine] = build.engines
     assert 1 <= len(engine.plan) / causal_lms.shard_bytes(model) < 1.1
     stages = dict.fromkeys(re.findall(r"s\] compiling LlamaForCausalLM: (\w+)", capsys.readouterr().err))

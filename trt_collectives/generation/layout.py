@@ -75,9 +75,10 @@ class Layout:
 
     def _ranges(self, profile: int) -> dict[str, tuple[int, int, int]]:
         """The least, the usual and the greatest value of each size."""
-        tokens = 1 if profile == DECODE else self.max_tokens
+        # For exactly one row, the builder stores each matrix a second time, in a layout for vectors.
+        tokens = (2 if self.max_batch == 1 else 1) if profile == DECODE else self.max_tokens
         return {
             "batch": (1, self.max_batch, self.max_batch),
-            "tokens": (1, min(tokens, _USUAL_LENGTH), tokens),
+            "tokens": (1, 1 if profile == DECODE else min(tokens, _USUAL_LENGTH), tokens),
             "span": (1, min(self.max_length, _USUAL_LENGTH), self.max_length),
         }
