@@ -34,7 +34,10 @@ class BytesWritten(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if not op.is_view and "empty" not in op.name():
-            self.outside += sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+            # An engine's result at an input's address is a cache, whose new positions the network counts.
+            aliased = {x.data_ptr() for x in args[0]} if op.name() == "tensorrt::execute_engine" else set()
+            tensors = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+            self.outside += sum(x.nbytes for x in tensors if x.data_ptr() not in aliased)
         return result
 
     @contextlib.contextmanager
