@@ -1,6 +1,7 @@
 """Tokens that travel to experts on other ranks: with splits from the data, and with a fixed capacity."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -161,8 +162,16 @@ class SumsAPrefix(torch.nn.Module):
         return prefix.sum()
 
 
-@pytest.mark.parametrize("model", [Program(branches_first), Program(loops_later), SumsAPrefix()])
-def test_other_sizes_from_the_data_are_refused(plugin, model):
-    line = inspect.getsourcelines(getattr(model, "function", model.forward))[1] + 1
+def test_a_sum_whose_size_comes_from_the_data_runs_between_engines(plugin, caplog):
+    """The range that Torch-TensorRT would make up holds neither size."""
+    compiled = plugin.check(SumsAPrefix(), tokens(3000), engines=None, in_pytorch=1)
+    plugin.compare(compiled, SumsAPrefix(), -tokens(3000).abs(), orders=1)
+    line = inspect.getsourcelines(SumsAPrefix.forward)[1] + 1
+    assert re.search(rf"test_routing.py:{line}\b.*comes from the data; pad to a fixed size", caplog.text)
+
+
+@pytest.mark.parametrize("function", [branches_first, loops_later])
+def test_other_sizes_from_the_data_are_refused(plugin, function):
+    line = inspect.getsourcelines(function)[1] + 1
     with pytest.raises(CaptureError, match=rf"test_routing.py:{line}\b.* Pad .*to a fixed"):
-        plugin.compile(model, [tokens(3)])
+        plugin.compile(Program(function), [tokens(3)])

@@ -13,8 +13,6 @@ import torch
 from torch import fx
 
 from trt_collectives import torch_internals
-from trt_collectives.errors import CaptureError
-from trt_collectives.graph import queries
 from trt_collectives.graph.data_sizes import is_routed, symbols_from_data
 from trt_collectives.graph.meta import IN_PYTORCH, MOST_ROWS, OBSTACLE, PLACEMENT, PLACEMENT_REASON
 from trt_collectives.graph.shapes import same_size, value_of
@@ -44,9 +42,9 @@ def data_sizes(module: fx.GraphModule, context: Context) -> None:
         if node.op != "call_function" or not used or is_result(node):
             continue
         if is_site(node):
-            if not used <= routed:
-                _refuse(Site.of(node))
-            node.meta[OBSTACLE] = _ROUTED if is_routed(Site.of(node)) else _SIZED
+            node.meta[OBSTACLE] = (
+                _ROUTED if is_routed(Site.of(node)) else f"{_SIZED}; pad to a fixed size to avoid that"
+            )
         elif not any(_is_row_wise(node, rows) for rows in bounded) and PLACEMENT not in node.meta:
             node.meta.update({PLACEMENT: IN_PYTORCH, PLACEMENT_REASON: _SIZED})
             context.changed("nodes with sizes from the data kept in PyTorch")
@@ -73,12 +71,4 @@ def _is_row_wise(node: fx.Node, rows: torch.SymInt) -> bool:
     return all(
         isinstance(x, torch.Tensor) and x.dim() and same_size(x.shape[0], rows) and not symbols_from_data(*x.shape[1:])
         for x in values
-    )
-
-
-def _refuse(site: Site) -> None:
-    raise CaptureError(
-        f"{site.call.kind} at {queries.source_line(site.node)}: the size of its tensor comes from the data, so the "
-        "ranks cannot be shown to agree on it. Pad the tensor to a fixed size, or to one that follows from the "
-        "inputs' shapes; or exchange it with all_to_all_single, whose splits may come from the data"
     )
