@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import trt_collectives
 from tests.support.branching_programs import branching_program
-from tests.support.compiler import HAS_GPU, engines_of, profile
-from tests.support.programs import assert_same, data, size
+from tests.support.compiler import HAS_GPU, Compiler, engines_of, profile
+from tests.support.programs import assert_same, clones, data, size
 from tests.support.random_models import HAZARDS, RandomModel, random_batch
 from tests.support.random_programs import random_program
 from tests.support.reshaping_programs import reshaping_input, reshaping_program
@@ -27,8 +27,21 @@ def own_seed(request):
 
 @pytest.mark.parametrize("seed", range(SEEDS or 3))
 def test_writes_aliases_and_ranks_that_compute_differently(compiler, seed, own_seed):
-    model, inputs = random_program(own_seed, in_place=seed % 3 > 0, diverge=seed % 3 != 1)
+    is_plugin = compiler.emitter == "plugin"
+    model, inputs = random_program(own_seed, in_place=seed % 3 > 0, diverge=seed % 3 != 1, with_messages=is_plugin)
     compiler.check(model, *inputs)
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("seed", range(SEEDS or 1))
+def test_native_engines_with_messages_between_them(seed, own_seed):
+    import torch_tensorrt
+
+    native = Compiler(backend="native")
+    model, inputs = random_program(own_seed, in_place=True, diverge=True, steps=20)
+    trt_collectives.enable(**native.options)
+    compiled = torch_tensorrt.compile(model, ir="dynamo", inputs=clones(inputs), disable_tf32=True)
+    native.compare(compiled, model, *inputs)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS or 1))

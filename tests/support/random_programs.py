@@ -74,27 +74,27 @@ FUNCTIONAL = [
     lambda x, y: x + y,
     lambda x, y: (x @ y).tanh(),
 ]
+MESSAGES = [_round_the_ring, _through_a_root, lambda x, _: messages.halo(x)]
 IN_PLACE = [
     _in_place(dist.all_reduce),
     _in_place(lambda x: dist.all_reduce(x.view(-1)[12:36], dist.ReduceOp.MIN, async_op=True).wait()),
     _in_place(lambda x: dist.broadcast(x, 1)),
     _gather_list,
-    _round_the_ring,
-    _through_a_root,
-    lambda x, _: messages.halo(x),
+    *MESSAGES,
     lambda x, _: x.mul_(0.5),
     lambda x, _: x.t().add_(1),
 ]
 
 
-def random_program(seed, *, in_place=False, diverge=False, steps=10):
+def random_program(seed, *, in_place=False, diverge=False, with_messages=True, steps=10):
     """Returns the module and its inputs."""
+    choices = [step for step in FUNCTIONAL + IN_PLACE * in_place if with_messages or step not in MESSAGES]
 
     def forward(x, y):
         shared, own = random.Random(seed), random.Random(f"{seed} {rank() if diverge else 0}")
         values = [x, y]
         for _ in range(steps):
-            step = shared.choice(FUNCTIONAL + IN_PLACE * in_place)
+            step = shared.choice(choices)
             values.append(step(own.choice(values), own.choice(values)))
         return tuple(value * 2 for value in own.sample(values[2:], 3))
 
