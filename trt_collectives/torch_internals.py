@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import pickle
 import re
 import sys
 import traceback
@@ -18,7 +19,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import fx
 from torch._C._distributed_c10d import Store as Store
-from torch._C._distributed_c10d import _resolve_process_group
+from torch._C._distributed_c10d import _dump_fr_trace, _resolve_process_group  # type: ignore[attr-defined]
 from torch._compile import _disable_dynamo
 from torch._export.verifier import TrainingIRVerifier as TrainingIRVerifier
 from torch._ops import HigherOrderOperator
@@ -59,8 +60,14 @@ def default_store() -> Store:
 
 def collectives_issued() -> int:
     """On the default group, by ``torch.distributed``. Always 0 on a backend that does not count them."""
+    world: Any = default_group()
+    if world._get_backend_name() == "gloo":
+        # Its sequence number includes sends and receives, in which ranks differ. Its flight recorder leaves them out.
+        recorded = pickle.loads(_dump_fr_trace(includeStackTraces=False)).get("entries", [])
+        counts = [entry["collective_seq_id"] for entry in recorded if entry["process_group"][0] == world.group_name]
+        return int(counts[-1]) if counts else 0
     with contextlib.suppress(RuntimeError):
-        return int(distributed_c10d._get_default_group()._get_sequence_number_for_group())  # type: ignore[attr-defined]
+        return int(world._get_sequence_number_for_group())
     return 0
 
 

@@ -1,6 +1,7 @@
 """Ranks that disagree."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import trt_collectives
@@ -114,6 +115,18 @@ def test_a_call_that_one_rank_left_out_does_not_break_the_next(absent):
     dist.barrier()
     for _ in range(2):
         trt_collectives.verify(module, timeout=60)
+
+
+@pytest.mark.ranks(3)
+def test_messages_between_some_ranks_do_not_put_them_out_of_step():
+    module, token = lowered(all_reduce), torch.ones(1)
+    if rank() < 2:
+        (dist.recv if rank() else dist.send)(token, 1 - rank())
+    if rank() != 2:
+        with pytest.raises(TimeoutError, match="rank 2 of group"):
+            trt_collectives.verify(module, timeout=1)
+    dist.barrier()
+    trt_collectives.verify(module, timeout=60)
 
 
 @pytest.mark.ranks(2)
