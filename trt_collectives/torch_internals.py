@@ -65,7 +65,9 @@ def collectives_issued() -> int:
         # Its sequence number includes sends and receives, in which ranks differ. Its flight recorder leaves them out.
         recorded = pickle.loads(_dump_fr_trace(includeStackTraces=False)).get("entries", [])
         counts = [entry["collective_seq_id"] for entry in recorded if entry["process_group"][0] == world.group_name]
-        return int(counts[-1]) if counts else 0
+        may_have_forgotten = bool(recorded) and recorded[0]["record_id"] > 0
+        if counts or not may_have_forgotten:
+            return int(counts[-1]) if counts else 0
     with contextlib.suppress(RuntimeError):
         return int(world._get_sequence_number_for_group())
     return 0

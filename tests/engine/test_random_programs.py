@@ -41,6 +41,8 @@ def test_native_engines_with_messages_between_them(seed, own_seed):
     model, inputs = random_program(own_seed, in_place=True, diverge=True, steps=20)
     trt_collectives.enable(**native.options)
     compiled = torch_tensorrt.compile(model, ir="dynamo", inputs=clones(inputs), disable_tf32=True)
+    # A longer run has some programs that draw no message.
+    assert SEEDS or any(each.placement != "native" for each in trt_collectives.explain(compiled).collectives)
     native.compare(compiled, model, *inputs)
 
 
