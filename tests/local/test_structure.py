@@ -131,11 +131,11 @@ def test_the_architecture_names_only_files_that_exist():
     ]
 
 
-def test_private_names_of_torch_are_imported_in_one_module():
+def test_private_names_of_torch_are_imported_in_one_folder():
     importers = {
-        path.name for path in PACKAGE.rglob("*.py") if any(re.match(r"torch\b.*\._", name) for name in imports(path))
+        path.parent for path in PACKAGE.rglob("*.py") if any(re.match(r"torch\b.*\._", name) for name in imports(path))
     }
-    assert importers == {"torch_internals.py"}
+    assert importers == {PACKAGE / "torch_internals"}
 
 
 def test_only_the_plugins_include_tensorrt():
