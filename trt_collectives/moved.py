@@ -1,8 +1,9 @@
-"""Keeps the old paths of moved modules importable. Pickles name some of them, and programs may."""
+"""Keeps the old paths of moved modules and functions importable. Pickles name some of them, and programs may."""
 
 from __future__ import annotations
 
 import importlib
+import pkgutil
 import sys
 
 _PACKAGE = "trt_collectives"
@@ -20,6 +21,13 @@ MOVED = {
     "passes.graphs": "graph.queries",
     "runtime.error_check": "runtime.call_guard",
 }
+MOVED_FUNCTIONS = {
+    "passes.copy_engine.can_hang": "ops.groups.copy_engines_can_hang",
+    "passes.order.unorder": "passes.canonical.unorder.unorder",
+    "passes.pipeline.has_collectives": "graph.stock.has_collectives",
+    "passes.pipeline.is_stock_collective": "graph.stock.is_stock_collective",
+    "runtime.connection.connect": "connecting.connect",
+}
 
 
 def keep_old_paths() -> None:
@@ -27,3 +35,6 @@ def keep_old_paths() -> None:
         module = sys.modules[f"{_PACKAGE}.{old}"] = importlib.import_module(f"{_PACKAGE}.{new}")
         parent, name = old.split(".")
         setattr(sys.modules[f"{_PACKAGE}.{parent}"], name, module)
+    for old, new in MOVED_FUNCTIONS.items():
+        parent, name = old.rsplit(".", 1)
+        setattr(importlib.import_module(f"{_PACKAGE}.{parent}"), name, pkgutil.resolve_name(f"{_PACKAGE}.{new}"))

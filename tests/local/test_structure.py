@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import pkgutil
 import re
 
 import pytest
@@ -12,7 +13,7 @@ from tests.gpu.open_questions import QUESTIONS
 from tests.support.launch import ROOT
 from tests.support.programs import all_reduce, data, group_of, trace
 from trt_collectives import Options, torch_internals
-from trt_collectives.moved import MOVED
+from trt_collectives.moved import MOVED, MOVED_FUNCTIONS
 from trt_collectives.ops import raw_c10d
 from trt_collectives.pass_table import PASSES
 from trt_collectives.runtime.call_guard import CallGuard
@@ -117,10 +118,36 @@ def test_each_pass_has_one_file_and_one_true_record():
 
 def test_moved_modules_keep_their_old_paths():
     from trt_collectives.passes.functionalize import run_in_c10d
+    from trt_collectives.runtime.error_check import ErrorCheck
 
-    assert run_in_c10d is raw_c10d.run_in_c10d and CallGuard is CallGuard
+    assert run_in_c10d is raw_c10d.run_in_c10d and ErrorCheck is CallGuard
     for old, new in MOVED.items():
         assert operator.attrgetter(old)(trt_collectives).__name__ == f"trt_collectives.{new}"
+
+
+@pytest.mark.parametrize("old", MOVED_FUNCTIONS)
+def test_moved_functions_keep_their_old_paths(old):
+    function = pkgutil.resolve_name(f"trt_collectives.{old}")
+    assert f"{function.__module__}.{function.__name__}" == f"trt_collectives.{MOVED_FUNCTIONS[old]}"
+
+
+@pytest.mark.parametrize(
+    "module, names",
+    [
+        ("capture.program", "export"),
+        ("engine.activation", "disable enable offline"),
+        ("errors", "CaptureError CollectiveError ScheduleMismatch"),
+        ("launch", "init_distributed"),
+        ("lowering", "lower"),
+        ("options", "Options"),
+        ("report.report", "Report explain"),
+        ("runtime.connection", "connect disconnect"),
+        ("runtime.verification", "verify"),
+    ],
+)
+def test_public_names_import_from_where_the_first_release_defined_them(module, names):
+    for name in names.split():
+        assert pkgutil.resolve_name(f"trt_collectives.{module}:{name}") is getattr(trt_collectives, name)
 
 
 def test_the_architecture_names_only_files_that_exist():
