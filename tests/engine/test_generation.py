@@ -181,6 +181,7 @@ REFUSED = [
     (lambda: {"input_ids": torch.ones(1, 2)}, "must be integers"),
     (lambda: {"input_ids": torch.ones(1, 0, dtype=torch.int64)}, "one token at least"),
     (lambda: prompts(3) | {"attention_mask": torch.tensor([[0, 1]])}, "attention_mask has shape"),
+    (lambda: prompts(3) | {"attention_mask": torch.tensor([[1, 1]])}, r"attention_mask or .* has shape \[1, 2\]"),
     (lambda: prompts(3) | {"position_ids": torch.tensor([[0, 1]])}, "position_ids has shape"),
     (lambda: prompts(3) | {"num_beams": 2}, "beam search is not supported"),
     (lambda: prompts(3) | {"penalty_alpha": 0.5, "top_k": 3}, "contrastive search is not supported"),

@@ -147,7 +147,9 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         if mask is not None and mask.shape != input_ids.shape:
             raise ValueError(f"attention_mask has shape {list(mask.shape)}, but input_ids has {[batch, length]}")
         if position_ids.shape not in ((batch, length), (1, length)):
-            raise ValueError(f"position_ids has shape {list(position_ids.shape)}, but input_ids has {[batch, length]}")
+            # transformers drops a mask of all ones, once it has derived the positions from it.
+            name = "attention_mask or position_ids" if mask is None else "position_ids"
+            raise ValueError(f"{name} has shape {list(position_ids.shape)}, but input_ids has {[batch, length]}")
         # An engine does not check its indices.
         for token in map(int, input_ids.aminmax()):
             if not 0 <= token < layout.vocabulary:
