@@ -16,7 +16,8 @@ import torch
 
 import trt_collectives
 from tests.support.programs import Program, all_reduce, data, fake_world
-from trt_collectives.engine import availability, compilation, converters, hooks, upstream
+from trt_collectives.compiler import availability, driver, hooks
+from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.passes import pipeline
 
 OURS, EXPORT, TORCH_TENSORRT, BUILDER = "ours", "torch's export", "Torch-TensorRT", "TensorRT's builder"
@@ -66,8 +67,8 @@ def measure(count, *, forward=independent, stock=False):
         for hook in ("export_with", "_lower", "_build"):
             stack.enter_context(clock.wrap(OURS, hooks, hook))
         for owner, holder, name in (
-            (OURS, converters, "_with_layers"),
-            (OURS, compilation.Compilation, "lower"),
+            (OURS, registry, "_with_layers"),
+            (OURS, driver.Compilation, "lower"),
             (OURS, pipeline, "run"),
             (EXPORT, torch.export._trace, "_export"),
             (EXPORT, torch.export.ExportedProgram, "run_decompositions"),

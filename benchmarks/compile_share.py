@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import trt_collectives
 from tests.support.programs import fake_world
 from trt_collectives.cli.demo import TOKENS, Logits, shard
-from trt_collectives.engine import compilation, hooks
+from trt_collectives.compiler import driver, hooks
 from trt_collectives.passes import pipeline
 
 spent = []
@@ -34,7 +34,7 @@ with (
     mock.patch.object(pipeline, "run", timed(pipeline.run)),
     mock.patch.object(pipeline, "recompile", timed(pipeline.recompile)),
     mock.patch.object(hooks, "has_collectives", timed(hooks.has_collectives)),
-    mock.patch.object(compilation, "read_schedule", timed(compilation.read_schedule)),
+    mock.patch.object(driver, "read_schedule", timed(driver.read_schedule)),
 ):
     import torch_tensorrt
 

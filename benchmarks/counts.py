@@ -7,8 +7,8 @@ import torch
 import trt_collectives
 from tests.support import models
 from tests.support.programs import data, fake_world
-from trt_collectives.engine import upstream
 from trt_collectives.graph.queries import all_nodes, name_of
+from trt_collectives.integrations import torch_tensorrt as upstream
 
 LAYERS = 4
 

@@ -13,7 +13,7 @@ from tests.support import causal_lms, cuda_graphs, gpu_double
 from tests.support.causal_lms import prompts
 from tests.support.compiler import running_engines
 from tests.support.trt_runtime import ExecutionContext
-from trt_collectives.engine import stepping
+from trt_collectives.compiler import stepping
 
 LAYERS = (2, 16)
 # Tokens of two requests, whose difference is decode alone.

@@ -76,7 +76,7 @@ def prepared(model, arguments):
         with running_engines():
             import torch_tensorrt
 
-            from trt_collectives.engine import upstream
+            from trt_collectives.integrations import torch_tensorrt as upstream
 
             upstream.create_torchs_communicator()
             torch_tensorrt.runtime.set_cudagraphs_mode(HAS_GPU)

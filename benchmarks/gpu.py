@@ -16,7 +16,8 @@ from tests.support import gpu_double
 from tests.support.compiler import HAS_GPU, STRATEGIES, running_engines
 from tests.support.programs import Program, all_gather, all_reduce, reduce_scatter, size
 from trt_collectives.cli.demo import shard
-from trt_collectives.engine import availability, upstream
+from trt_collectives.compiler import availability
+from trt_collectives.integrations import torch_tensorrt as upstream
 
 DTYPE = torch.float16 if HAS_GPU else torch.float32
 # Collectives in one call, so that the call's own cost is spread over them.

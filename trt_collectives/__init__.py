@@ -3,18 +3,18 @@
 Importing the package registers its ops and changes nothing else. It needs no GPU and no TensorRT.
 """
 
-from trt_collectives import moved
-from trt_collectives.capture.program import export
-from trt_collectives.connecting import connect
-from trt_collectives.engine.activation import disable, enable, offline
+from trt_collectives.compiler.activation import disable, enable, offline
+from trt_collectives.compiler.exporting import export
+from trt_collectives.compiler.lowering import lower
+from trt_collectives.distributed.launch import init_distributed
+from trt_collectives.distributed.verification import verify
 from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
-from trt_collectives.generation.entry import compile_causal_lm, load_causal_lm
-from trt_collectives.launch import init_distributed
-from trt_collectives.lowering import lower
+from trt_collectives.formats import pickled_names
+from trt_collectives.llm.entry import compile_causal_lm, load_causal_lm
 from trt_collectives.ops.cache import write_cache
 from trt_collectives.options import Options
-from trt_collectives.peers.verification import verify
 from trt_collectives.report.report import Report, explain
+from trt_collectives.runtime.connecting import connect
 from trt_collectives.runtime.connection import disconnect
 
 __all__ = [
@@ -38,4 +38,4 @@ __all__ = [
     "write_cache",
 ]
 
-moved.keep_old_paths()
+pickled_names.register()

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal, Self
 
-from trt_collectives.pass_table import PASSES
+from trt_collectives.passes.table import PASSES
 
 BACKENDS = ("auto", "plugin", "native")
 OPTIONAL_PASSES = tuple(each.name for each in PASSES if each.is_optional)

@@ -20,7 +20,7 @@ from tests.support import models
 from tests.support.causal_lms import local
 from tests.support.compiler import HAS_GPU, engines_of, needs_double, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_like_eager, assert_same, data, rank
-from trt_collectives.engine import entry_points
+from trt_collectives.compiler import entry_points
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -172,7 +172,7 @@ def test_an_engine_is_saved_with_a_protocol_that_takes_more_than_4_gib(plugin, u
 
 
 def test_targets_without_nccl_are_refused(plugin, upstream):
-    from trt_collectives.engine.settings import refuse_unsafe
+    from trt_collectives.compiler.settings import refuse_unsafe
 
     with pytest.raises(ValueError, match="engine_capability=SAFETY"):
         plugin.compile(summed(), [data(2, 4)], settings={"engine_capability": upstream.EngineCapability.SAFETY})

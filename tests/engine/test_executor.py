@@ -31,7 +31,7 @@ def test_identical_layers_are_merged_and_others_are_not(plugin):
 
 
 def test_dead_layers_are_dropped(plugin, monkeypatch):
-    from trt_collectives.engine.layers import Layers, trt
+    from trt_collectives.converters.layers import Layers, trt
 
     def with_a_dead_layer(layers, tensor, stock=Layers.token_after):
         layers.network.add_unary(tensor, trt.UnaryOperation.SIN)

@@ -25,8 +25,8 @@ from tests.support.programs import (
     size,
 )
 from trt_collectives import CollectiveError, ScheduleMismatch
+from trt_collectives.integrations.torch.distributed import default_store
 from trt_collectives.runtime.core import cpp
-from trt_collectives.torch_internals import default_store
 
 pytestmark = pytest.mark.ranks(2)
 

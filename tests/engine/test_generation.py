@@ -15,7 +15,7 @@ from tests.support.fast_export import fast_export
 from tests.support.programs import rank
 from tests.support.trt_runtime import CudaEngine, ExecutionContext
 from trt_collectives import CollectiveError
-from trt_collectives.generation import layout, runner
+from trt_collectives.llm import layout, runner
 from trt_collectives.runtime import connection
 from trt_collectives.runtime.core import cpp
 

@@ -102,7 +102,7 @@ def test_after_all_ranks_refuse_a_call_the_next_one_works(emitter):
         with pytest.raises((CollectiveError, TypeError)):
             compiled(data(9, 3)) if rank() else compiled()
     assert_same(compiled(data(2, 3)), doubled()(data(2, 3)))
-    with mock.patch("trt_collectives.peers.refusals.Refusals.settle") as settle:
+    with mock.patch("trt_collectives.distributed.refusals.Refusals.settle") as settle:
         assert_same(compiled(data(2, 3)), doubled()(data(2, 3)))
     assert not settle.called
 

@@ -11,7 +11,7 @@ from tests.support import torch_nccl
 from tests.support.compiler import Compiler, engines_of, needs_double
 from tests.support.programs import Program, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError
-from trt_collectives.engine import native_communicator
+from trt_collectives.runtime import native_communicator
 
 pytestmark = [pytest.mark.ranks(2), needs_double]
 MODEL = Program(lambda x: all_reduce(x * 2) + 1)

@@ -19,7 +19,7 @@ from tests.support.programs import (
     size,
     wait,
 )
-from trt_collectives.engine.edges import missing_in_the_runtime
+from trt_collectives.compiler.edges import missing_in_the_runtime
 from trt_collectives.ops.kinds import REDUCTIONS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]

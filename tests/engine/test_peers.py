@@ -10,7 +10,7 @@ import torch.distributed as dist
 import trt_collectives
 from tests.support.programs import Program, all_reduce, data, rank
 from trt_collectives import CollectiveError, ScheduleMismatch
-from trt_collectives.engine import upstream
+from trt_collectives.integrations import torch_tensorrt as upstream
 
 pytestmark = pytest.mark.ranks(2)
 MODEL = Program(lambda x: all_reduce(x * 2) + 1)

@@ -19,8 +19,8 @@ from tests.support.compiler import device, require_plugins, running_engines
 from tests.support.fast_export import fast_export
 from tests.support.programs import group_of, rank
 from trt_collectives import CollectiveError
-from trt_collectives.generation import files, folder
-from trt_collectives.peers.rendezvous import Rendezvous
+from trt_collectives.distributed.rendezvous import Rendezvous
+from trt_collectives.llm import files, folder
 
 pytestmark = pytest.mark.ranks(2)
 

@@ -14,8 +14,9 @@ from tests.support.compiler import device, needs_double
 from tests.support.epilogues import WIDTH
 from tests.support.programs import Program, all_reduce, assert_same, data, grid, lower_export, rank, size
 from tests.support.routes import require_symmetric_memory, taking
-from trt_collectives import launch, torch_internals
 from trt_collectives.cli import doctor
+from trt_collectives.distributed import launch
+from trt_collectives.integrations.torch.distributed import default_store
 
 FUSED = {"fused_all_reduce": True, "bucket_bytes": 0}
 
@@ -178,7 +179,7 @@ def test_ranks_that_the_job_knows_to_share_a_gpu_split_it():
             assert trt_collectives.explain(lowered).self_tests[0].blocks == (2 if rank() < 2 else 4)
             assert_takes("one_shot", model, lowered)
     finally:
-        torch_internals.default_store().delete_key(launch._gpu_keys()[rank()])
+        default_store().delete_key(launch._gpu_keys()[rank()])
 
 
 @needs_double

@@ -17,7 +17,7 @@ from tests.support.compiler import HAS_GPU, device
 from tests.support.programs import Program, all_reduce, assert_same, clones, data
 from tests.support.routes import taking
 from trt_collectives import CaptureError, CollectiveError, write_cache
-from trt_collectives.torch_internals import shares_storage
+from trt_collectives.integrations.torch.tensors import shares_storage
 
 pytestmark = pytest.mark.ranks(2)
 SMALL = {"min_block_size": 1}

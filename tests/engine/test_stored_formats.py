@@ -15,9 +15,10 @@ from tests.support.fixtures import FOLDER, stored_module, stored_program, stored
 from tests.support.programs import Program, all_reduce, assert_like_eager, assert_same, group_of, rank
 from tests.support.routes import counting_routes, require_symmetric_memory, taking
 from trt_collectives import CollectiveError
-from trt_collectives.engine import record, upstream
-from trt_collectives.engine.record import RECORD_FORMAT
+from trt_collectives.formats import refit_record
+from trt_collectives.formats.refit_record import RECORD_FORMAT
 from trt_collectives.graph.queries import all_nodes
+from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.passes.schedule import overlap
 from trt_collectives.runtime.call_guard import CallGuard
 
@@ -156,7 +157,7 @@ def test_a_native_engine_is_refitted_with_the_ordering_layers_of_its_own_format(
         return Program(lambda x, w: all_reduce((all_reduce(x @ w) @ w)[:, :2]), models.values(4, 4, seed=seed))
 
     x = models.values(4, 4)
-    with mock.patch.object(record, "RECORD_FORMAT", version):
+    with mock.patch.object(refit_record, "RECORD_FORMAT", version):
         compiled = Compiler(backend="native").compile(model(1), [x], settings={"immutable_weights": False})
     [engine] = engines_of(compiled)
     assert sum(step.kind == "ELEMENTWISE" and "'AND'" in step.identity for step in engine.executor.steps) == ties

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.programs import fake_world
-from trt_collectives.engine import activation, availability
+from trt_collectives.compiler import activation, availability
 
 
 @pytest.fixture

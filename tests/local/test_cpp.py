@@ -9,8 +9,8 @@ import torch
 from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.fixtures import stored_fields
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
-from trt_collectives.engine import availability
-from trt_collectives.launch import SHARED_GPU_SETTINGS
+from trt_collectives.compiler import availability
+from trt_collectives.distributed.launch import SHARED_GPU_SETTINGS
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
 from trt_collectives.runtime.core import cpp
@@ -100,7 +100,7 @@ def test_the_shipped_library_links_nccl_and_neither_tensorrt_nor_python():
 @pytest.mark.quick
 def test_the_real_registry_loads_the_library_and_creates_plugins():
     require_plugins()
-    from trt_collectives.engine import plugin_emitter
+    from trt_collectives.converters import plugin_emitter
 
     trt, creator = availability.tensorrt(), plugin_emitter.creator()
     call = Collective(ALL_TO_ALL, Group((3, 1), 1), send_splits=(2**40, 0), recv_splits=(1, 0))
@@ -117,7 +117,7 @@ def test_the_real_registry_loads_the_library_and_creates_plugins():
 @pytest.mark.quick
 def test_the_real_registry_has_the_attention_plugin():
     require_plugins()
-    from trt_collectives.engine import plugin_emitter
+    from trt_collectives.converters import plugin_emitter
 
     trt = availability.tensorrt()
     plugin_emitter.creator()

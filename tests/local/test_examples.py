@@ -13,7 +13,7 @@ from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import _without_import_warnings, small_llama
 from trt_collectives.cli.main import main
-from trt_collectives.engine import availability
+from trt_collectives.compiler import availability
 
 AGREES = "with the unsharded model"
 

@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.launch import mpirun_command, run
 from tests.support.programs import Program, all_gather, all_reduce, data, fake_world, group_of
 from trt_collectives.cli.main import main
-from trt_collectives.engine import availability
+from trt_collectives.compiler import availability
 from trt_collectives.graph.sites import sites
 from trt_collectives.report.picture import time_line
 

@@ -13,9 +13,10 @@ import trt_collectives
 from tests.support import causal_lms
 from tests.support.programs import fake_world
 from trt_collectives import CaptureError
-from trt_collectives.engine import stepping, upstream
-from trt_collectives.generation import entry, files, progress
-from trt_collectives.generation.layout import Layout, profile_for
+from trt_collectives.compiler import stepping
+from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.llm import entry, files, progress
+from trt_collectives.llm.layout import Layout, profile_for
 
 LIMITS = {"max_batch": 2, "max_length": 20}
 

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from tests.support.programs import all_reduce, all_to_all, data, fake_world, trace
 from tests.support.simulated_ranks import Job
 from trt_collectives import CollectiveError, Options, ScheduleMismatch, verify
-from trt_collectives.peers import channel, compile_call
-from trt_collectives.peers.attendance import Failure
-from trt_collectives.peers.differences import difference_in_group
-from trt_collectives.peers.digest import add_up, digest
+from trt_collectives.distributed import channel, compile_call
+from trt_collectives.distributed.attendance import Failure
+from trt_collectives.distributed.differences import difference_in_group
+from trt_collectives.distributed.digest import add_up, digest
 from trt_collectives.schedule import schedule_of
 
 PAIR, SHORT = (0, 1), 0.05

@@ -14,7 +14,8 @@ import trt_collectives
 from tests.support.launch import run
 from tests.support.programs import Program, all_gather, all_reduce, data, lower_export
 from trt_collectives import options
-from trt_collectives.engine import availability, upstream
+from trt_collectives.compiler import availability
+from trt_collectives.integrations import torch_tensorrt as upstream
 
 pytestmark = pytest.mark.skipif(not availability.is_rtx(), reason="offline builds need TensorRT-RTX")
 
@@ -164,7 +165,7 @@ def test_settings_that_are_refused(world, settings, reason):
 
 
 def test_tuning_of_build_routes_is_refused():
-    from trt_collectives.engine.settings import refuse_unsafe
+    from trt_collectives.compiler.settings import refuse_unsafe
 
     with pytest.raises(ValueError, match="runs trial engines"):
         refuse_unsafe(mock.Mock(enable_resource_partitioning=False, enable_autocast=False, tune_build_routes="all"))

@@ -20,8 +20,8 @@ from tests.support.programs import (
     trace,
 )
 from trt_collectives.graph.sites import sites
-from trt_collectives.pass_table import PASSES
 from trt_collectives.passes.context import Target
+from trt_collectives.passes.table import PASSES
 
 pytestmark = pytest.mark.quick
 

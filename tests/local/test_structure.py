@@ -1,22 +1,24 @@
 """The rules that keep the package maintainable."""
 
 import ast
-import operator
-import pkgutil
 import re
 
 import pytest
 import torch
 
-import trt_collectives
 from tests.gpu.open_questions import QUESTIONS
 from tests.support.launch import ROOT
 from tests.support.programs import all_reduce, data, group_of, trace
-from trt_collectives import Options, torch_internals
-from trt_collectives.moved import MOVED, MOVED_FUNCTIONS
-from trt_collectives.ops import raw_c10d
-from trt_collectives.pass_table import PASSES
-from trt_collectives.runtime.call_guard import CallGuard
+from trt_collectives import Options
+from trt_collectives.integrations.torch.distributed import (
+    default_store,
+    device_types,
+    process_group_named,
+    process_groups,
+)
+from trt_collectives.integrations.torch.graphs import qualified_name
+from trt_collectives.integrations.torch.sizes import is_known_multiple, size_bounds, size_hint
+from trt_collectives.passes.table import PASSES
 
 pytestmark = pytest.mark.quick
 
@@ -116,40 +118,6 @@ def test_each_pass_has_one_file_and_one_true_record():
         assert each.is_observable == asks_peers and all(hasattr(Options(), name) for name in each.switches), each
 
 
-def test_moved_modules_keep_their_old_paths():
-    from trt_collectives.passes.functionalize import run_in_c10d
-    from trt_collectives.runtime.error_check import ErrorCheck
-
-    assert run_in_c10d is raw_c10d.run_in_c10d and ErrorCheck is CallGuard
-    for old, new in MOVED.items():
-        assert operator.attrgetter(old)(trt_collectives).__name__ == f"trt_collectives.{new}"
-
-
-@pytest.mark.parametrize("old", MOVED_FUNCTIONS)
-def test_moved_functions_keep_their_old_paths(old):
-    function = pkgutil.resolve_name(f"trt_collectives.{old}")
-    assert f"{function.__module__}.{function.__name__}" == f"trt_collectives.{MOVED_FUNCTIONS[old]}"
-
-
-@pytest.mark.parametrize(
-    "module, names",
-    [
-        ("capture.program", "export"),
-        ("engine.activation", "disable enable offline"),
-        ("errors", "CaptureError CollectiveError ScheduleMismatch"),
-        ("launch", "init_distributed"),
-        ("lowering", "lower"),
-        ("options", "Options"),
-        ("report.report", "Report explain"),
-        ("runtime.connection", "connect disconnect"),
-        ("runtime.verification", "verify"),
-    ],
-)
-def test_public_names_import_from_where_the_first_release_defined_them(module, names):
-    for name in names.split():
-        assert pkgutil.resolve_name(f"trt_collectives.{module}:{name}") is getattr(trt_collectives, name)
-
-
 def test_the_architecture_names_only_files_that_exist():
     names = re.findall(r"`([\w/]+\.(?:py|cpp|cuh?|h))`", (ROOT / "docs" / "architecture.md").read_text())
     assert len(names) > 30
@@ -179,12 +147,12 @@ def test_each_open_question_names_a_test():
 def test_private_names_of_torch_still_mean_what_they_did(world):
     """Export's are covered by the capture tests, which fail without them."""
     group = group_of(2, 0)
-    assert list(torch_internals.process_groups()[group]) == [2, 0]
-    assert torch_internals.process_group_named(group.group_name) is group
-    assert "cpu" in torch_internals.device_types(group) and torch_internals.default_store() is not None
-    assert torch_internals.qualified_name(torch.ops.aten.add.Tensor) == "aten::add"
+    assert list(process_groups()[group]) == [2, 0]
+    assert process_group_named(group.group_name) is group
+    assert "cpu" in device_types(group) and default_store() is not None
+    assert qualified_name(torch.ops.aten.add.Tensor) == "aten::add"
 
     [x] = trace(all_reduce, data(6), mode="symbolic").graph.find_nodes(op="placeholder")
     [size] = x.meta["val"].shape
-    assert torch_internals.size_hint(size) == 6 and torch_internals.size_bounds(size) == (2, None)
-    assert torch_internals.is_known_multiple(3 * size, 3) and not torch_internals.is_known_multiple(size, 3)
+    assert size_hint(size) == 6 and size_bounds(size) == (2, None)
+    assert is_known_multiple(3 * size, 3) and not is_known_multiple(size, 3)

@@ -21,13 +21,13 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
-from trt_collectives.engine import availability
+from trt_collectives.compiler import availability
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import sites
 from trt_collectives.options import OPTIONAL_PASSES
-from trt_collectives.pass_table import PASSES
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
+from trt_collectives.passes.table import PASSES
 
 
 def producer(module):
@@ -108,7 +108,7 @@ def gathers_a_list(x):
     ],
 )
 def test_the_number_of_layers_is_the_same_for_2_ranks_and_64(function, shape, transposes):
-    from trt_collectives.engine import upstream
+    from trt_collectives.integrations import torch_tensorrt as upstream
 
     counts = []
 

@@ -18,10 +18,10 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
+from trt_collectives.distributed import verification
 from trt_collectives.graph.sites import sites
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context, Target
-from trt_collectives.peers import verification
 from trt_collectives.schedule import schedule_of
 
 

@@ -13,7 +13,7 @@ from tests.support import messages
 from tests.support.messages import neighbours, wait_for
 from tests.support.programs import Program, all_reduce, assert_like_eager, data, kinds, lower_export, rank, size, trace
 from trt_collectives import ScheduleMismatch
-from trt_collectives.capture.program import export_plainly
+from trt_collectives.compiler.exporting import export_plainly
 
 HERE = r"at \S*test_messages.py:\d+"
 

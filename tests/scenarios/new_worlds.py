@@ -12,8 +12,8 @@ import trt_collectives
 from tests.support import gpu_double
 from tests.support.compiler import HAS_GPU, Compiler, running_engines
 from tests.support.programs import Program, all_reduce, data, rank, trace
+from trt_collectives.integrations.torch.distributed import default_store
 from trt_collectives.runtime.core import cpp
-from trt_collectives.torch_internals import default_store
 
 MODEL = Program(lambda x: all_reduce(x * 2))
 

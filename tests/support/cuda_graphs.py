@@ -7,7 +7,8 @@ from unittest import mock
 import torch
 
 from tests.support import gpu_double
-from trt_collectives.engine import executable, replay, stepping
+from trt_collectives.compiler import stepping
+from trt_collectives.runtime import executable, replay
 
 
 class CUDAGraph:

@@ -15,8 +15,8 @@ import torch
 
 from tests.support.collective_layers import PluginLayer
 from tests.support.layers import EVALUATORS, trt
-from trt_collectives.engine.upstream import Name
-from trt_collectives.torch_internals import unset_fake_temporarily
+from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
+from trt_collectives.integrations.torch_tensorrt import Name
 
 RECORD_WEIGHT = Name("dynamo.conversion._ConversionContext", "ConversionContext.record_weight")
 

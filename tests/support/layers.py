@@ -9,7 +9,7 @@ import operator
 import torch
 import torch.nn.functional as F
 
-from trt_collectives.engine.availability import tensorrt
+from trt_collectives.compiler.availability import tensorrt
 
 trt = tensorrt()
 DTYPES = {

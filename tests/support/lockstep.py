@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support.launch import PROGRESS_VARIABLE
-from trt_collectives.torch_internals import default_store
+from trt_collectives.integrations.torch.distributed import default_store
 
 TEST_SECONDS = float(os.environ.get("TRT_COLLECTIVES_TEST_SECONDS", 300))
 # How long a failed rank waits for peers, which may be stuck in a collective that it never joined.

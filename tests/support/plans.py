@@ -23,10 +23,10 @@ from tests.support import causal_lms
 from tests.support.layers import TRT_DTYPES, trt
 from tests.support.plan_text import Launch, Operand, programs_in
 from tests.support.programs import fake_world
-from trt_collectives.engine import upstream
 from trt_collectives.graph.assumptions import expression_of
 from trt_collectives.graph.shapes import tensor_of, value_of
 from trt_collectives.graph.sites import Site
+from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.ops.attention import DECODE_ATTENTION, DecodeAttention
 from trt_collectives.runtime import attention
 

@@ -7,9 +7,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from trt_collectives.peers import verification
-from trt_collectives.peers.attendance import Attendance
-from trt_collectives.peers.rendezvous import Rendezvous
+from trt_collectives.distributed import verification
+from trt_collectives.distributed.attendance import Attendance
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.schedule import Schedule
 
 

@@ -13,8 +13,9 @@ from tests.support import cuda_graphs, gpu_double, plan_trailer, torch_nccl
 from tests.support.description import Reader, Recorder
 from tests.support.layers import trt
 from tests.support.trt_runtime import CudaEngine, Refitter, Runtime
-from trt_collectives.engine import executable, upstream
-from trt_collectives.torch_internals import unset_fake_temporarily
+from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
+from trt_collectives.runtime import executable
 
 # The least that has fp8.
 GPU = types.SimpleNamespace(major=8, minor=9, name="network executor")

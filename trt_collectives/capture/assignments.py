@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from trt_collectives import torch_internals
 from trt_collectives.capture import interception, model_state
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.shapes import same_shape
-from trt_collectives.torch_internals import shares_storage, tree_leaves
+from trt_collectives.integrations.torch.export import without_exports_watch_of_buffers
+from trt_collectives.integrations.torch.tensors import shares_storage, tree_leaves, tree_map, wrapping_calls
 
 _READS_OF_METADATA = ("__get__", "__len__", "size", "dim", "numel")
 
@@ -32,7 +32,7 @@ class Assignments:
         self.need_buffers = False
 
     def as_writes(self) -> contextlib.AbstractContextManager[None]:
-        return torch_internals.wrapping_calls(self._model, self._call)
+        return wrapping_calls(self._model, self._call)
 
     def _call(self, call: Callable[[], Any]) -> Any:
         before, restore = self._held(), model_state.snapshot(self._model)
@@ -49,7 +49,7 @@ class Assignments:
             return value
 
         watch = interception.Mode(note_reads) if held else contextlib.nullcontext()
-        with torch_internals.without_exports_watch_of_buffers(), watch:
+        with without_exports_watch_of_buffers(), watch:
             result = call()
         after = self._held()
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
@@ -76,7 +76,7 @@ class Assignments:
             is_old = isinstance(value, torch.Tensor) and any(shares_storage(value, old) for _, old, _ in writes)
             return value.clone() if is_old else value
 
-        result = torch_internals.tree_map(apart, result)
+        result = tree_map(apart, result)
         for old, new in [(old, apart(new)) for _, old, new in writes]:
             old.copy_(new.detach() if new.requires_grad else new)
         return result

@@ -17,9 +17,9 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from trt_collectives import torch_internals
 from trt_collectives.graph import assumptions, queries
 from trt_collectives.graph.shapes import same_size
+from trt_collectives.integrations.torch.sizes import watching_guards
 from trt_collectives.ops.input_checks import COMPILE_ANOTHER
 
 Arguments = ParamSpec("Arguments")
@@ -47,7 +47,7 @@ def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Ar
             if frame is not None and assumptions.is_about_values(guard):
                 guards.append((shape_env, (guard, f"that held while {_line_of(frame)} was traced; {COMPILE_ANOTHER}")))
 
-        with mock.patch.object(torch.SymBool, "__bool__", decide), torch_internals.watching_guards(add_guard):
+        with mock.patch.object(torch.SymBool, "__bool__", decide), watching_guards(add_guard):
             program = export(*args, **kwargs)
         # An export may trace several times.
         last = assumptions.Inputs.of_program(program).shape_env

@@ -10,9 +10,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from trt_collectives import torch_internals
 from trt_collectives.capture.interception import users_line
 from trt_collectives.errors import CaptureError
+from trt_collectives.integrations.torch.sizes import DATA_DEPENDENT_ERRORS
+from trt_collectives.integrations.torch.tensors import around_calls
 from trt_collectives.ops.routing import COUNT
 
 _CURE = (
@@ -24,9 +25,9 @@ _EXPERTS_IN_TRANSFORMERS = ("transformers/distributed/expert_parallel.py", "tran
 
 def export_or_explain(model: torch.nn.Module, export: Callable[[], ExportedProgram]) -> ExportedProgram:
     """Where torch gives up on a value, tries again with each ``bincount`` as long as its ``minlength``."""
-    with contextlib.suppress(*torch_internals.DATA_DEPENDENT_ERRORS):
+    with contextlib.suppress(*DATA_DEPENDENT_ERRORS):
         return export()
-    with explained(), torch_internals.around_calls(model, _Counting):
+    with explained(), around_calls(model, _Counting):
         return export()
 
 
@@ -34,7 +35,7 @@ def export_or_explain(model: torch.nn.Module, export: Callable[[], ExportedProgr
 def explained() -> Iterator[None]:
     try:
         yield
-    except torch_internals.DATA_DEPENDENT_ERRORS as error:
+    except DATA_DEPENDENT_ERRORS as error:
         line = users_line(error)
         is_hugging_faces = line.rpartition(":")[0].endswith(_EXPERTS_IN_TRANSFORMERS)
         raise CaptureError(

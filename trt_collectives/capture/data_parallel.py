@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from trt_collectives.errors import CaptureError
-from trt_collectives.torch_internals import version_of
+from trt_collectives.integrations.torch.tensors import version_of
 
 
 @contextlib.contextmanager

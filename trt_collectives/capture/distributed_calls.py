@@ -10,18 +10,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trt_collectives import torch_internals
-from trt_collectives.capture import point_to_point
+from trt_collectives.capture import point_to_point, raw_c10d
+from trt_collectives.capture.in_place import InPlace, reduction_name, unboxed_reduce_op
 from trt_collectives.capture.interception import C10D, GroupMethod, communicates, users_line
 from trt_collectives.capture.tracing import TracedWork, Tracing, noting
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.meta import AWAITS
 from trt_collectives.graph.shapes import is_contiguous
-from trt_collectives.ops import functional, raw_c10d
+from trt_collectives.integrations.torch.dispatch import first_op_of
+from trt_collectives.integrations.torch.distributed import is_in_wait_for_tracing
+from trt_collectives.integrations.torch.graphs import OpOverload, qualified_name, schema_of
+from trt_collectives.ops import functional
 from trt_collectives.ops.groups import Group, process_group_of
-from trt_collectives.ops.in_place import InPlace, reduction_name, unboxed_reduce_op
 from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
-from trt_collectives.torch_internals import OpOverload, qualified_name, schema_of
 
 # Each takes the call's arguments in order, less the group and async_op, and with the reduce op as a name.
 _RECIPES: dict[Any, Callable[..., None]] = {
@@ -117,7 +118,7 @@ def _trace_method(device: torch.device, method: GroupMethod, args: Sequence[Any]
         return work
     if method.__name__ == "recv_anysource":
         raise ValueError(raw_c10d.ANY_SOURCE_ADVICE)
-    op, arguments = torch_internals.first_op_of(lambda: method.stock(*args, **kwargs))
+    op, arguments = first_op_of(lambda: method.stock(*args, **kwargs))
     del arguments["process_group"]
     name = qualified_name(op).removeprefix("c10d::")
     if name in raw_c10d.POINT_TO_POINT:
@@ -134,7 +135,7 @@ def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     op = getattr(func, "default", func) if communicates(func) else None
     if isinstance(op, OpOverload) and op.namespace in functional.NAMESPACES and not schema_of(op).is_mutable:
         name = qualified_name(op).partition("::")[2]
-        if name == "wait_tensor" and not torch_internals.is_in_wait_for_tracing():
+        if name == "wait_tensor" and not is_in_wait_for_tracing():
             with noting(AWAITS, None):
                 TOKEN(list(args), PROGRAM_FORMAT)
         kind = functional.kind_of(name)

@@ -12,8 +12,16 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from trt_collectives import torch_internals
 from trt_collectives.errors import CaptureError
+from trt_collectives.integrations.torch.tensors import (
+    around_calls,
+    local_tensor,
+    set_local_tensor,
+    shares_storage,
+    tensor_tables,
+    tree_leaves,
+    with_local_tensor,
+)
 
 # The table that holds it, its name there, and the tensor.
 _Attribute = tuple[dict[str, Any], str, DTensor]
@@ -22,7 +30,7 @@ _wholes = WeakTensorKeyDictionary()
 
 
 def holds_dtensor(*values: Any) -> bool:
-    return any(isinstance(leaf, DTensor) for leaf in torch_internals.tree_leaves(values))
+    return any(isinstance(leaf, DTensor) for leaf in tree_leaves(values))
 
 
 def was_raised_in_dtensor(error: BaseException) -> bool:
@@ -34,7 +42,7 @@ def dtensor_attributes(model: torch.nn.Module) -> list[_Attribute]:
     return [
         (table, name, value)
         for module in model.modules()
-        for table in torch_internals.tensor_tables(module)
+        for table in tensor_tables(module)
         for name, value in table.items()
         if isinstance(value, DTensor)
     ]
@@ -65,11 +73,11 @@ def with_local_shards(model: torch.nn.Module) -> Iterator[None]:
     shards = {id(value): _shard(value) for _, _, value in attributes}
 
     def wrapped() -> contextlib.AbstractContextManager[None]:
-        return _replaced(attributes, torch_internals.with_local_tensor)
+        return _replaced(attributes, with_local_tensor)
 
     with (
         _replaced(attributes, lambda value, _: shards[id(value)]),
-        torch_internals.around_calls(model, wrapped),
+        around_calls(model, wrapped),
         model.register_forward_hook(lambda _model, _args, outputs: refuse_at_boundary("outputs", outputs)),
     ):
         yield
@@ -80,10 +88,10 @@ def following_shards(module: torch.nn.Module) -> Iterator[None]:
     """If a program's module moves to another device inside, the model's DTensors go along, as its parameters do."""
     pairs = [(shard, _wholes[shard]) for shard in module.parameters() if shard in _wholes]
     # The model may have been given other weights since its export.
-    pairs = [pair for pair in pairs if torch_internals.shares_storage(pair[0], torch_internals.local_tensor(pair[1]))]
+    pairs = [pair for pair in pairs if shares_storage(pair[0], local_tensor(pair[1]))]
     yield
     for shard, whole in pairs:
-        torch_internals.set_local_tensor(whole, shard.detach())
+        set_local_tensor(whole, shard.detach())
 
 
 @contextlib.contextmanager
@@ -97,7 +105,7 @@ def _replaced(attributes: list[_Attribute], replacement: Callable[[DTensor, Any]
 
 
 def _shard(value: DTensor) -> torch.Tensor:
-    local = torch_internals.local_tensor(value).detach()
+    local = local_tensor(value).detach()
     if not isinstance(value, torch.nn.Parameter):
         return local
     _wholes[shard := torch.nn.Parameter(local, requires_grad=False)] = value

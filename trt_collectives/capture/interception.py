@@ -15,9 +15,15 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from trt_collectives import torch_internals
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.queries import is_users_file
+from trt_collectives.integrations.torch.dispatch import is_fake, seeing_untraced_ops
+from trt_collectives.integrations.torch.distributed import (
+    allowing_autograd_collectives,
+    batches_without_coalescing,
+    seeing_c10d_calls,
+)
+from trt_collectives.integrations.torch.tensors import around_calls, tree_leaves
 
 # Takes a function, its arguments and its keywords.
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
@@ -85,7 +91,7 @@ def intercepting(
     A trace misses what other threads do, so the model is refused if one runs an op that ``must_be_traced``.
     """
     # Entered around export, the mode would come after export's own, which refuses asynchronous calls.
-    return torch_internals.around_calls(model, lambda: _Call(handle, must_be_traced, work_of_a_batch).watched())
+    return around_calls(model, lambda: _Call(handle, must_be_traced, work_of_a_batch).watched())
 
 
 class Mode(TorchFunctionMode):
@@ -119,11 +125,11 @@ class _Call:
             with (
                 Mode(self._on_call),
                 mock.patch.multiple(dist.ProcessGroup, **methods),
-                torch_internals.seeing_c10d_calls(self._on_c10d_function),
-                torch_internals.seeing_untraced_ops(self._on_untraced_op),
-                torch_internals.allowing_autograd_collectives(),
+                seeing_c10d_calls(self._on_c10d_function),
+                seeing_untraced_ops(self._on_untraced_op),
+                allowing_autograd_collectives(),
                 # A trace that stops inside a batch would leave the backend's group open.
-                torch_internals.batches_without_coalescing(self._work_of_a_batch),
+                batches_without_coalescing(self._work_of_a_batch),
             ):
                 yield
         finally:
@@ -142,9 +148,9 @@ class _Call:
         def on_method(*args: Any, **kwargs: Any) -> Any:
             if threading.current_thread() is self._thread:
                 return self._on_call(method, args, kwargs)
-            tensors = [x for x in torch_internals.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
             # A thread that was there before and has no traced tensor has business of its own, such as a heartbeat.
-            if threading.current_thread() not in self._older_threads or any(map(torch_internals.is_fake, tensors)):
+            if threading.current_thread() not in self._older_threads or any(map(is_fake, tensors)):
                 self._refuse_thread(method.__name__)
             return method.stock(*args, **kwargs)
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from trt_collectives import torch_internals
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
+from trt_collectives.integrations.torch.sizes import size_hint
 
 aten = torch.ops.aten
 # The memory-efficient kernel pads its log-sum-exp to a multiple of this.
@@ -158,7 +158,7 @@ def _with_all_results(node: fx.Node) -> Callable[..., tuple[Any, ...]]:
 
 def _laid_out_like(tensor: Tensor, traced: Tensor) -> Tensor:
     """Later views may count on the kernel's strides."""
-    order = sorted(range(traced.dim()), key=lambda dim: -(torch_internals.size_hint(traced.stride()[dim]) or 0))
+    order = sorted(range(traced.dim()), key=lambda dim: -(size_hint(traced.stride()[dim]) or 0))
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 

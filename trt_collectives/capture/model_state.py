@@ -17,8 +17,9 @@ from trt_collectives.capture.interception import users_line
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import same_shape
+from trt_collectives.integrations.torch.dispatch import is_fake
+from trt_collectives.integrations.torch.tensors import around_calls, shares_storage, tree_leaves, tree_map
 from trt_collectives.ops.input_checks import overlapping
-from trt_collectives.torch_internals import around_calls, is_fake, shares_storage, tree_leaves, tree_map
 
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 _SIGNS_OF_A_WRITE_TO_A_CONSTANT = (

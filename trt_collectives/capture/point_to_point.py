@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import torch
 
-from trt_collectives import torch_internals
 from trt_collectives.capture.interception import users_line
+from trt_collectives.capture.messages import Message, Postponed
 from trt_collectives.capture.tracing import TracedWork, Tracing
 from trt_collectives.errors import CaptureError
+from trt_collectives.integrations.torch.distributed import enclosing_batch
 from trt_collectives.ops.groups import Group
-from trt_collectives.ops.messages import Message, Postponed
 
 _postponed: contextvars.ContextVar[Postponed] = contextvars.ContextVar(__name__)
 
@@ -42,7 +42,7 @@ def following_messages() -> Iterator[None]:
 
 def start(group: Group, position: int, tensor: torch.Tensor, tag: int, *, is_sent: bool) -> MessageWork:
     message = Message.on(group, position, tensor, is_sent=is_sent, tag=tag, source=users_line())
-    ticket = torch_internals.enclosing_batch() or message
+    ticket = enclosing_batch() or message
     _postponed.get().add(message, ticket)
     return MessageWork(ticket)
 

@@ -23,11 +23,11 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 import trt_collectives
-from trt_collectives.engine import availability
-from trt_collectives.engine.stepping import engines_in
+from trt_collectives.compiler import availability
+from trt_collectives.compiler.stepping import engines_in
+from trt_collectives.distributed.launch import is_launched
 from trt_collectives.errors import UsageError
-from trt_collectives.generation.entry import lower_causal_lm
-from trt_collectives.launch import is_launched
+from trt_collectives.llm.entry import lower_causal_lm
 from trt_collectives.runtime.core import cpp
 from trt_collectives.schedule import ScheduledCollective
 

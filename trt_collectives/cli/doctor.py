@@ -11,18 +11,18 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from trt_collectives.capture.program import export
-from trt_collectives.connecting import connect
-from trt_collectives.engine import availability
+from trt_collectives.compiler import availability
+from trt_collectives.compiler.exporting import export
+from trt_collectives.compiler.lowering import lower
+from trt_collectives.distributed.launch import init_distributed, is_launched
 from trt_collectives.errors import CollectiveError
-from trt_collectives.launch import init_distributed, is_launched
-from trt_collectives.lowering import lower
 from trt_collectives.ops import library
 from trt_collectives.ops.attention import DecodeAttention
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_REDUCE, Collective
 from trt_collectives.report import self_check
 from trt_collectives.runtime import attention_check, core, device
+from trt_collectives.runtime.connecting import connect
 from trt_collectives.runtime.connection import disconnect
 from trt_collectives.schedule import schedule_of
 

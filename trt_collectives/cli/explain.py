@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from trt_collectives.engine.activation import enable
+from trt_collectives.compiler.activation import enable
 from trt_collectives.errors import CaptureError, CollectiveError, UsageError
 from trt_collectives.options import Options
 from trt_collectives.report.report import explain

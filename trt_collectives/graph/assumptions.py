@@ -11,10 +11,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from trt_collectives import torch_internals
 from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import tensor_of, value_of
 from trt_collectives.graph.sites import Site, is_site
+from trt_collectives.integrations.torch.sizes import as_python, guards_of, saved_guards, size_hint
 from trt_collectives.ops.input_checks import COMPILE_ANOTHER, Assumption
 
 aten = torch.ops.aten
@@ -76,7 +76,7 @@ class Inputs:
 
     def _text_of(self, expression: Any) -> str | None:
         is_known = expression.free_symbols <= self._texts.keys()
-        return torch_internals.as_python(expression, self._texts) if is_known else None
+        return as_python(expression, self._texts) if is_known else None
 
 
 def expression_of(size: Any) -> Any:
@@ -100,10 +100,10 @@ def note(program: ExportedProgram, branches: Iterable[Fact] = ()) -> None:
         return
     custom = module.meta.get("custom", {})
     notes = [*noted(module, inputs), *inputs.stated([*branches, *_guards(module, inputs)])]
-    if _NOTES not in custom and not torch_internals.guards_of(inputs.shape_env):
+    if _NOTES not in custom and not guards_of(inputs.shape_env):
         # It was loaded, and torch has kept its guards only as text.
         positions = {node.name: _position(index) for index, node in enumerate(_user_inputs(program))}
-        notes += [Assumption(condition, _TRACED) for condition in torch_internals.saved_guards(program, positions)]
+        notes += [Assumption(condition, _TRACED) for condition in saved_guards(program, positions)]
     module.meta["custom"] = custom | {_NOTES: [list(each) for each in distinct(notes)]}
 
 
@@ -161,7 +161,7 @@ def _needs_of_slice(node: fx.Node) -> Iterator[Fact]:
 
 
 def _counted_from_the_front(bound: int | torch.SymInt, size: Any) -> Any:
-    hint = torch_internals.size_hint(bound)
+    hint = size_hint(bound)
     return expression_of(bound) + (size if hint is not None and hint < 0 else 0)
 
 
@@ -170,7 +170,7 @@ def _guards(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:
         return []
     checks = module.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
     asserted = [value.node.expr for node in checks if isinstance(value := value_of(node.args[0]), torch.SymBool)]
-    guards = [*torch_internals.guards_of(inputs.shape_env), *asserted]
+    guards = [*guards_of(inputs.shape_env), *asserted]
     return [(guard, _TRACED) for guard in guards if is_about_values(guard)]
 
 

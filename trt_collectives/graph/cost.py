@@ -11,8 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from trt_collectives.graph.shapes import typical_elements, value_of
 from trt_collectives.graph.sites import Site
+from trt_collectives.integrations.torch.dispatch import outside_tracing
+from trt_collectives.integrations.torch.graphs import OpOverload
+from trt_collectives.integrations.torch.tensors import tree_leaves
 from trt_collectives.ops.kinds import EXCHANGE
-from trt_collectives.torch_internals import OpOverload, outside_tracing, tree_leaves
 
 aten = torch.ops.aten
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import fx
 
-from trt_collectives import torch_internals
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.sites import Site
+from trt_collectives.integrations.torch.sizes import unbacked_symbols
 
 
 def symbols_from_data(*arguments: Any) -> set[Any]:
     """Those in the sizes and the integers that the arguments held when the graph was traced."""
-    return torch_internals.unbacked_symbols(fx.map_arg(arguments, value_of))
+    return unbacked_symbols(fx.map_arg(arguments, value_of))
 
 
 def is_routed(site: Site) -> bool:

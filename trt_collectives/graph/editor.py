@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives import torch_internals
 from trt_collectives.graph import queries, shapes
 from trt_collectives.graph.sites import Site, result_index
+from trt_collectives.integrations.torch.dispatch import FakeTensor, FakeTensorMode
+from trt_collectives.integrations.torch.graphs import OpOverload, tensor_metadata
+from trt_collectives.integrations.torch.sizes import without_guards
 from trt_collectives.ops import library
 from trt_collectives.ops.kinds import Collective, Size
-from trt_collectives.torch_internals import FakeTensor, FakeTensorMode
 
 aten = torch.ops.aten
 # What says where a node came from, as opposed to what it holds.
@@ -30,7 +31,7 @@ class Editor:
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A node for the call; or its result, for arithmetic on plain numbers."""
-        if not isinstance(op, torch_internals.OpOverload) and not _nodes_in(args):
+        if not isinstance(op, OpOverload) and not _nodes_in(args):
             return op(*args)
         return self.add(op, args, kwargs, _evaluate(op, args, kwargs))
 
@@ -96,8 +97,8 @@ def set_value(node: fx.Node, value: Any) -> None:
     if value is not None:
         node.meta["val"] = value
     if isinstance(value, FakeTensor):
-        with torch_internals.without_guards(value.fake_mode):
-            node.meta["tensor_meta"] = torch_internals.tensor_metadata(value, include_contiguity=False)
+        with without_guards(value.fake_mode):
+            node.meta["tensor_meta"] = tensor_metadata(value, include_contiguity=False)
 
 
 def refresh(node: fx.Node) -> None:
@@ -150,7 +151,7 @@ def _evaluate(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     values = {node: node.meta.get("val") for node in _nodes_in((args, kwargs))}
     if any(value is None for value in values.values()):
         return None
-    if not isinstance(op, torch_internals.OpOverload):
+    if not isinstance(op, OpOverload):
         return op(*fx.node.map_arg(args, values.__getitem__))
 
     modes = [value.fake_mode for value in values.values() if isinstance(value, FakeTensor)]
@@ -163,5 +164,5 @@ def _evaluate(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
         return value
 
-    with torch_internals.without_guards(mode), torch.no_grad():
+    with without_guards(mode), torch.no_grad():
         return op(*fx.node.map_arg(args, in_mode), **fx.node.map_arg(kwargs, in_mode))

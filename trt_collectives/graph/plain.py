@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.torch_internals import OpOverload
+from trt_collectives.integrations.torch.graphs import OpOverload
 
 _ARITHMETIC = "getitem add sub mul floordiv truediv mod pow neg and_ or_ eq ne lt le gt ge"
 # What a trace calls besides operators.

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from trt_collectives.torch_internals import OpOverload, calling_convention, qualified_name, schema_of
+from trt_collectives.integrations.torch.graphs import OpOverload, calling_convention, qualified_name, schema_of
 
 aten = torch.ops.aten
 

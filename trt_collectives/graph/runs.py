@@ -17,8 +17,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.shapes import same_shape, same_size, value_of
+from trt_collectives.integrations.torch.sizes import ITEM
 from trt_collectives.ops.cache import BATCH, POSITIONS, WRITE_CACHE
-from trt_collectives.torch_internals import ITEM
 
 aten = torch.ops.aten
 _Make = Callable[[Editor], fx.Node]

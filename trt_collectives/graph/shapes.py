@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trt_collectives.integrations.torch.sizes import size_bounds, size_hint
 from trt_collectives.ops.kinds import Size
-from trt_collectives.torch_internals import size_bounds, size_hint
 
 
 def value_of(argument: Any) -> Any:

@@ -10,8 +10,8 @@ from torch import fx
 
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import is_site
+from trt_collectives.integrations.torch.graphs import is_higher_order
 from trt_collectives.ops import functional
-from trt_collectives.torch_internals import is_higher_order
 
 WAITS = ("wait_tensor", "wait_tensors", "_wrap_tensor_autograd")
 SHARD_DIM_ALL_TO_ALL = "_dtensor::shard_dim_alltoall"

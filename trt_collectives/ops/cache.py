@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import torch
 
+from trt_collectives.integrations.torch.dispatch import is_fake
+from trt_collectives.integrations.torch.tensors import assert_without_waiting
 from trt_collectives.ops.library import define
-from trt_collectives.torch_internals import assert_without_waiting, is_fake
 
 BATCH, HEADS, POSITIONS, WIDTH = range(4)
 

@@ -7,8 +7,8 @@ from typing import cast
 
 import torch.distributed as dist
 
-from trt_collectives import torch_internals
 from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations.torch.distributed import device_types, process_group_named, process_groups
 
 Ranks = tuple[int, ...]
 
@@ -41,7 +41,7 @@ def link_between(ranks: Ranks, position: int, peer: int) -> Group:
 
 def process_group_of(argument: dist.ProcessGroup | str | None) -> dist.ProcessGroup:
     if isinstance(argument, str):
-        return torch_internals.process_group_named(argument)
+        return process_group_named(argument)
     return cast(dist.ProcessGroup, dist.group.WORLD) if argument is None else argument
 
 
@@ -84,8 +84,8 @@ def process_group_for(group: Group, device_type: str) -> dist.ProcessGroup:
     require_position(group, actual)
     candidates = [
         candidate
-        for candidate, ranks in torch_internals.process_groups().items()
-        if tuple(ranks) == actual and device_type in torch_internals.device_types(candidate)
+        for candidate, ranks in process_groups().items()
+        if tuple(ranks) == actual and device_type in device_types(candidate)
     ]
     if not candidates:
         raise CollectiveError(

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from trt_collectives.ops import eager
+from trt_collectives.integrations.torch.graphs import OpOverload
 from trt_collectives.ops.epilogue import Epilogue
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_REDUCE, KINDS, Collective, Kind
-from trt_collectives.torch_internals import OpOverload
+from trt_collectives.runtime import eager
 
 LIBRARY = torch.library.Library("trt_collectives", "DEF")
 _OVERLOADS = {"whole": "", "start": ".start", "wait": ".wait"}

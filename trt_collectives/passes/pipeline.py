@@ -1,4 +1,4 @@
-"""Runs the passes that ``pass_table.py`` lists."""
+"""Runs the passes that ``table.py`` lists."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.pass_table import PASSES, Pass
 from trt_collectives.passes.context import Context, logger
+from trt_collectives.passes.table import PASSES, Pass
 
 _Rewrite = Callable[[fx.GraphModule, Context], None]
 
@@ -44,7 +44,7 @@ def recompile(module: fx.GraphModule) -> None:
 
 
 def _rewrite_of(each: Pass) -> _Rewrite:
-    rewrite: _Rewrite = getattr(importlib.import_module(f"{__package__}.{each.stage}.{each.name}"), each.name)
+    rewrite: _Rewrite = getattr(importlib.import_module(f"{__package__}.{each.folder}.{each.name}"), each.name)
     return rewrite
 
 

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import fx
 from torch.export import ExportedProgram
 
-from trt_collectives.engine import availability
+from trt_collectives.compiler import availability
+from trt_collectives.compiler.lowering import lower_in
 from trt_collectives.graph.state import State, state_of
-from trt_collectives.lowering import lower_in
 from trt_collectives.ops.kinds import KINDS
 from trt_collectives.options import Options, with_defaults
 from trt_collectives.passes.context import Context, Outcome, Target

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks, actual_ranks, copy_engines_can_hang
-from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import leases, self_check
 from trt_collectives.runtime.core import cpp, nccl_version
 from trt_collectives.runtime.self_check import SelfTest

@@ -11,10 +11,11 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from trt_collectives import torch_internals
+from trt_collectives.distributed.refusals import Refusals
 from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations.torch.dispatch import is_tracing
+from trt_collectives.integrations.torch.dynamo import hidden_from_dynamo
 from trt_collectives.ops.groups import Ranks, actual_ranks
-from trt_collectives.peers.refusals import Refusals
 from trt_collectives.runtime.buffers import NO_RESERVATION
 from trt_collectives.runtime.core import cpp
 from trt_collectives.schedule import Schedule
@@ -89,10 +90,10 @@ class CallGuard:
         if not torch.compiler.is_dynamo_compiling() and vars(self._before_forward).pop("guard", None) is self:
             self.note_refusal()
 
-    @torch_internals.hidden_from_dynamo
+    @hidden_from_dynamo
     def _call(self, args: Any, kwargs: Any) -> Any:
         vars(self._before_forward).pop("guard", None)
-        if torch_internals.is_tracing():
+        if is_tracing():
             return self.__wrapped__(*args, **kwargs)
         try:
             self._prepare()
@@ -136,7 +137,7 @@ class CallGuard:
 
     def note_refusal(self) -> None:
         """Tells the peers that a call of the module did not run to its end."""
-        if torch_internals.is_tracing():
+        if is_tracing():
             return
         for ranks, count in self._collectives.items():
             if (group := refusals.get(actual_ranks(ranks))) is not None:
@@ -147,7 +148,3 @@ class CallGuard:
                 group.post(count, launches)
             else:
                 refused_before_connecting[actual_ranks(ranks)] += 1
-
-
-# The name under which pickles of format 1 hold it.
-ErrorCheck = CallGuard

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from datetime import timedelta
 
+from trt_collectives.distributed.links import spread
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.ops.groups import Ranks, actual_ranks
-from trt_collectives.peers.links import spread
-from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime import communicators
 from trt_collectives.runtime.core import cpp
 from trt_collectives.schedule import Schedule

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from datetime import timedelta
 
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks
-from trt_collectives.peers.rendezvous import Rendezvous
 from trt_collectives.runtime.core import cpp
 
 # The groups that have one, by their ranks in this job.

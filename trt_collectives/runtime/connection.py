@@ -7,16 +7,15 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Protocol
 
-from trt_collectives.ops import eager
+from trt_collectives.distributed.attendance import Attendance, attendance, fingerprint, has_peers
+from trt_collectives.distributed.refusals import Refusals
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.ops.groups import (
     Ranks,
     actual_ranks,
     assignments,
 )
-from trt_collectives.peers.attendance import Attendance, attendance, fingerprint, has_peers
-from trt_collectives.peers.refusals import Refusals
-from trt_collectives.peers.rendezvous import Rendezvous
-from trt_collectives.runtime import buffers, carriers, communicators, device, leases
+from trt_collectives.runtime import buffers, carriers, communicators, device, eager, leases
 from trt_collectives.runtime.call_guard import CallGuard, refusals, refused_before_connecting
 from trt_collectives.runtime.core import EagerCore, cpp
 from trt_collectives.schedule import Schedule

@@ -6,7 +6,7 @@ import dataclasses
 import math
 
 from trt_collectives import options
-from trt_collectives.launch import ranks_on_this_gpu
+from trt_collectives.distributed.launch import ranks_on_this_gpu
 from trt_collectives.ops.groups import Ranks
 from trt_collectives.runtime.core import cpp
 

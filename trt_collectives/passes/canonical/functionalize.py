@@ -12,8 +12,6 @@ After::
     use(x)
 
 Users keep reading ``x`` itself, so aliases, strides and the caller's tensors behave as in eager.
-
-Pickles of format 1 look for ``run_in_c10d`` in this module.
 """
 
 from __future__ import annotations
@@ -23,19 +21,19 @@ from typing import Any
 
 from torch import fx
 
+from trt_collectives.capture.in_place import InPlace
+from trt_collectives.capture.messages import Message, Postponed
+from trt_collectives.capture.raw_c10d import ANY_SOURCE_ADVICE, POINT_TO_POINT, RECIPES
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, erase
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import is_site, result_index
 from trt_collectives.graph.stock import is_in_place_collective, is_stock_collective
-from trt_collectives.ops.in_place import InPlace
-from trt_collectives.ops.messages import Message, Postponed
-from trt_collectives.ops.raw_c10d import ANY_SOURCE_ADVICE, POINT_TO_POINT, RECIPES
-from trt_collectives.ops.raw_c10d import run_in_c10d as run_in_c10d
+from trt_collectives.integrations.torch.graphs import OpOverload, is_erased, schema_of
+from trt_collectives.integrations.torch.tensors import tree_leaves
 from trt_collectives.passes.canonical import group_arguments
 from trt_collectives.passes.canonical.group_arguments import refusal
 from trt_collectives.passes.context import Context
-from trt_collectives.torch_internals import OpOverload, is_erased, schema_of, tree_leaves
 
 
 def functionalize(module: fx.GraphModule, context: Context) -> None:

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
+from trt_collectives.capture.in_place import reduction_name, unboxed_reduce_op
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
 from trt_collectives.graph.shapes import value_of
+from trt_collectives.integrations.torch.graphs import unwrap_script_object
 from trt_collectives.ops.groups import Group, process_group_of
-from trt_collectives.ops.in_place import reduction_name, unboxed_reduce_op
-from trt_collectives.torch_internals import unwrap_script_object
 
 
 def refusal(node: fx.Node, problem: str) -> CaptureError:

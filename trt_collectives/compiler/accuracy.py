@@ -1,0 +1,62 @@
+"""Keeps TensorRT from two defaults that give other results than eager PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+from torch import fx
+
+from trt_collectives.graph import queries
+from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.ops.attention import ATTEND
+
+# This decode kernel is reported to ignore its mask from about 1,088 positions, in fp16 on TensorRT 11.4
+# (pytorch/TensorRT, tools/llm/static_cache_v3.py). A builder that has it lists this knob.
+_KERNEL_THAT_IGNORES_MASKS = "-mha_fusion:gemv_mha_v2"
+
+_has_chosen_accumulation = contextvars.ContextVar("has_chosen_accumulation", default=False)
+
+
+@contextlib.contextmanager
+def noting_choices(given: Mapping[str, Any]) -> Iterator[None]:
+    """Torch-TensorRT's settings do not tell the user's ``use_fp32_acc=False`` from the default."""
+    before = _has_chosen_accumulation.set(_has_chosen_accumulation.get() or "use_fp32_acc" in given)
+    try:
+        yield
+    finally:
+        _has_chosen_accumulation.reset(before)
+
+
+@contextlib.contextmanager
+def as_in_eager() -> Iterator[None]:
+    """For the engines that are built inside."""
+    with upstream.CONSTRUCT_NETWORK.wrapped(_accumulating_in_fp32), upstream.BUILDER_CONFIG.wrapped(_keeping_masks):
+        yield
+
+
+def _accumulating_in_fp32(stock: Callable[[Any], None], interpreter: Any) -> None:
+    """Only for the converters. Stored with the engine, the setting would make refit decompose attention otherwise."""
+    settings = interpreter.compilation_settings
+    with mock.patch.object(settings, "use_fp32_acc", settings.use_fp32_acc or not _has_chosen_accumulation.get()):
+        stock(interpreter)
+
+
+def _keeping_masks(stock: Callable[..., Any], interpreter: Any, *args: Any, **kwargs: Any) -> Any:
+    config = stock(interpreter, *args, **kwargs)
+    has_kernel = _KERNEL_THAT_IGNORES_MASKS in getattr(config, "all_build_routes", "")
+    if has_kernel and any(map(_may_be_masked_attention, interpreter.module.graph.nodes)):
+        config.build_route = f"{config.build_route} {_KERNEL_THAT_IGNORES_MASKS}=off".strip()
+    return config
+
+
+def _may_be_masked_attention(node: fx.Node) -> bool:
+    """The builder also recognizes attention that is spelled out."""
+    name = queries.name_of(node)
+    if "scaled_dot_product" in name:
+        arguments = queries.named_arguments(node)
+        return any(arguments.get(mask) is not None for mask in ("attn_mask", "attn_bias"))
+    return node.target is ATTEND or "softmax" in name

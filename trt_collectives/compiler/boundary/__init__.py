@@ -1,0 +1,1 @@
+"""Rewrites that carry across an engine's boundary what Torch-TensorRT would drop."""

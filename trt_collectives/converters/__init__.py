@@ -1,0 +1,1 @@
+"""Turn our ops into TensorRT layers."""

@@ -1,0 +1,123 @@
+"""The converters of ``attend`` and ``decode_attention``.
+
+For ``attend`` kv_len is a size, that of the mask. ``IAttention`` could take it as data, in ``key_value_lengths``, but
+TensorRT 11.1 and 11.2 are reported to refuse that in fp16, and to read past it in bf16 on some GPUs
+(NVIDIA/TensorRT-Model-Connect#1035).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from trt_collectives.converters import plugin_emitter
+from trt_collectives.converters.layers import Layers, Tensor, trt
+from trt_collectives.graph.shapes import same_size, value_of
+from trt_collectives.ops.attention import DecodeAttention
+
+aten = torch.ops.aten
+# Of the fields of the plugin DecodeAttention.
+_KERNEL_FORMAT = 1
+
+
+def emit_kernel(layers: Layers, node: fx.Node, inputs: Sequence[Any], fields: str) -> Tensor:
+    call = DecodeAttention.from_json(fields)
+    plugin = plugin_emitter.create_plugin({"format": _KERNEL_FORMAT, **vars(call)}, "DecodeAttention")
+    return layers.named(layers.network.add_plugin_v3(list(map(layers.tensor, inputs)), [], plugin)).get_output(0)
+
+
+def emit(
+    layers: Layers,
+    node: fx.Node,
+    query: Any,
+    keys: Any,
+    values: Any,
+    mask: Any,
+    scale: float,
+    softcap: float,
+    sinks: Any = None,
+) -> Tensor:
+    query, keys, values, mask = map(layers.tensor, (query, keys, values, mask))
+    traced_query, traced_keys, traced_values, traced_mask = (value_of(each).shape for each in node.args[:4])
+    heads, head_dim, v_head_dim = map(int, (traced_query[1], traced_query[3], traced_values[3]))
+    # The builder needs these two sizes as numbers, which a reshape with -1 has hidden from it.
+    query = layers.reshape(layers.cast(query, keys.dtype), (0, heads, 0, head_dim))
+    keys, values = (
+        layers.reshape(x, (0, int(traced[1]), 0, int(traced[3]))) if -1 in tuple(x.shape)[1::2] else x
+        for x, traced in ((keys, traced_keys), (values, traced_values))
+    )
+    if not (same_size(traced_keys[0], traced_query[0]) and same_size(traced_keys[2], traced_mask[3])):
+        # The builder copies a slice.
+        batch, kv_len = layers.shape(query)[0], layers.shape(mask)[3]
+        keys, values = (_corner(layers, x, [batch, x.shape[1], kv_len, x.shape[3]]) for x in (keys, values))
+    if softcap or sinks is not None or v_head_dim != head_dim:
+        return _spelled_out(layers, query, keys, values, mask, scale, softcap, sinks)
+    attention = layers.network.add_attention_v2(
+        _times(layers, query, scale), keys, values, trt.AttentionNormalizationOp.SOFTMAX, trt.CausalMaskKind.NONE
+    )
+    if attention is None:
+        raise RuntimeError(f"TensorRT refused the attention {node.name}; its log has the reason")
+    attention.mask = mask
+    # Not every dtype and width has a fused kernel.
+    attention.decomposable = True
+    return attention.get_output(0)
+
+
+def _corner(layers: Layers, cache: Tensor, sizes: Sequence[Any]) -> Tensor:
+    parts = [_as_tensor(layers, size) for size in sizes]
+    corner = layers.named(layers.network.add_slice(cache, (0,) * 4, (1,) * 4, (1,) * 4))
+    corner.set_input(2, layers.named(layers.network.add_concatenation(parts)).get_output(0))
+    return corner.get_output(0)
+
+
+def _as_tensor(layers: Layers, size: Any) -> Tensor:
+    return layers.constant(size, torch.int64, 1) if isinstance(size, int) else layers.cast(size, trt.int64)
+
+
+def _times(layers: Layers, tensor: Tensor, factor: float) -> Tensor:
+    return layers.elementwise("PROD", tensor, _number_like(layers, tensor, factor))
+
+
+def _number_like(layers: Layers, tensor: Tensor, value: float) -> Tensor:
+    return layers.cast(layers.constant(value, torch.float32, len(tensor.shape)), tensor.dtype)
+
+
+def _spelled_out(
+    layers: Layers, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float, sinks: Any
+) -> Tensor:
+    """``IAttention`` has no cap, no sinks and one head_dim. A group's heads become further rows of one product."""
+    heads, kv_heads = query.shape[1], keys.shape[1]
+
+    def product(first: Tensor, second: Tensor, *, transpose_second: bool = False) -> Tensor:
+        rows = _regrouped(layers, first, kv_heads)
+        return _regrouped(layers, layers.matmul(rows, second, transpose_second=transpose_second), heads)
+
+    scores = layers.cast(product(_times(layers, query, scale), keys, transpose_second=True), trt.float32)
+    if softcap:
+        scores = _times(layers, layers.call(aten.tanh.default, _times(layers, scores, 1 / softcap)), softcap)
+    allowed = layers.named(layers.network.add_select(mask, scores, _number_like(layers, scores, -torch.inf)))
+    weights = _softmax(layers, allowed.get_output(0), sinks)
+    return product(layers.cast(weights, values.dtype), values)
+
+
+def _softmax(layers: Layers, scores: Tensor, sinks: Any) -> Tensor:
+    if sinks is None:
+        softmax = layers.named(layers.network.add_softmax(scores))
+        softmax.axes = 1 << 3
+        return softmax.get_output(0)
+
+    def over_keys(operation: Any, tensor: Tensor) -> Tensor:
+        return layers.named(layers.network.add_reduce(tensor, operation, 1 << 3, True)).get_output(0)
+
+    sinks = layers.reshape(layers.cast(layers.tensor(sinks), trt.float32), (1, -1, 1, 1))
+    greatest = layers.elementwise("MAX", over_keys(trt.ReduceOperation.MAX, scores), sinks)
+    terms, of_sinks = (layers.call(aten.exp.default, layers.elementwise("SUB", x, greatest)) for x in (scores, sinks))
+    total = layers.elementwise("SUM", over_keys(trt.ReduceOperation.SUM, terms), of_sinks)
+    return layers.elementwise("DIV", terms, total)
+
+
+def _regrouped(layers: Layers, tensor: Tensor, heads: int) -> Tensor:
+    return layers.reshape(tensor, (0, heads, -1, 0))

@@ -1,0 +1,1 @@
+"""The versions of stored data, and the readers of older ones."""

@@ -1,0 +1,1 @@
+"""The private names of torch that the package uses, apart from the names of operators."""

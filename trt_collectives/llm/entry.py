@@ -1,0 +1,172 @@
+"""``compile_causal_lm`` and ``load_causal_lm``. They import transformers and Torch-TensorRT when they are called."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from trt_collectives import options
+from trt_collectives.compiler import activation, availability, stepping
+from trt_collectives.compiler.lowering import lower
+from trt_collectives.distributed import compile_call
+from trt_collectives.distributed.attendance import has_peers
+from trt_collectives.distributed.rendezvous import meeting_of
+from trt_collectives.graph import queries
+from trt_collectives.llm import progress, weights
+from trt_collectives.llm.kv_cache import require_room
+from trt_collectives.llm.parts import Parts
+from trt_collectives.llm.programs import Program, Trace
+from trt_collectives.ops.groups import actual_ranks
+from trt_collectives.report.partition import partition_of
+from trt_collectives.runtime.connecting import connect
+from trt_collectives.schedule import schedule_of
+
+if TYPE_CHECKING:
+    from trt_collectives.llm.model import CompiledCausalLM
+
+logger = logging.getLogger("trt_collectives")
+
+_FIXED_SETTINGS = {
+    # There is no second copy of the weights to make room for.
+    "offload_module_to_cpu": False,
+    # The kernel runs only in an engine.
+    "min_block_size": 1,
+    # It would only turn each linear into a transpose and a product.
+    "use_distributed_mode_trace": False,
+}
+
+
+def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings: Any) -> CompiledCausalLM:
+    """Compiles a Hugging Face causal LM, sharded or not, into a model with transformers' own ``generate``.
+
+    ``max_length`` counts the prompt and the new tokens together. ``settings`` go to Torch-TensorRT; our own options
+    are those of ``enable``, where ``fused_all_reduce`` is on unless it was given. Collective over the model's groups.
+    The model keeps its values, and shares its matrices with the result.
+    """
+    _require_transformers()
+    for name, value, least in (("max_batch", max_batch, 1), ("max_length", max_length, 2)):
+        if type(value) is not int or value < least:
+            raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    for field in dataclasses.fields(options.Options):
+        if field.name in settings:
+            raise TypeError(f"{field.name} is not a setting of Torch-TensorRT; pass it to trt_collectives.enable")
+
+    from trt_collectives.llm.model import CompiledCausalLM
+    from trt_collectives.llm.step import adapted, step_and_layout
+
+    settings |= _FIXED_SETTINGS
+    with adapted(model, max_length), contextlib.ExitStack() as stack:
+        _require_enabled()
+        device = model.device if model.device.type == "cuda" else _engines_device()
+        stack.enter_context(torch.cuda.device(device.index if device.type == "cuda" else -1))
+        stack.enter_context(options.by_default(fused_all_reduce=True))
+        stack.enter_context(progress.shown(type(model).__name__))
+        stack.enter_context(stepping.building())
+        with compile_call.compiling(options.with_defaults({})):
+            step, layout = step_and_layout(model, max_batch, max_length)
+            require_room(layout, 0 if model.device == device else weights.bytes_of(model), device)
+            trace = Trace(step, layout, model.device)
+            programs = trace.prefill(), trace.decode(_why_no_kernel(settings))
+            prefill = _compiled(programs[0], settings)
+        decode = _compiled(programs[1], settings)
+
+    _warn_of_splits({"prefill": prefill, "decode": decode})
+    peers = [actual_ranks(group.ranks) for group in schedule_of(prefill).groups()]
+    is_together = options.with_defaults({}).connect and not activation.is_offline()
+    # The weights or the kernel may fail on one rank alone.
+    with meeting_of(peers if is_together else [], "compile") as meeting, meeting.long_work():
+        shared = weights.gather(trace.weights, model, device)
+        # Joining has freed blocks that TensorRT and NCCL cannot take from torch.
+        torch.cuda.empty_cache()
+        parts = Parts(prefill, decode, shared, trace.layout, model.config, model.generation_config)
+        return CompiledCausalLM(parts, device, can_run=not activation.is_offline())
+
+
+def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: Any) -> CompiledCausalLM:
+    """The same graphs after our passes, run by PyTorch. It is how the demo generates without a GPU."""
+    from trt_collectives.llm.model import CompiledCausalLM
+    from trt_collectives.llm.step import adapted, step_and_layout
+
+    with adapted(model, max_length):
+        trace = Trace(*step_and_layout(model, max_batch, max_length), model.device)
+        programs = trace.prefill(), trace.decode("it is not compiled")
+        prefill, decode = (stepping.with_own_engines(lower(each.exported, **lowering)) for each in programs)
+    for module in (prefill, decode):
+        # As an engine does. To settle strides, torch may assert that there is more than one token.
+        for check in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+            module.graph.erase_node(check)
+        module.recompile()
+    shared = weights.gather(trace.weights, model, model.device)
+    parts = Parts(prefill, decode, shared, trace.layout, model.config, model.generation_config)
+    return CompiledCausalLM(parts, model.device)
+
+
+def load_causal_lm(
+    folder: str | os.PathLike[str], *, groups: Mapping[Sequence[int], dist.ProcessGroup] | None = None
+) -> CompiledCausalLM:
+    """Loads this rank's part of what ``save`` wrote, and connects it. ``groups`` are as in ``connect``."""
+    _require_transformers()
+    _require_enabled()
+
+    from trt_collectives.llm.folder import loading
+    from trt_collectives.llm.model import CompiledCausalLM
+
+    device = _engines_device()
+    with loading(folder, groups or {}) as saved:
+        require_room(saved.layout, saved.weight_bytes(), device)
+        model = CompiledCausalLM(saved.read(device), device, can_run=not activation.is_offline())
+    if has_peers() and not activation.is_offline():
+        connect(model, groups=groups)
+    return model
+
+
+def _compiled(program: Program, settings: Mapping[str, Any]) -> fx.GraphModule:
+    import torch_tensorrt
+
+    module = torch_tensorrt.dynamo.compile(program.exported, arg_inputs=program.input_specs(), **settings)
+    return stepping.with_own_engines(module)
+
+
+def _why_no_kernel(settings: Mapping[str, Any]) -> str | None:
+    chosen = options.with_defaults({})
+    if not chosen.attention_kernel:
+        return "attention_kernel is off"
+    if chosen.backend == "native":
+        return "backend='native' uses no plugins"
+    return "it is a dry run" if settings.get("dryrun") else availability.obstacle_to("plugin")
+
+
+def _warn_of_splits(stages: Mapping[str, fx.GraphModule]) -> None:
+    for stage, module in stages.items():
+        partition = partition_of(module)
+        if partition.engines > 1 or partition.in_pytorch:
+            outside = [node for node in queries.all_nodes(module) if queries.name_of(node) in partition.in_pytorch]
+            lines = {queries.name_of(node): queries.source_line(node) for node in reversed(outside)}
+            ops = ", ".join(f"{name} at {lines[name]}" for name in partition.in_pytorch) or "a collective"
+            logger.warning(
+                "%s is split into %d engine(s) around what runs in PyTorch: %s. That is slow%s",
+                *(stage, partition.engines, ops, ", and keeps it out of a CUDA graph" * (stage == "decode")),
+            )
+
+
+def _engines_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("generation needs transformers; install trt_collectives with the extra `transformers`")
+
+
+def _require_enabled() -> None:
+    if options.enabled() is None:
+        activation.enable()

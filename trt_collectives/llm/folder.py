@@ -1,0 +1,110 @@
+"""The folder of a saved causal LM, in which a save replaces the model on all ranks or on none.
+
+Each save has a name that all ranks share, and a rank's files are in ``rank<N>/<name>``. A rank deletes its older saves
+only when all ranks have the new one. So wherever a save stops, the newest that all ranks have is whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch.distributed as dist
+
+from trt_collectives import options
+from trt_collectives.distributed import compile_call
+from trt_collectives.distributed.attendance import has_peers
+from trt_collectives.distributed.rendezvous import meeting_of
+from trt_collectives.formats.causal_lm_v1 import SavedInFormat1
+from trt_collectives.llm import files
+from trt_collectives.llm.parts import Parts
+from trt_collectives.ops.groups import actual_ranks
+from trt_collectives.runtime.joining import resolve_groups
+from trt_collectives.schedule import schedule_of
+
+_NAME = re.compile(r"\d{6}-[0-9a-f]{32}")
+_UNFINISHED = ".unfinished"
+# The name that stands for a file ``rank<N>.pt2``.
+_FORMAT_1 = "000000"
+
+Groups = Mapping[Sequence[int], dist.ProcessGroup]
+
+
+def save(folder: str | os.PathLike[str], parts: Parts) -> None:
+    groups = schedule_of(parts.prefill).groups()
+    # The rank that it was compiled for, which ``groups`` may have moved.
+    rank = groups[0].ranks[groups[0].position] if groups else _own_rank()
+    with meeting_of([actual_ranks(group.ranks) for group in groups], "save") as meeting:
+        # Once all are here, a failure reaches them whatever line they came by.
+        meeting.spread("arrived", True, all)
+        own = Path(folder, f"rank{rank}")
+        older = _saves_of(own)
+        name = meeting.spread("name", f"{int(max(older, default='0')[:6]) + 1:06}-{uuid.uuid4().hex}", max)
+        draft = own / f"{name}{_UNFINISHED}"
+        try:
+            with meeting.long_work():
+                for stale in own.glob(f"*{_UNFINISHED}"):
+                    shutil.rmtree(stale)
+                files.write(draft, parts)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        # From here on nothing is taken back, since a peer may already count on it.
+        draft.rename(own / name)
+        for path in (own, own.parent):
+            files.flush(path)
+        meeting.spread("renamed", True, all)
+    for path in older.values():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@contextlib.contextmanager
+def loading(folder: str | os.PathLike[str], groups: Groups) -> Iterator[files.Saved | SavedInFormat1]:
+    """Yields the newest save that all ranks have. A failure on one rank, here or inside, is raised on all."""
+    with compile_call.compiling(options.with_defaults({"verify": True}), "load"):
+        own = Path(folder, f"rank{_compiled_rank(groups)}")
+        if not (saves := _saves_of(own)):
+            found = sorted(each.name for each in own.parent.glob("rank*") if each != own)
+            raise FileNotFoundError(
+                f"there is no saved model in {own}, and the folder has {', '.join(found) or 'no other rank'}; call "
+                "save on every rank, and load on as many, or pass groups"
+            )
+        saved = _opened(saves[newest := max(saves)])
+        peers = resolve_groups(saved.groups, [], groups).values() if has_peers() and saved.groups else []
+        if (call := compile_call.current()) is not None:
+            call.knows_its_groups = True
+        with meeting_of(peers, "load" if call is None else call.call) as meeting:
+            if not (shared := meeting.spread("saves", sorted(saves), _in_all)):
+                raise ValueError(
+                    f"{own} holds {', '.join(saves)}, but no save is in the folders of all ranks; copy all of "
+                    f"{own.parent} from one save, or save the model again"
+                )
+            with meeting.long_work():
+                yield saved if max(shared) == newest else _opened(saves[max(shared)])
+
+
+def _saves_of(own: Path) -> dict[str, Path]:
+    saves = {path.name: path for path in own.glob("*") if _NAME.fullmatch(path.name)}
+    return saves | ({_FORMAT_1: file} if (file := own.with_suffix(".pt2")).exists() else {})
+
+
+def _opened(path: Path) -> files.Saved | SavedInFormat1:
+    return files.Saved(path) if path.is_dir() else SavedInFormat1(path)
+
+
+def _in_all(names: list[list[str]]) -> list[str]:
+    return sorted(set.intersection(*map(set, names)))
+
+
+def _own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def _compiled_rank(groups: Groups) -> int:
+    stands_for = (compiled[p] for compiled, group in groups.items() if 0 <= (p := dist.get_rank(group)) < len(compiled))
+    return next(stands_for, _own_rank())

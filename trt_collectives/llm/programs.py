@@ -1,0 +1,164 @@
+"""From a model to the two programs of generation. The model is traced once, and each program from that graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from trt_collectives.capture import data_dependence
+from trt_collectives.compiler.exporting import export, functional
+from trt_collectives.errors import CaptureError, CollectiveError
+from trt_collectives.graph import assumptions, pointwise, queries
+from trt_collectives.graph.editor import replace
+from trt_collectives.graph.shapes import value_of
+from trt_collectives.graph.state import new_value, set_in_place
+from trt_collectives.integrations.torch.dispatch import FakeTensorMode
+from trt_collectives.integrations.torch.sizes import size_oblivious
+from trt_collectives.llm import weights
+from trt_collectives.llm.fuse_attention import fuse_attention
+from trt_collectives.llm.layout import Layout, Profile, TensorType
+from trt_collectives.ops.attention import CAUSAL_MASK
+from trt_collectives.ops.cache import WRITE_CACHE
+from trt_collectives.ops.input_checks import CHECK_INPUTS, Requirements
+
+aten = torch.ops.aten
+_NOT_FOR_ANY_SIZE = "the model's trace does not hold up to max_batch and max_length"
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    exported: ExportedProgram
+    inputs: Mapping[str, TensorType]
+    # For each optimization profile: the least, the usual and the greatest value of each size.
+    ranges: Sequence[Mapping[str, tuple[int, int, int]]]
+
+    def input_specs(self) -> list[Any]:
+        """Torch-TensorRT's ``Input``s."""
+        import torch_tensorrt
+
+        def spec(dtype: torch.dtype, sizes: Sequence[Any]) -> Any:
+            profiles = [list(zip(*(each.get(x, (x,) * 3) for x in sizes), strict=True)) for each in self.ranges]
+            if all(least == greatest for least, _, greatest in profiles):
+                return torch_tensorrt.Input(profiles[0][0], dtype=dtype)
+            names = ("min_shape", "opt_shape", "max_shape")
+            return torch_tensorrt.Input(profiles=[dict(zip(names, x, strict=True)) for x in profiles], dtype=dtype)
+
+        return [spec(*each) for each in self.inputs.values()]
+
+
+class Trace:
+    """A ``Step`` as a functional graph whose matrices are inputs."""
+
+    def __init__(self, step: torch.nn.Module, layout: Layout, device: torch.device) -> None:
+        self.layout, self._device = layout, device
+        try:
+            with data_dependence.explained():
+                program = _export(step, layout.step_inputs(), layout, layout.prefill_profiles, device).exported
+        except RuntimeError as error:
+            if "Constraints violated" not in str(error):
+                raise
+            reasons = "".join(re.findall(r"\n +- .*", str(error)))
+            raise CaptureError(f"{_NOT_FOR_ANY_SIZE}, as it branches on a size:{reasons}") from error
+        _require_any_size(program, layout)
+        self._module = _as_plain_graph(functional(program), list(layout.step_inputs()))
+        self.weights = weights.take_as_inputs(self._module)
+
+    def prefill(self) -> Program:
+        return self._program(queries.copy_module(self._module), self.layout.prefill_profiles)
+
+    def decode(self, why_no_kernel: str | None) -> Program:
+        """Also notes in ``layout`` how each layer attends."""
+        module = queries.copy_module(self._module)
+        calls, reason = ([], why_no_kernel) if why_no_kernel else fuse_attention(module.graph, self.layout)
+        program = self._program(module, self.layout.decode_profiles)
+        masked = [index for index, name in enumerate(self.layout.cache_types()) if name in program.inputs]
+        self.layout = dataclasses.replace(self.layout, kernel_calls=calls, masked_caches=masked, why_masked=reason)
+        return program
+
+    def _program(self, module: fx.GraphModule, profiles: Sequence[Profile]) -> Program:
+        graph = module.graph
+        for mask in graph.find_nodes(op="call_function", target=CAUSAL_MASK):
+            replace(mask, queries.operand(mask))
+        _size_by_input_ids(graph)
+        queries.erase_if_unused(list(graph.nodes))
+        inputs, known = {}, self.layout.step_inputs() | self.layout.kernel_inputs()
+        for node in graph.find_nodes(op="placeholder"):
+            if not node.users:
+                graph.erase_node(node)
+            elif node.name in known:
+                inputs[node.name] = known[node.name]
+            else:
+                inputs[node.name] = TensorType(value_of(node).dtype, tuple(value_of(node).shape))
+        module = fx.GraphModule(module, graph)
+        with size_oblivious():
+            return _export(module, inputs, self.layout, profiles, self._device)
+
+
+def _export(
+    module: torch.nn.Module,
+    inputs: Mapping[str, TensorType],
+    layout: Layout,
+    profiles: Sequence[Profile],
+    device: torch.device,
+) -> Program:
+    """With fake examples, so that no cache is allocated."""
+    ranges = list(map(layout.ranges, profiles))
+    most = {name: max(each[name][2] for each in ranges) for name in ranges[0]}
+    dims = {name: torch.export.Dim(name, min=1, max=most[name]) for name in most if ranges[0][name][0] < most[name]}
+    examples, dynamic = [], torch.export.ShapesCollection()
+    with FakeTensorMode():
+        for dtype, sizes in inputs.values():
+            shape = [ranges[0][size][1] if isinstance(size, str) else size for size in sizes]
+            examples.append(torch.empty(shape, dtype=dtype, device=device))
+            dynamic[examples[-1]] = {dim: dims[size] for dim, size in enumerate(sizes) if size in dims}
+    return Program(export(module, examples, dynamic_shapes=dynamic), inputs, ranges)
+
+
+def _require_any_size(program: ExportedProgram, layout: Layout) -> None:
+    """The engines check no input, so a branch that the trace took on a size must hold for each size that they get."""
+    inputs = layout.step_inputs()
+    notes = assumptions.noted(program.graph_module, assumptions.Inputs(inputs))
+    requirements = Requirements(list(inputs), [], notes).to_json()
+    limits = layout.max_batch, max(profile.tokens for profile in layout.prefill_profiles), layout.max_length
+    for sizes in itertools.product(*({1, min(2, most), most} for most in limits)) if notes else ():
+        named = dict(zip(("batch", "tokens", "kv_len"), sizes, strict=True))
+        shapes = [[named[size] if isinstance(size, str) else size for size in each.sizes] for each in inputs.values()]
+        try:
+            if named["tokens"] <= named["kv_len"]:
+                CHECK_INPUTS([torch.empty((), device="cpu").expand(shape) for shape in shapes], [], requirements)
+        except CollectiveError as error:
+            raise CaptureError(f"{_NOT_FOR_ANY_SIZE}: {error}") from None
+
+
+def _as_plain_graph(program: ExportedProgram, names: Sequence[str]) -> fx.GraphModule:
+    """Without the assertions on sizes. To settle strides, torch may have asserted that there is more than one token."""
+    module = program.module(check_guards=False)
+    graph, values = fx.Graph(), {}
+    for node, name in zip(module.graph.find_nodes(op="placeholder"), names, strict=True):
+        values[node] = graph.placeholder(name)
+        values[node].meta = dict(node.meta)
+    graph.output(graph.graph_copy(module.graph, values))
+    for node in list(graph.nodes):
+        if node.target is aten._assert_scalar.default or pointwise.is_metadata_check(node):
+            graph.erase_node(node)
+        elif node.target is aten.copy.default and new_value(node).target is WRITE_CACHE:
+            replace(node, new_value(node))
+        elif node.target is WRITE_CACHE:
+            # Only its write reads a cache of ours.
+            set_in_place(node, True)
+    return fx.GraphModule(module, graph)
+
+
+def _size_by_input_ids(graph: fx.Graph) -> None:
+    """A cache whose number of rows is read would stay an input of decode, which has no other use for it."""
+    input_ids = graph.find_nodes(op="placeholder")[0]
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        if queries.operand(node).op == "placeholder" and node.args[1] == 0:
+            node.update_arg(0, input_ids)

@@ -1,0 +1,57 @@
+"""Says on rank 0 what a long compilation is doing."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from trt_collectives.integrations import torch_tensorrt as upstream
+
+# A compilation that takes less says nothing.
+SECONDS_BETWEEN_LINES = 20.0
+
+
+@contextlib.contextmanager
+def shown(name: str) -> Iterator[None]:
+    if dist.is_initialized() and dist.get_rank() != 0:
+        yield
+        return
+    began, ended, stage, has_spoken = time.monotonic(), threading.Event(), "tracing the model", False
+
+    def say(text: str) -> None:
+        print(f"[{time.monotonic() - began:5.1f} s] compiling {name}: {text}", file=sys.stderr, flush=True)
+
+    def keep_saying() -> None:
+        nonlocal has_spoken
+        while not ended.wait(SECONDS_BETWEEN_LINES):
+            say(stage)
+            has_spoken = True
+
+    def entering(text: str) -> Callable[..., Any]:
+        def wrapper(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal stage
+            stage = text
+            return stock(*args, **kwargs)
+
+        return wrapper
+
+    thread = threading.Thread(target=keep_saying, name="trt_collectives progress", daemon=True)
+    with (
+        upstream.PRE_LOWERING.wrapped(entering("lowering its graph")),
+        upstream.COMPILE_MODULE.wrapped(entering("converting it to TensorRT's layers")),
+        upstream.BUILDER_CONFIG.wrapped(entering("building the engine, here or on a peer")),
+    ):
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+    if has_spoken:
+        say("done")

@@ -1,0 +1,216 @@
+"""One call of a Hugging Face causal LM, as a module of plain tensors that can be traced.
+
+It goes through transformers' own points of extension, a cache, an attention function and a mask function, and so knows
+no family of models.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+import transformers
+from torch.distributed.tensor import DTensor
+from transformers import cache_utils
+
+from trt_collectives.errors import CaptureError
+from trt_collectives.integrations import hugging_face
+from trt_collectives.llm import experts, masks
+from trt_collectives.llm.layout import Layout
+from trt_collectives.ops.attention import ATTEND
+from trt_collectives.ops.cache import write_cache
+
+_IMPLEMENTATION = "trt_collectives"
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
+_CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Step(torch.nn.Module):
+    """Call it inside ``adapted``."""
+
+    def __init__(self, model: Any, layers: Sequence[int]) -> None:
+        """``layers`` are those that have a cache."""
+        super().__init__()
+        self.model, self._layers = model, layers
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        past_len: torch.Tensor,
+        *caches: torch.Tensor,
+    ) -> torch.Tensor:
+        """Writes the new tokens to the caches, after their first ``past_len[0]`` positions. Returns the last logits.
+
+        ``attention_mask`` is false for padding. Attention reads as many positions as it has columns.
+        """
+        pairs = dict(zip(self._layers, zip(caches[::2], caches[1::2], strict=True), strict=True))
+        at = past_len.expand(input_ids.shape[0])
+
+        def write(layer: int, *updates: torch.Tensor) -> Sequence[torch.Tensor]:
+            return [write_cache(cache, update, at) for cache, update in zip(pairs[layer], updates, strict=True)]
+
+        cache = _Cache(write, past_len, attention_mask.shape[1])
+        return _last_logits(self.model, input_ids, position_ids, attention_mask, cache)
+
+
+def step_and_layout(model: Any, max_batch: int, max_length: int) -> tuple[Step, Layout]:
+    """Runs one token in PyTorch, since only that shows which heads a plan has left on this rank."""
+    updates: dict[int, Sequence[torch.Tensor]] = {}
+
+    def note(layer: int, *pair: torch.Tensor) -> Sequence[torch.Tensor]:
+        for update in pair:
+            if isinstance(update, DTensor):
+                _refuse(model, "its keys and values are DTensors; shard the projections with use_local_output=True")
+            if update.dim() != 4 or update.dtype not in _CACHE_DTYPES:
+                _refuse(model, f"a cache holds 4-D tensors of {_CACHE_DTYPES}, not {update.dim()}-D of {update.dtype}")
+        if updates.setdefault(layer, pair) is not pair:
+            _refuse(model, f"layer {layer} writes to its cache twice")
+        return pair
+
+    zero = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+    logits = _last_logits(model, zero, zero, zero == 0, _Cache(note, zero[0], 1))
+    if not updates:
+        _refuse(model, "it keeps no keys and values")
+    flat = [update for pair in updates.values() for update in pair]
+    return Step(model, list(updates)), Layout.of(flat, logits.shape[-1], max_batch, max_length)
+
+
+@contextlib.contextmanager
+def adapted(model: Any, max_length: int) -> Iterator[None]:
+    """For a while the model uses our attention and experts, no kernel from the Hub, and is in evaluation mode."""
+    if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
+        raise TypeError(f"expected a Hugging Face causal LM, as from AutoModelForCausalLM, not {type(model).__name__}")
+    _require_supported(model, max_length)
+    transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
+    transformers.AttentionMaskInterface.register(_IMPLEMENTATION, masks.mask)
+    with contextlib.ExitStack() as stack:
+        config = model.config.get_text_config(decoder=True)
+        stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        config._attn_implementation = _IMPLEMENTATION
+        for module in model.modules():
+            stack.enter_context(mock.patch.object(module, "training", False))
+            if hasattr(module, "rope_type"):
+                _fix_frequencies(stack, model, module, max_length)
+        stack.enter_context(hugging_face.without_hub_kernels(model))
+        stack.enter_context(experts.traceable(model))
+        stack.enter_context(torch.no_grad())
+        for parameter in model.parameters():
+            # Outside that mode, torch cannot export such a parameter.
+            if parameter.is_inference() and parameter.requires_grad:
+                stack.callback(torch.inference_mode()(parameter.requires_grad_))
+                parameter.requires_grad_(False)
+        yield
+
+
+def _require_supported(model: Any, max_length: int) -> None:
+    config = model.config.get_text_config(decoder=True)
+    if model.config.is_encoder_decoder:
+        _refuse(model, "it has an encoder")
+    for layer in transformers.DynamicCache(config=config).layers:
+        if type(layer) not in _PLAIN_LAYERS:
+            _refuse(model, f"it keeps other state than keys and values, in a {type(layer).__name__}")
+    if not model._supports_attention_backend:
+        _refuse(model, "its attention does not go through transformers' AttentionInterface")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        _refuse(model, "its forward takes no position_ids")
+    # TensorRT would read past the end of a table of positions.
+    positions = getattr(config, "max_position_embeddings", max_length)
+    if max_length > positions and not getattr(config, "rope_parameters", None):
+        raise ValueError(f"max_length is {max_length}, but {type(model).__name__} has only {positions} positions")
+
+
+def _fix_frequencies(stack: contextlib.ExitStack, model: Any, rotary: Any, max_length: int) -> None:
+    """Two kinds of rotary embedding change their frequencies past some length. Up to it they are the usual kind."""
+    is_by_layer = isinstance(rotary.rope_type, dict)
+    kinds = dict(rotary.rope_type) if is_by_layer else {"": rotary.rope_type}
+    for layer_type, kind in kinds.items():
+        if kind == "longrope":
+            parameters = rotary.config.rope_parameters
+            limit = (parameters[layer_type] if is_by_layer else parameters)["original_max_position_embeddings"]
+        elif "dynamic" in kind:
+            limit = rotary.original_max_seq_len
+        else:
+            continue
+        if max_length > limit:
+            raise ValueError(
+                f"max_length is {max_length}, but the {kind} rotary embedding of {type(model).__name__} changes its "
+                f"frequencies after {limit} positions, which would outdate the cache; use max_length={limit} or less"
+            )
+        kinds[layer_type], prefix = "default", f"{layer_type}_" if is_by_layer else ""
+        # An earlier, longer call may have left other frequencies.
+        stack.callback(setattr, rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}inv_freq"))
+        setattr(rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}original_inv_freq").clone())
+    stack.enter_context(mock.patch.object(rotary, "rope_type", kinds if is_by_layer else kinds[""]))
+
+
+def _refuse(model: Any, reason: str) -> NoReturn:
+    raise CaptureError(f"compile_causal_lm cannot take {type(model).__name__}: {reason}")
+
+
+def _last_logits(
+    model: Any, input_ids: torch.Tensor, position_ids: torch.Tensor, attention_mask: torch.Tensor, cache: _Cache
+) -> torch.Tensor:
+    # A slice would make tracing compare the number of tokens with 1.
+    last = torch.zeros(1, dtype=torch.int64, device=input_ids.device) + (input_ids.shape[1] - 1)
+    names = inspect.signature(model.forward).parameters
+    arguments = {"cache" if "cache" in names else "past_key_values": cache, "logits_to_keep": last}
+    if "logits_to_keep" not in names:
+        del arguments["logits_to_keep"]
+    logits: torch.Tensor = model(
+        input_ids=input_ids,
+        attention_mask=attention_mask,
+        position_ids=position_ids,
+        use_cache=True,
+        return_dict=True,
+        **arguments,
+    ).logits
+    if isinstance(logits, DTensor):
+        logits = logits.full_tensor()
+    return logits if "logits_to_keep" in names else logits.index_select(1, last)
+
+
+class _Cache(transformers.Cache):  # type: ignore[misc]
+    """Gives attention whole caches. Sliding windows are left to the mask."""
+
+    def __init__(self, write: Callable[..., Sequence[torch.Tensor]], past_len: torch.Tensor, kv_len: int) -> None:
+        super().__init__(layers=[])
+        self._write, self._past_len, self._kv_len = write, past_len, kv_len
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        return self._write(layer_idx, keys, values)
+
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        return self._past_len
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._kv_len, 0
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    # Such as a bias. Leaving one out would give other tokens without a word.
+    for name, value in others.items():
+        if isinstance(value, torch.Tensor) and name != "position_ids":
+            _refuse(module, f"its attention takes the tensor {name}")
+    if attention_mask is None or attention_mask.dtype != torch.bool or not getattr(module, "is_causal", True):
+        _refuse(module, "its attention is not causal, or makes a mask of its own")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    sinks = s_aux.to_local() if isinstance(s_aux, DTensor) else s_aux
+    if sinks is not None and sinks.shape != query.shape[1:2]:
+        _refuse(module, f"it has {sinks.numel()} attention sinks for the {query.shape[1]} heads of this rank")
+    return ATTEND(query, keys, values, attention_mask, scale, softcap or 0.0, sinks).transpose(1, 2), None

@@ -1,0 +1,185 @@
+"""Makes a step's matrices inputs of its graph, so that the engines and the original model share one copy of them.
+
+TensorRT joins the products of constants that have one input, such as q, k and v, but not those of inputs. So::
+
+    q = linear(x, wq);  k = linear(x, wk)
+
+becomes::
+
+    qk = linear(x, wq_and_wk);  q = qk[..., :n];  k = qk[..., n:]
+
+Vectors stay constants: they are small, and what is computed from them alone is then folded.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.distributed.tensor import DTensor
+
+from trt_collectives.graph import queries
+from trt_collectives.graph.editor import Editor, replace, set_value
+from trt_collectives.graph.shapes import value_of
+from trt_collectives.integrations.torch.tensors import local_tensor, shares_storage
+
+aten = torch.ops.aten
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# What TensorRT asks of an input's address.
+_ALIGNMENT = 256
+
+# For each input of the graph, the matrices whose rows it holds.
+Sources = dict[str, list[torch.Tensor]]
+
+
+def take_as_inputs(module: fx.GraphModule) -> Sources:
+    """Appends the inputs to the graph's own."""
+    graph, sources = module.graph, Sources()
+    # By memory, so that tied weights become one input.
+    readers: dict[object, list[fx.Node]] = defaultdict(list)
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(tensor := queries.attribute(node), torch.Tensor) and node.users:
+            readers[_place_of(tensor)].append(node)
+    last_input = graph.find_nodes(op="placeholder")[-1]
+    for nodes in readers.values():
+        tensor = queries.attribute(nodes[0])
+        if tensor.dim() >= 2 and tensor.numel() and tensor.dtype in _DTYPES and not any(map(_must_be_constant, nodes)):
+            with graph.inserting_after(last_input):
+                last_input = graph.placeholder(f"weight_{str(nodes[0].target).replace('.', '_').lower()}")
+            last_input.target = last_input.name
+            set_value(last_input, value_of(nodes[0]))
+            sources[last_input.name] = [tensor]
+            for node in nodes:
+                replace(node, last_input)
+    for weight in graph.find_nodes(op="placeholder"):
+        if weight.name in sources:
+            _fold_transposes(weight)
+    for siblings in _sibling_products(graph, sources):
+        _join(siblings, sources)
+    return sources
+
+
+def bytes_of(model: torch.nn.Module) -> int:
+    """On this rank."""
+    return sum(_local(tensor).nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+
+
+def gather(sources: Sources, model: torch.nn.Module, device: torch.device) -> dict[str, torch.Tensor]:
+    """The tensor for each input, in the model's own memory where that is on the device.
+
+    Joined matrices move to new memory one input at a time, and the model's tensors become views of that.
+    """
+    holders: dict[object, list[torch.Tensor]] = defaultdict(list)
+    own = [_local(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())]
+    for tensor in itertools.chain(own, *sources.values()):
+        holders[_place_of(tensor)].append(tensor)
+    inputs = {}
+    for name, parts in sources.items():
+        # A parameter's new memory must be of its own kind.
+        with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
+            inputs[name] = _in_one_piece(parts, holders, device)
+    return inputs
+
+
+def _in_one_piece(
+    parts: Sequence[torch.Tensor], holders: Mapping[object, Iterable[torch.Tensor]], device: torch.device
+) -> torch.Tensor:
+    first, rows = parts[0], [len(part) for part in parts]
+    shape = (sum(rows), *first.shape[1:])
+    if all(part.device == device for part in parts) and _lie_in_a_row(parts):
+        return first.detach().as_strided((math.prod(shape),), (1,)).view(shape)
+    whole = torch.empty(shape, dtype=first.dtype, device=device)
+    for part, view in zip(parts, whole.split(rows), strict=True):
+        view.copy_(part)
+        if part.device == device and part.is_contiguous():
+            for holder in holders[_place_of(part)]:
+                holder.data = view
+    return whole
+
+
+def _lie_in_a_row(parts: Sequence[torch.Tensor]) -> bool:
+    follow = all(shares_storage(a, b) and a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(parts))
+    is_aligned = int(parts[0].storage_offset()) * parts[0].itemsize % _ALIGNMENT == 0
+    return follow and is_aligned and all(part.is_contiguous() for part in parts)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def _place_of(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _must_be_constant(node: fx.Node) -> bool:
+    """The converter of another library's op, such as a quantizer's, may read its values. A written one is state."""
+    return any(
+        queries.may_write(user) or not queries.name_of(user).startswith(("aten::", "trt_collectives::"))
+        for user in node.users
+    )
+
+
+class _Product(NamedTuple):
+    node: fx.Node
+    x: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None
+
+
+def _fold_transposes(weight: fx.Node) -> None:
+    """DTensor's linear is ``mm(x, t(weight))``. In a split graph, the first engine would write out each ``t``."""
+    for transposed in [user for user in weight.users if user.target is aten.t.default]:
+        for product in list(transposed.users):
+            operands: list[Any] = [None, *product.args]
+            is_product = product.target in (aten.mm.default, aten.addmm.default) and not product.kwargs
+            if is_product and operands[-1] is transposed:
+                replace(product, Editor(product).call(aten.linear.default, operands[-2], weight, operands[-3]))
+
+
+def _product_of(weight: fx.Node) -> _Product | None:
+    """The linear layer that is the weight's only reader."""
+    if [user.target for user in weight.users] != [aten.linear.default] or value_of(weight).dim() != 2:
+        return None
+    [user] = weight.users
+    x, matrix, bias = queries.named_arguments(user).values()
+    return _Product(user, x, weight, bias) if matrix is weight else None
+
+
+def _sibling_products(graph: fx.Graph, sources: Sources) -> list[list[_Product]]:
+    groups: dict[object, list[_Product]] = defaultdict(list)
+    for product in (_product_of(node) for node in graph.find_nodes(op="placeholder") if node.name in sources):
+        if product is None:
+            continue
+        has_own_bias = product.bias is not None and product.bias.op == "get_attr"
+        if product.bias is None or (
+            has_own_bias and value_of(product.bias).shape == value_of(product.weight).shape[:1]
+        ):
+            reshapes = queries.reshapes_above(product.x)
+            source = queries.operand(reshapes[0]) if reshapes else product.x
+            groups[source, str(value_of(product.x).shape), has_own_bias].append(product)
+    return [sorted(group, key=lambda product: product.node) for group in groups.values() if len(group) > 1]
+
+
+def _join(siblings: Sequence[_Product], sources: Sources) -> None:
+    first, edit = siblings[0], Editor(siblings[0].node)
+    graph, rows = first.node.graph, [len(value_of(each.weight)) for each in siblings]
+    with graph.inserting_before(first.weight):
+        weight = graph.placeholder(f"{first.weight.name}_joined")
+    set_value(weight, value_of(first.weight).new_empty(sum(rows), value_of(first.weight).shape[1]))
+    sources[weight.name] = [part for each in siblings for part in sources.pop(each.weight.name)]
+    biases = [each.bias for each in siblings if each.bias is not None]
+    for bias in biases:
+        first.x.prepend(bias)
+    joined = edit.call(aten.linear.default, first.x, weight, edit.call(aten.cat.default, biases) if biases else None)
+    ends = list(itertools.accumulate(rows))
+    pieces = [edit.call(aten.slice.Tensor, joined, -1, end - count, end) for end, count in zip(ends, rows, strict=True)]
+    # The readers may take views that only a contiguous tensor has. TensorRT makes no copy for this.
+    pieces = [edit.call(aten.clone.default, piece, memory_format=torch.contiguous_format) for piece in pieces]
+    for each, piece in zip(siblings, pieces, strict=True):
+        replace(each.node, piece)
+        graph.erase_node(each.weight)

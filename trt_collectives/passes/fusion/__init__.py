@@ -1,0 +1,1 @@
+"""Passes that merge compute into a collective."""

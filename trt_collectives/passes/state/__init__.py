@@ -1,0 +1,1 @@
+"""Passes for the tensors that a model writes to."""
