@@ -16,8 +16,9 @@ import torch
 
 import trt_collectives
 from tests.support.programs import Program, all_reduce, data, fake_world
-from trt_collectives.compiler import availability, driver, hooks
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.compiler import driver, exporting, hooks
+from trt_collectives.converters import registry
+from trt_collectives.integrations import patches, tensorrt
 from trt_collectives.passes import pipeline
 
 OURS, EXPORT, TORCH_TENSORRT, BUILDER = "ours", "torch's export", "Torch-TensorRT", "TensorRT's builder"
@@ -64,18 +65,19 @@ def measure(count, *, forward=independent, stock=False):
     with contextlib.ExitStack() as stack:
         clock = Clock()
         # Each of our hooks is ours, less the stock function that it calls.
-        for hook in ("export_with", "_lower", "_build"):
-            stack.enter_context(clock.wrap(OURS, hooks, hook))
         for owner, holder, name in (
+            (OURS, exporting, "export_with"),
+            (OURS, hooks, "lower"),
+            (OURS, hooks, "build"),
             (OURS, registry, "_with_layers"),
             (OURS, driver.Compilation, "lower"),
             (OURS, pipeline, "run"),
             (EXPORT, torch.export._trace, "_export"),
             (EXPORT, torch.export.ExportedProgram, "run_decompositions"),
-            (BUILDER, availability.tensorrt().Builder, "build_serialized_network"),
+            (BUILDER, tensorrt.bindings().Builder, "build_serialized_network"),
         ):
             stack.enter_context(clock.wrap(owner, holder, name))
-        for name in (upstream.POST_LOWERING, upstream.COMPILE_MODULE):
+        for name in (patches.LOWER, patches.BUILD_MODULE):
             stack.enter_context(name.wrapped(lambda *args, **kwargs: clock.call(TORCH_TENSORRT, *args, **kwargs)))
         stack.enter_context(trt_collectives.offline())
         if stock:

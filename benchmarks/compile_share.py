@@ -11,16 +11,17 @@ import trt_collectives
 from tests.support.programs import fake_world
 from trt_collectives.cli.demo import TOKENS, Logits, shard
 from trt_collectives.compiler import driver, hooks
+from trt_collectives.integrations import patches
 from trt_collectives.passes import pipeline
 
 spent = []
 
 
-def timed(function):
+def timed(function, sign=1):
     def wrapper(*args):
         began = time.perf_counter()
         result = function(*args)
-        spent.append(time.perf_counter() - began)
+        spent.append(sign * (time.perf_counter() - began))
         return result
 
     return wrapper
@@ -32,6 +33,8 @@ with (
     torch.no_grad(),
     trt_collectives.offline(merge_reductions=True) as build,
     mock.patch.object(pipeline, "run", timed(pipeline.run)),
+    # Torch-TensorRT's own passes run in the midst of ours.
+    patches.LOWER.wrapped(lambda stock, *args: timed(stock, sign=-1)(*args)),
     mock.patch.object(pipeline, "recompile", timed(pipeline.recompile)),
     mock.patch.object(hooks, "has_collectives", timed(hooks.has_collectives)),
     mock.patch.object(driver, "read_schedule", timed(driver.read_schedule)),

@@ -8,7 +8,7 @@ import trt_collectives
 from tests.support import models
 from tests.support.programs import data, fake_world
 from trt_collectives.graph.queries import all_nodes, name_of
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches
 
 LAYERS = 4
 
@@ -41,7 +41,7 @@ def stock(model, x):
         in_engines.extend(node for node in interpreter.module.graph.nodes if "fused_nccl" in name_of(node))
         return original(interpreter, *args)
 
-    with trt_collectives.offline() as build, upstream.BUILDER_CONFIG.wrapped(count):
+    with trt_collectives.offline() as build, patches.BUILDER_CONFIG.wrapped(count):
         import torch_tensorrt
 
         trt_collectives.disable()

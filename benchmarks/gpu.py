@@ -18,6 +18,7 @@ from tests.support.programs import Program, all_gather, all_reduce, reduce_scatt
 from trt_collectives.cli.demo import shard
 from trt_collectives.compiler import availability
 from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.ops.emitters import PLUGIN
 
 DTYPE = torch.float16 if HAS_GPU else torch.float32
 # Collectives in one call, so that the call's own cost is spread over them.
@@ -50,7 +51,7 @@ def contenders(model, inputs, strategies):
     yield "stock", torch.compile(model, backend="tensorrt", dynamic=False, options=settings)
 
     choices = {"native": {"backend": "native"}}
-    if availability.obstacle_to("plugin") is None:
+    if availability.why_unavailable(PLUGIN) is None:
         choices |= {name: OPTIONS[name] | {"symmetric_max_bytes": 1 << 30} for name in strategies}
     for name, options in choices.items():
         trt_collectives.enable(**options)

@@ -7,14 +7,15 @@ from trt_collectives.compiler.activation import disable, enable, offline
 from trt_collectives.compiler.exporting import export
 from trt_collectives.compiler.lowering import lower
 from trt_collectives.distributed.launch import init_distributed
-from trt_collectives.distributed.verification import verify
 from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
 from trt_collectives.formats import pickled_names
 from trt_collectives.llm.entry import compile_causal_lm, load_causal_lm
+from trt_collectives.ops import library
 from trt_collectives.ops.cache import write_cache
 from trt_collectives.options import Options
 from trt_collectives.report.report import Report, explain
-from trt_collectives.runtime.connecting import connect
+from trt_collectives.runtime import eager
+from trt_collectives.runtime.connecting import connect, verify
 from trt_collectives.runtime.connection import disconnect
 
 __all__ = [
@@ -38,4 +39,5 @@ __all__ = [
     "write_cache",
 ]
 
+library.implement_collectives(eager.run)
 pickled_names.register()

@@ -6,14 +6,15 @@ import contextlib
 import contextvars
 import dataclasses
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from typing import Any, Literal, Self
 
+from trt_collectives.integrations.patching import set_to
 from trt_collectives.passes.table import PASSES
 
 BACKENDS = ("auto", "plugin", "native")
-OPTIONAL_PASSES = tuple(each.name for each in PASSES if each.is_optional)
+OPTIONAL_PASSES = tuple(each.name for each in PASSES.values() if each.is_optional)
 _MIB = 1 << 20
 
 
@@ -95,48 +96,31 @@ def to_plain(options: Options) -> dict[str, Any]:
 
 
 def with_defaults(given: Mapping[str, Any]) -> Options:
-    """The given options on top of those of ``enable``."""
-    return Options(**{**to_plain(_enabled or Options()), **given})
+    """The given options, on top of those of ``enable``, on top of those of ``by_default``."""
+    return Options(**{**_defaults.get({}), **(_enabled or {}), **given})
 
 
-def timeout_or_default(timeout: timedelta | float | None) -> timedelta:
+def timeout_or_default(timeout: timedelta | float | None = None) -> timedelta:
     return with_defaults({} if timeout is None else {"timeout": timeout}).timeout
 
 
-def enabled() -> Options | None:
+def enabled() -> Mapping[str, Any] | None:
+    """The arguments of the ``enable`` that is in force."""
     return _enabled
 
 
-def given() -> Mapping[str, Any] | None:
-    """The arguments of the ``enable`` that is in force."""
-    return _given
-
-
 def set_enabled(arguments: Mapping[str, Any] | None) -> None:
-    global _enabled, _given
-    _enabled, _given = None if arguments is None else Options(**arguments), arguments
+    global _enabled
+    _enabled = arguments
 
 
-@contextlib.contextmanager
-def by_default(**defaults: Any) -> Iterator[None]:
-    """For a while, these are the defaults of a compilation. What was given to ``enable`` still holds."""
-    token = _defaults.set(defaults)
-    try:
-        yield
-    finally:
-        _defaults.reset(token)
-
-
-def in_force(options: Options) -> Options:
-    """Those of ``enable``, after ``by_default``."""
-    defaults = _defaults.get() or {}
-    return dataclasses.replace(options, **{name: defaults[name] for name in defaults.keys() - set(_given or ())})
+def by_default(**defaults: Any) -> contextlib.AbstractContextManager[None]:
+    return set_to(_defaults, defaults)
 
 
 def _invalid(name: str, value: object, expected: str) -> ValueError:
     return ValueError(f"option {name} must be {expected}, not {value!r}")
 
 
-_enabled: Options | None = None
-_given: Mapping[str, Any] | None = None
-_defaults = contextvars.ContextVar[Mapping[str, Any] | None]("defaults", default=None)
+_enabled: Mapping[str, Any] | None = None
+_defaults = contextvars.ContextVar[Mapping[str, Any]]("defaults")

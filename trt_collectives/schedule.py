@@ -15,18 +15,21 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from trt_collectives.formats.versions import PROGRAM_FORMAT, require_readable
 from trt_collectives.graph import cost, queries
-from trt_collectives.graph.meta import EPILOGUE_REASON, PLACEMENT_REASON, STRATEGY_REASON
+from trt_collectives.graph.meta import EPILOGUE_REASON, IN_PYTORCH, PLACEMENT_REASON, STRATEGY_REASON
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.sites import Site, is_site
 from trt_collectives.graph.stock import is_stock_collective
+from trt_collectives.ops.emitters import EMITTERS, NATIVE, Emitter
 from trt_collectives.ops.groups import Group, Ranks, link_between
-from trt_collectives.ops.kinds import EXCHANGE, Size
-from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TOKEN, require_known_format
+from trt_collectives.ops.kinds import DIRECT, EXCHANGE, Size
+from trt_collectives.ops.ordering import FINISH, TOKEN
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
+from trt_collectives.passes.table import CANONICAL
 
-PLACE_NAMES = {"plugin": "in plugins", "native": "in native layers", "pytorch": "in PyTorch"}
+PLACE_NAMES = {**{name: f"in {each.layer}s" for name, each in EMITTERS.items()}, IN_PYTORCH: "in PyTorch"}
 NO_EPILOGUE_PASS = "the epilogue pass, which needs fused_all_reduce=True, did not run on it"
 _TUPLES = ("ranks", "sends_to", "receives_from", "tags", "lines")
 
@@ -69,7 +72,7 @@ class ScheduledCollective:
     # The most that the inputs hold; None if that has no bound.
     bytes: int | None
     source: str
-    # "plugin", "native" or "pytorch".
+    # An emitter's name, or "pytorch".
     placement: str
     placement_reason: str
     strategy: str
@@ -94,6 +97,10 @@ class ScheduledCollective:
     @property
     def is_exchange(self) -> bool:
         return self.kind == EXCHANGE.name
+
+    @property
+    def needs_window(self) -> bool:
+        return self.strategy != DIRECT
 
     def messages(self) -> list[ScheduledMessage]:
         return [
@@ -129,7 +136,7 @@ class ScheduledCollective:
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     collectives: Sequence[ScheduledCollective]
-    # "plugin" or "native"; None for a program that PyTorch runs.
+    # An emitter's name; None for a program that PyTorch runs.
     emitter: str | None = None
     compute_seconds: float = 0.0
     # For each group, a name that its members agreed on while they compiled together. Format 1 has none.
@@ -147,6 +154,23 @@ class Schedule:
         emitter = next((part.emitter for part in parts if part.collectives), parts[0].emitter)
         return Schedule(collectives, emitter, computed, tuple(stamp for part in parts for stamp in part.stamps))
 
+    @property
+    def uses_core(self) -> bool:
+        """Whether our communicator runs it, as it does for the eager ops."""
+        return self.emitter is None or EMITTERS[self.emitter].uses_core
+
+    @property
+    def has_native_layers(self) -> bool:
+        return any(collective.placement == NATIVE.name for collective in self.collectives)
+
+    @property
+    def needs_windows(self) -> bool:
+        return any(collective.needs_window for collective in self.collectives)
+
+    @property
+    def needs_buffers(self) -> bool:
+        return any(collective.slot >= 0 for collective in self.collectives)
+
     def groups(self) -> list[Group]:
         """Links included."""
         return list(dict.fromkeys(group for collective in self.collectives for group in collective.counterparts()))
@@ -160,7 +184,7 @@ class Schedule:
 
     def summary(self) -> str:
         places = Counter(PLACE_NAMES[collective.placement] for collective in self.collectives)
-        fast = Counter(collective.strategy for collective in self.collectives if collective.strategy != "direct")
+        fast = Counter(collective.strategy for collective in self.collectives if collective.needs_window)
         fast.update("overlapped" for collective in self.collectives if collective.overlapped)
         fast.update("with an epilogue" for collective in self.collectives if collective.epilogue)
         counts = [f"{count} {what}" for what, count in (*places.items(), *fast.items())]
@@ -174,7 +198,7 @@ class Schedule:
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> Schedule:
-        require_known_format(plain["format"])
+        require_readable("the program", plain["format"], PROGRAM_FORMAT)
         collectives = [
             ScheduledCollective(**(entry | {name: tuple(entry.get(name, ())) for name in _TUPLES}))
             for entry in plain["collectives"]
@@ -230,14 +254,14 @@ def schedule_of(module: fx.GraphModule) -> Schedule:
     if (schedule := compiled_schedule(module)) is not None:
         return schedule
     for token in module.graph.find_nodes(op="call_function", target=TOKEN):
-        require_known_format(queries.named_arguments(token)["format"])
+        require_readable("the program", queries.named_arguments(token)["format"], PROGRAM_FORMAT)
     if any(map(is_stock_collective, queries.all_nodes(module))):
         module = queries.copy_module(module)
-        pipeline.run(pipeline.of_stages("canonical"), module, Context())
+        pipeline.run(CANONICAL, module, Context())
     return read_schedule(module, None)
 
 
-def read_schedule(module: fx.GraphModule, emitter: str | None) -> Schedule:
+def read_schedule(module: fx.GraphModule, emitter: Emitter | None) -> Schedule:
     """From the opaque ops of a graph. The branches of control flow count one after the other."""
     collectives: list[ScheduledCollective] = []
     started: dict[int, int] = {}
@@ -253,7 +277,7 @@ def read_schedule(module: fx.GraphModule, emitter: str | None) -> Schedule:
         else:
             started[site.call.slot] = len(collectives)
             collectives.append(_describe(site, computed))
-    return Schedule(collectives, emitter, computed)
+    return Schedule(collectives, None if emitter is None else emitter.name, computed)
 
 
 def _outermost_graphs(module: torch.nn.Module) -> Iterator[tuple[str, fx.GraphModule]]:

@@ -1,7 +1,9 @@
+import contextlib
+
 import pytest
 import torch
 
-from tests.support.compiler import STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
+from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
 from tests.support.programs import size
 from tests.support.routes import require_planned_windows, require_symmetric_memory
 from trt_collectives.passes.schedule import overlap
@@ -10,7 +12,8 @@ from trt_collectives.passes.schedule import overlap
 @pytest.fixture(autouse=True)
 def engines():
     require_room_for(size())
-    with running_engines(), torch.device(device()):
+    # The mode of a default device slows every op that is traced.
+    with running_engines(), torch.device(device()) if HAS_GPU else contextlib.nullcontext():
         yield
 
 

@@ -225,7 +225,7 @@ def test_releasing_its_graphs_waits_for_no_collective(model, whole):
     """After a failure one may be stuck, which only the abort in ``disconnect`` ends."""
     assert_generates_alike(model, whole, prompts(3))
     with mock.patch.object(gpu_double, "synchronize") as synchronize:
-        connection.release_graphs()
+        connection.current().release_graphs()
     synchronize.assert_not_called()
     assert_generates_alike(model, whole, prompts(3))
 

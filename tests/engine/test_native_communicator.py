@@ -11,7 +11,7 @@ from tests.support import torch_nccl
 from tests.support.compiler import Compiler, engines_of, needs_double
 from tests.support.programs import Program, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError
-from trt_collectives.runtime import native_communicator
+from trt_collectives.runtime import connection, native_communicator
 
 pytestmark = [pytest.mark.ranks(2), needs_double]
 MODEL = Program(lambda x: all_reduce(x * 2) + 1)
@@ -131,7 +131,7 @@ def test_a_loaded_engine_of_the_cpp_runtime_is_told_its_group():
     loaded = torch.nn.Module()
     loaded.engine = CppEngine()
     for _ in range(2):
-        native_communicator.bind(loaded, native_communicator.places_in(loaded))
+        connection.current().native.bind(loaded, native_communicator.places_in(loaded))
         assert loaded.engine.nccl_initialized
     loaded.engine.has_graph = True
     trt_collectives.disconnect()
@@ -143,7 +143,7 @@ def test_an_engine_of_the_cpp_runtime_that_loses_its_context_is_bound_again():
 
     module = TorchTensorRTModule()
     module.engine = CppEngine()
-    native_communicator.bind(module, native_communicator.places_in(module))
+    connection.current().native.bind(module, native_communicator.places_in(module))
     module.disable_profiling()
     assert not module.engine.nccl_initialized
 

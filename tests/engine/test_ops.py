@@ -1,5 +1,7 @@
 """Each op inside an engine."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -19,7 +21,7 @@ from tests.support.programs import (
     size,
     wait,
 )
-from trt_collectives.compiler.edges import missing_in_the_runtime
+from trt_collectives.compiler.settings import unbindable_dtypes
 from trt_collectives.ops.kinds import REDUCTIONS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
@@ -70,7 +72,9 @@ def check_every_op_and_reduction(compiler, dtype):
 
     # With a GPU, Torch-TensorRT has its C++ runtime.
     outside = (
-        {"engines": 0, "in_pytorch": len(expected), "bucket_bytes": 0} if dtype in missing_in_the_runtime() else {}
+        {"engines": 0, "in_pytorch": len(expected), "bucket_bytes": 0}
+        if dtype in unbindable_dtypes(SimpleNamespace(truncate_double=True), in_runtime=True)
+        else {}
     )
     actual = compiler.compile(Program(forward), [inputs[rank()]], **outside)(inputs[rank()])
     assert [(x.dtype, x.shape) for x in actual] == [(dtype, x.shape) for x in expected]
@@ -109,7 +113,10 @@ def test_fp8(plugin):
 @pytest.mark.ranks(2)
 def test_a_gathered_fp8_weight_is_cast(plugin):
     shards, x = [typed(torch.float8_e4m3fn, peer) for peer in range(size())], data(2, 24)
-    model, outside = Program(lambda x, w: x @ all_gather(w).float(), shards[rank()]), missing_in_the_runtime()
+    model, outside = (
+        Program(lambda x, w: x @ all_gather(w).float(), shards[rank()]),
+        unbindable_dtypes(SimpleNamespace(truncate_double=True), in_runtime=True),
+    )
     compiled = plugin.compile(model, [x], engines=None, in_pytorch=int(torch.float8_e4m3fn in outside))
     torch.testing.assert_close(compiled(x), x @ torch.cat(shards).float())
 

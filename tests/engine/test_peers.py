@@ -10,7 +10,8 @@ import torch.distributed as dist
 import trt_collectives
 from tests.support.programs import Program, all_reduce, data, rank
 from trt_collectives import CollectiveError, ScheduleMismatch
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches
+from trt_collectives.integrations.patching import Symbol
 
 pytestmark = pytest.mark.ranks(2)
 MODEL = Program(lambda x: all_reduce(x * 2) + 1)
@@ -33,10 +34,10 @@ def below_our_hooks(name, wrapper, *, on_rank):
 @pytest.mark.parametrize(
     ("step", "failing"),
     [
-        (upstream.TRACE_IN_COMPILE, 0),
-        (upstream.PRE_LOWERING, 1),
-        (upstream.POST_LOWERING, 0),
-        (upstream.COMPILE_MODULE, 1),
+        (Symbol("torch_tensorrt._compile:dynamo_trace"), 0),
+        (patches.PRE_LOWER, 1),
+        (patches.LOWER, 0),
+        (patches.BUILD_MODULE, 1),
     ],
     ids=["capture", "before lowering", "lowering", "build"],
 )
@@ -52,7 +53,7 @@ def test_a_failure_after_the_build_reaches_the_peer(plugin):
         broken(stock(*args, **kwargs))
 
     with (
-        below_our_hooks(upstream.DYNAMO_COMPILE_IN_COMPILE, then_broken, on_rank=0),
+        below_our_hooks(Symbol("torch_tensorrt._compile:dynamo_compile"), then_broken, on_rank=0),
         pytest.raises(CollectiveError if rank() else OSError, match="the disk is full"),
     ):
         plugin.compile(MODEL, [data(4)])
@@ -83,7 +84,7 @@ def test_a_build_that_outlasts_the_timeout(plugin):
 
     # Loads what a first compile needs, which takes longer on some ranks.
     plugin.compile(MODEL, [data(4)])
-    with below_our_hooks(upstream.COMPILE_MODULE, slow, on_rank=1):
+    with below_our_hooks(patches.BUILD_MODULE, slow, on_rank=1):
         compiled = plugin.compile(MODEL, [data(4)], timeout=2)
     assert compiled(torch.ones(4)).tolist() == [5.0] * 4
 

@@ -21,7 +21,9 @@ from trt_collectives.integrations.torch.tensors import shares_storage
 
 pytestmark = pytest.mark.ranks(2)
 SMALL = {"min_block_size": 1}
-with_and_without_collectives = pytest.mark.parametrize("reduce", [all_reduce, torch.cos], ids=["sharded", "alone"])
+with_and_without_collectives = pytest.mark.parametrize(
+    "reduce", [all_reduce, pytest.param(torch.cos, marks=pytest.mark.alone)], ids=["sharded", "alone"]
+)
 
 
 @dataclasses.dataclass(slots=True)

@@ -16,9 +16,9 @@ from tests.support.programs import Program, all_reduce, assert_like_eager, asser
 from tests.support.routes import counting_routes, require_symmetric_memory, taking
 from trt_collectives import CollectiveError
 from trt_collectives.formats import refit_record
-from trt_collectives.formats.refit_record import RECORD_FORMAT
+from trt_collectives.formats.versions import RECORD_FORMAT
 from trt_collectives.graph.queries import all_nodes
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches
 from trt_collectives.passes.schedule import overlap
 from trt_collectives.runtime.call_guard import CallGuard
 
@@ -111,10 +111,14 @@ def settings_with(record):
 
 def lowered_for_refit(model, x, settings):
     """What refit does before it needs an engine."""
+    from torch_tensorrt.dynamo import _refit
     from torch_tensorrt.dynamo.lowering import get_decompositions
 
-    program = upstream.REFIT_PRE_LOWERING.get()(trt_collectives.export(model, (x,)), settings)
-    return upstream.REFIT_POST_LOWERING.get()(program.run_decompositions(get_decompositions()).module(), settings)
+    from trt_collectives.compiler import entry_points, modes
+
+    with entry_points.compiling(modes.Refit, {}):
+        program = _refit.pre_export_lowering(trt_collectives.export(model, (x,)), settings)
+        return _refit.post_lowering(program.run_decompositions(get_decompositions()).module(), settings)
 
 
 @pytest.mark.parametrize("name", models.REFITS)
@@ -135,13 +139,13 @@ def test_a_refit_record_gives_the_graph_that_was_compiled(plugin, name):
 def test_a_new_refit_record_gives_the_graph_that_was_compiled(plugin, name):
     import torch_tensorrt
 
-    def keep_outline(stock, module, settings):
-        outlines.append(models.outline(lowered := stock(module, settings)))
-        return lowered
+    def keep_outline(stock, module, *args, **kwargs):
+        outlines.append(models.outline(module))
+        return stock(module, *args, **kwargs)
 
     outlines, model, x = [], models.refit_model(name, seed=1), models.values(4, 4)
     trt_collectives.enable(**plugin.options, **models.REFITS[name][1])
-    with upstream.POST_LOWERING.wrapped(keep_outline):
+    with patches.BUILD_MODULE.wrapped(keep_outline):
         [engine] = engines_of(torch_tensorrt.compile(model, ir="dynamo", inputs=[x]))
     assert json.loads(engine.settings.trt_collectives_record)["format"] == RECORD_FORMAT
     assert [models.outline(lowered_for_refit(model, x, engine.settings))] == outlines

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.programs import fake_world
-from trt_collectives.compiler import activation, availability
+from trt_collectives.compiler import activation
+from trt_collectives.integrations import tensorrt
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def offline_builds_skip_with_full_tensorrt(monkeypatch):
     """So that a test written on a machine without a GPU cannot forget to."""
 
     def driverless(*arguments, stock=activation.driverless):
-        if not availability.is_rtx():
+        if not tensorrt.is_rtx():
             pytest.skip("offline builds need TensorRT-RTX")
         return stock(*arguments)
 

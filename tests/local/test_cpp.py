@@ -9,8 +9,8 @@ import torch
 from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.fixtures import stored_fields
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
-from trt_collectives.compiler import availability
 from trt_collectives.distributed.launch import SHARED_GPU_SETTINGS
+from trt_collectives.integrations import tensorrt
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
 from trt_collectives.runtime.core import cpp
@@ -102,7 +102,7 @@ def test_the_real_registry_loads_the_library_and_creates_plugins():
     require_plugins()
     from trt_collectives.converters import plugin_emitter
 
-    trt, creator = availability.tensorrt(), plugin_emitter.creator()
+    trt, creator = tensorrt.bindings(), plugin_emitter.creator()
     call = Collective(ALL_TO_ALL, Group((3, 1), 1), send_splits=(2**40, 0), recv_splits=(1, 0))
     values = {"format": plugin_emitter.FIELD_FORMAT, "tensors": 1, "serial": 0, **call.fields()}
     assert {field.name for field in creator.field_names} == values.keys()
@@ -119,7 +119,7 @@ def test_the_real_registry_has_the_attention_plugin():
     require_plugins()
     from trt_collectives.converters import plugin_emitter
 
-    trt = availability.tensorrt()
+    trt = tensorrt.bindings()
     plugin_emitter.creator()
     creator = trt.get_plugin_registry().get_creator("DecodeAttention", "1", "trt_collectives")
     types = {field.name: field.type for field in creator.field_names}

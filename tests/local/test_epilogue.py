@@ -27,15 +27,16 @@ from trt_collectives.graph.meta import EPILOGUE_REASON
 from trt_collectives.graph.sites import sites
 from trt_collectives.ops import library
 from trt_collectives.ops.epilogue import Epilogue
-from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Target
+from trt_collectives.passes.table import CANONICAL, PASSES, WITHOUT_ENGINE
 
+SCHEDULING = WITHOUT_ENGINE[WITHOUT_ENGINE.index(PASSES["routed_rows"]) :]
 FUSED = {"fused_all_reduce": True, "bucket_bytes": 0}
 
 
 def fused_sites(function, *inputs, target=None, **options):
     module = trace(function, *inputs)
-    run_passes(module, *pipeline.of_stages("canonical", "schedule"), target=target, **FUSED | options)
+    run_passes(module, *CANONICAL, *SCHEDULING, target=target, **FUSED | options)
     return sites(module.graph)
 
 

@@ -13,7 +13,7 @@ from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import _without_import_warnings, small_llama
 from trt_collectives.cli.main import main
-from trt_collectives.compiler import availability
+from trt_collectives.integrations import tensorrt
 
 AGREES = "with the unsharded model"
 
@@ -70,7 +70,7 @@ def test_the_demo_shows_what_an_import_wrote_if_it_fails(capfd):
 
 
 def test_full_tensorrt_with_too_old_a_driver_gets_the_cure(monkeypatch, capsys):
-    monkeypatch.setattr(availability, "installed_version", {"torch-tensorrt": Version("2.14.0")}.get)
+    monkeypatch.setattr(tensorrt, "installed_version", {"torch-tensorrt": Version("2.14.0")}.get)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["demo"]) == 2 and "install a driver for CUDA 13" in capsys.readouterr().err
     assert main(["doctor"]) == 1 and "install a driver for CUDA 13" in capsys.readouterr().out
@@ -117,12 +117,12 @@ def python_samples():
     """Those that build offline come last, so that no other comes to need them, and only where they can run."""
     code = samples("python", "README.md", "docs/usage.md", "docs/state.md", "docs/generation.md")
     offline = [sample for sample in code if "offline(" in sample]
-    can_build_offline = availability.is_rtx() and not HAS_GPU
+    can_build_offline = tensorrt.is_rtx() and not HAS_GPU
     return [sample for sample in code if sample not in offline] + (offline if can_build_offline else [])
 
 
 def test_with_full_tensorrt_only_the_offline_build_is_left_out_of_the_samples(monkeypatch):
-    monkeypatch.setattr(availability, "is_rtx", lambda: False)
+    monkeypatch.setattr(tensorrt, "is_rtx", lambda: False)
     code = "".join(python_samples())
     assert "offline(" not in code and "trt_collectives.lower(" in code
 

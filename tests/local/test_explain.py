@@ -14,6 +14,7 @@ from tests.support.programs import Program, all_gather, all_reduce, data, fake_w
 from trt_collectives.cli.main import main
 from trt_collectives.compiler import availability
 from trt_collectives.graph.sites import sites
+from trt_collectives.integrations import tensorrt
 from trt_collectives.report.picture import time_line
 
 
@@ -46,7 +47,7 @@ def test_every_graph_of_a_module_is_covered(world):
     assert report.engines is None and "known once it is compiled" in str(report)
 
 
-@pytest.mark.skipif(not availability.is_rtx(), reason="offline builds need TensorRT-RTX")
+@pytest.mark.skipif(not tensorrt.is_rtx(), reason="offline builds need TensorRT-RTX")
 def test_engines_are_counted_and_what_stayed_in_pytorch_is_named(world):
     with trt_collectives.offline():
         import torch_tensorrt
@@ -162,13 +163,12 @@ def test_a_missing_or_wrong_file_or_option_gets_one_line(saved, tmp_path, capfd)
 
 
 def test_doctor_works_with_tensorrt_absent(capsys):
-    with mock.patch.multiple(availability, tensorrt=lambda: None, installed_version=lambda _: None):
+    with mock.patch.multiple(tensorrt, bindings=lambda: None, installed_version=lambda _: None):
         assert main(["doctor"]) == 1
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"Torch-TensorRT not installed", "TensorRT not installed", "emitter none is available"} <= set(lines)
     assert (
-        f"-> {availability.INSTALL_ADVICE}" in lines
-        and f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" in lines
+        f"-> {availability.INSTALL_HINT}" in lines and f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" in lines
     )
 
 

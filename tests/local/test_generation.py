@@ -14,7 +14,7 @@ from tests.support import causal_lms
 from tests.support.programs import fake_world
 from trt_collectives import CaptureError
 from trt_collectives.compiler import stepping
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations.patching import Symbol
 from trt_collectives.llm import entry, files, progress
 from trt_collectives.llm.layout import Layout, profile_for
 
@@ -51,7 +51,12 @@ def test_truncate_double_moves_no_example_of_a_weight_or_a_cache_to_the_device()
 
         def devices(*dtypes):
             specs = [torch_tensorrt.Input((64, 64), dtype=dtype) for dtype in dtypes]
-            return {x.device.type for x in upstream.EXAMPLES_TO_TRUNCATE.get()(specs, torch.device("meta"))}
+            return {
+                x.device.type
+                for x in Symbol("torch_tensorrt.dynamo.conversion.truncate_double:get_torch_inputs").get()(
+                    specs, torch.device("meta")
+                )
+            }
 
         assert (devices(torch.float16, torch.int64), devices(torch.float16, torch.float64)) == ({"cpu"}, {"meta"})
 

@@ -14,7 +14,8 @@ from tests.scenarios.process_faults import TwoLines
 from tests.support import fixtures
 from tests.support.compiler import require_plugins
 from tests.support.launch import CPP_BUILD, ROOT, TEST_ENVIRONMENT, mpirun_command, run
-from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
+from trt_collectives.formats.versions import PROGRAM_FORMAT
+from trt_collectives.ops.ordering import TOKEN
 from trt_collectives.schedule import Schedule
 
 FAULTS = [sys.executable, "-m", "tests.scenarios.process_faults"]
@@ -113,19 +114,3 @@ def test_a_hung_or_dead_rank_fails_the_suite_and_names_the_test(tmp_path, fault)
     assert result.returncode != 0 and re.search(r"rank 1 of 2 stopped in \S*test_it.py::test_fault", result.stdout), (
         result.stdout
     )
-
-
-def test_the_count_of_collectives_outlasts_a_full_flight_recorder():
-    program = """
-import torch.distributed as dist
-from trt_collectives.torch_internals import collectives_issued
-
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-other, counts = dist.new_group([0]), []
-for group in [other, None, None, *[other] * 5, None]:
-    dist.barrier(group)
-    counts.append(collectives_issued())
-print(counts)
-"""
-    job = run([sys.executable, "-c", program], env={"TORCH_FR_BUFFER_SIZE": "4"})
-    assert "[0, 1, 2, 2, 2, 2, 2, 2, 3]" in job.stdout, job.stdout

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.programs import assert_like_eager, data, op_names, run_passes, trace
-from trt_collectives.passes import pipeline
+from trt_collectives.passes.table import PASSES
 
 pytestmark = pytest.mark.quick
 
@@ -11,7 +11,7 @@ prims = torch.ops.prims
 
 def folded(function, x, mode="fake"):
     module = trace(function, x, mode=mode)
-    run_passes(module, *pipeline.named("keepdim"))
+    run_passes(module, PASSES["keepdim"])
     assert_like_eager(module, function, x)
     return module
 
@@ -27,7 +27,7 @@ def test_a_reduction_and_the_broadcast_that_restores_its_axes(name, mode):
         node.meta.pop("tensor_meta", None)
     shape_env = next(iter(module.graph.nodes)).meta["val"].fake_mode.shape_env
     guards = list(shape_env.guards)
-    run_passes(module, *pipeline.named("keepdim"))
+    run_passes(module, PASSES["keepdim"])
     assert op_names(module) == [f"aten::{name}"] and shape_env.guards == guards
     assert_like_eager(module, forward, data(5, 6, 7) if mode == "symbolic" else data(2, 3, 4))
 
@@ -45,13 +45,13 @@ def test_the_sum_stays_before_a_write():
 def test_the_output_dtype_is_kept():
     x = torch.full((2, 4), 60000.0, dtype=torch.float16)
     module = trace(lambda x: prims.broadcast_in_dim(prims.sum(x, [1], output_dtype=torch.float32), [2, 1], [0]), x)
-    run_passes(module, *pipeline.named("keepdim"))
+    run_passes(module, PASSES["keepdim"])
     assert module(x).dtype == torch.float32 and module(x).tolist() == [[240000.0]] * 2
 
 
 def test_no_dimensions_reduce_nothing():
     module = trace(lambda x: prims.broadcast_in_dim(prims.sum(x, []), [2, 3], [0, 1]), data(2, 3))
-    run_passes(module, *pipeline.named("keepdim"))
+    run_passes(module, PASSES["keepdim"])
     assert torch.equal(module(data(2, 3)), data(2, 3)) and "prims::sum" not in op_names(module)
 
 

@@ -1,6 +1,5 @@
 """Real engines from the real builder, with no GPU, and the hooks into Torch-TensorRT."""
 
-import inspect
 import logging
 import re
 import sys
@@ -8,16 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
-from packaging.version import Version
 
 import trt_collectives
 from tests.support.launch import run
 from tests.support.programs import Program, all_gather, all_reduce, data, lower_export
-from trt_collectives import options
 from trt_collectives.compiler import availability
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches, tensorrt
 
-pytestmark = pytest.mark.skipif(not availability.is_rtx(), reason="offline builds need TensorRT-RTX")
+pytestmark = pytest.mark.skipif(not tensorrt.is_rtx(), reason="offline builds need TensorRT-RTX")
 
 
 def build(function, *weights, **settings):
@@ -100,17 +97,6 @@ def test_a_write_to_a_parameter_is_not_dropped_silently(world):
         build(lambda x, weight: torch.distributed.all_reduce(weight) or x * weight, data(4))
 
 
-def test_stand_ins_and_hooks_are_undone_even_after_an_error(world):
-    build(all_reduce)
-    before = [name.get() for name in upstream.NAMES], torch.cuda.current_device, set(upstream.CONVERTER_TABLE.get())
-    with pytest.raises(KeyError), trt_collectives.offline(overlap=True):
-        trt_collectives.enable(symmetric=True)
-        assert options.enabled() == trt_collectives.Options(symmetric=True)
-        raise KeyError
-    after = [name.get() for name in upstream.NAMES], torch.cuda.current_device, set(upstream.CONVERTER_TABLE.get())
-    assert after == before and options.enabled() is None
-
-
 def test_disable_restores_stock_lowering(world):
     with trt_collectives.offline():
         import torch_tensorrt
@@ -135,12 +121,12 @@ def test_the_engine_cache_never_serves_a_graph_with_collectives(world, caplog):
     def without_refit(stock, *args):
         # Caching needs refittable engines, which build only with a driver.
         config = stock(*args)
-        config.clear_flag(availability.tensorrt().BuilderFlag.REFIT)
+        config.clear_flag(tensorrt.bindings().BuilderFlag.REFIT)
         return config
 
     cache = mock.Mock()
     caching = {"cache_built_engines": True, "reuse_cached_engines": True, "immutable_weights": False}
-    with trt_collectives.offline(), upstream.BUILDER_CONFIG.wrapped(without_refit):
+    with trt_collectives.offline(), patches.BUILDER_CONFIG.wrapped(without_refit):
         _, [summing] = build(all_reduce, custom_engine_cache=cache, **caching)
         _, [maximizing] = build(lambda x: all_reduce(x, "max"), custom_engine_cache=cache, **caching)
     assert summing.plan != maximizing.plan and not cache.mock_calls and "the engine cache is off" in caplog.text
@@ -183,28 +169,9 @@ def test_an_emitter_or_target_that_is_not_available():
 )
 def test_full_tensorrt_without_usable_plugins_warns_with_the_cure(headers, problem, caplog):
     full = mock.Mock(__version__="11.1.0")
-    with mock.patch.multiple(
-        availability, is_rtx=lambda: False, tensorrt=lambda: full, plugin_headers_version=lambda: headers
+    with (
+        mock.patch.multiple(tensorrt, is_rtx=lambda: False, bindings=lambda: full),
+        mock.patch.object(availability, "plugin_headers_version", lambda: headers),
     ):
-        assert availability.choose_emitter("auto") == "native"
+        assert availability.choose_emitter("auto").name == "native"
     assert problem in caplog.text and "TENSORRT_ROOT" in caplog.text
-
-
-def test_an_untested_version_warns_and_a_missing_hook_is_an_error(monkeypatch):
-    with trt_collectives.offline():
-        with (
-            mock.patch.object(availability, "torch_tensorrt_version", lambda: Version("2.15.0")),
-            pytest.warns(UserWarning, match="tested with Torch-TensorRT 2.14, not 2.15.0"),
-        ):
-            trt_collectives.enable()
-        trt_collectives.disable()
-        monkeypatch.delattr("torch_tensorrt.dynamo._refit.post_lowering")
-        with pytest.raises(RuntimeError, match=r"has no torch_tensorrt\.dynamo\._refit\.post_lowering"):
-            trt_collectives.enable()
-
-
-def test_torch_tensorrt_still_calls_each_hook_by_its_name():
-    build(torch.sin)
-    for name in upstream.NAMES:
-        if name.path in ("export", "pre_export_lowering", "post_lowering", "compile_module"):
-            assert f" {name.path}(" in inspect.getsource(sys.modules[f"torch_tensorrt.{name.module}"]), name

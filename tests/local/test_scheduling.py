@@ -21,7 +21,7 @@ from tests.support.programs import (
 )
 from trt_collectives.graph.sites import sites
 from trt_collectives.passes.context import Target
-from trt_collectives.passes.table import PASSES
+from trt_collectives.passes.table import WITHOUT_ENGINE
 
 pytestmark = pytest.mark.quick
 
@@ -34,7 +34,7 @@ def big(*shape, dtype=torch.float32):
 
 def scheduled(function, *inputs, mode="fake", target=None, **options):
     module = trace(function, *inputs, mode=mode)
-    outcomes = run_passes(module, *PASSES, target=target, **options)
+    outcomes = run_passes(module, *WITHOUT_ENGINE, target=target, **options)
     return [site.call for site in sites(module.graph)], outcomes
 
 

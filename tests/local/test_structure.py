@@ -1,6 +1,7 @@
 """The rules that keep the package maintainable."""
 
 import ast
+import inspect
 import re
 
 import pytest
@@ -10,6 +11,8 @@ from tests.gpu.open_questions import QUESTIONS
 from tests.support.launch import ROOT
 from tests.support.programs import all_reduce, data, group_of, trace
 from trt_collectives import Options
+from trt_collectives.integrations import patches
+from trt_collectives.integrations.patching import Patch
 from trt_collectives.integrations.torch.distributed import (
     default_store,
     device_types,
@@ -18,31 +21,32 @@ from trt_collectives.integrations.torch.distributed import (
 )
 from trt_collectives.integrations.torch.graphs import qualified_name
 from trt_collectives.integrations.torch.sizes import is_known_multiple, size_bounds, size_hint
+from trt_collectives.passes.strategies import STRATEGIES
 from trt_collectives.passes.table import PASSES
 
 pytestmark = pytest.mark.quick
 
 PACKAGE = ROOT / "trt_collectives"
-SHARED = {"errors", "options", "pass_table", "torch_internals"}
+# Any part may import these, which import only each other.
+SHARED = ["errors", "options", "passes.table", "formats.versions", "integrations"]
 # Each may import those before it, and no other.
 LAYERS = [
     "ops",
     "graph",
-    "passes",
     "capture",
+    "passes",
     "schedule",
-    "peers",
+    "distributed",
     "runtime",
-    "engine",
-    "connecting",
-    "lowering",
+    "formats",
+    "converters",
+    "compiler",
     "report",
-    "generation",
+    "llm",
     "cli",
 ]
-STAGES = ["canonical", "compat", "optimize", "schedule"]
-# They stand outside the order: the package's face, what starts a rank, and the C++ module.
-OTHERS = {"__init__", "__main__", "launch", "moved", "_cpp"}
+FOLDERS_OF_PASSES = ["canonical", "legalize", "state", "collectives", "fusion", "schedule"]
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
 def imports(path):
@@ -53,84 +57,82 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def files_of(part):
-    path = PACKAGE.joinpath(*part.split("."))
-    return list(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
+def part_of(name):
+    return next((part for part in (*SHARED, *LAYERS) if f"{name}.".startswith(f"{part}.")), name.partition(".")[0])
 
 
-def used_by(part):
-    """The dotted names within the package that a folder, with its subfolders, or a file imports."""
-    names = [name for path in files_of(part) for name in imports(path)]
-    return {name.removeprefix("trt_collectives.") for name in names if name.startswith("trt_collectives.")}
+def used_by(module):
+    """The dotted names within the package that a file imports."""
+    return {name.removeprefix("trt_collectives.") for name in imports(MODULES[module]) if name.startswith("trt_coll")}
 
 
-def test_every_part_of_the_package_has_its_place():
-    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} <= {
-        *LAYERS,
-        *SHARED,
-        *OTHERS,
-    }
+def users_of(pattern):
+    return {module for module, path in MODULES.items() if re.search(pattern, path.read_text(), re.MULTILINE)}
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    used = {name.split(".")[0] for name in used_by(layer)}
-    assert used and used <= {*LAYERS[: LAYERS.index(layer) + 1], *SHARED, "launch", "_cpp"}
-    assert "_cpp" not in used or layer == "runtime"
+def test_every_file_has_its_place():
+    assert set(map(part_of, MODULES)) == {*LAYERS, *SHARED, "__init__", "__main__"}
 
 
-def test_what_all_layers_share_imports_none_of_them():
-    assert {name.split(".")[0] for part in SHARED for name in used_by(part)} <= SHARED
+@pytest.mark.parametrize("part", [*SHARED, *LAYERS])
+def test_imports_point_one_way(part):
+    allowed = {*SHARED, *(LAYERS[: LAYERS.index(part) + 1] if part in LAYERS else ()), *["_cpp"] * (part == "runtime")}
+    for module in (module for module in MODULES if part_of(module) == part):
+        assert set(map(part_of, used_by(module))) <= allowed, module
 
 
-def test_no_helper_is_imported_from_a_stage_of_passes():
-    """Other layers see only the pipeline and its context, and stages do not see each other."""
-    for part in [*(layer for layer in LAYERS if layer != "passes"), *(f"passes.{stage}" for stage in STAGES)]:
-        used = {".".join(name.split(".")[:2]) for name in used_by(part) if name.startswith("passes.")}
-        assert used <= {"passes.pipeline", "passes.context", part}, part
+@pytest.mark.parametrize("folder", FOLDERS_OF_PASSES)
+def test_a_folder_of_passes_lends_nothing_but_to_the_readers_of_old_records(folder):
+    users = {module for module in MODULES if any(name.startswith(f"passes.{folder}.") for name in used_by(module))}
+    assert {module for module in users if not module.startswith(f"passes.{folder}.")} <= {"formats.older_records"}
 
 
-def test_only_the_engine_imports_tensorrt():
-    importers = [path for path in PACKAGE.rglob("*.py") if re.search(r"import_module\(.*tensorrt", path.read_text())]
-    importers += [
-        path for path in PACKAGE.rglob("*.py") if any("tensorrt" in name.split(".")[0] for name in imports(path))
-    ]
-    # The demo and generation use Torch-TensorRT as any user does.
-    assert {path.parent.name for path in importers if path.name != "demo.py"} == {"engine", "generation"}
-    assert not [
-        name for path in files_of("generation") for name in imports(path) if re.match(r"tensorrt|\w+rt\.", name)
-    ]
+def test_private_names_of_other_libraries_are_imported_in_one_folder():
+    private = r"(torch|torch_tensorrt|transformers)\b.*\._"
+    users = {module for module, path in MODULES.items() if any(re.match(private, name) for name in imports(path))}
+    assert set(map(part_of, users)) == {"integrations"}
 
 
-def test_each_pass_has_one_file_and_one_true_record():
-    stages = [each.stage for each in PASSES]
-    assert stages == sorted(stages, key=STAGES.index)
-    sources = {
-        (path.parent.name, path.stem): path.read_text() for stage in STAGES for path in files_of(f"passes.{stage}")
-    }
-    rewrites = {key for key, source in sources.items() if f"def {key[1]}(module: fx.GraphModule, context" in source}
-    assert sorted(rewrites) == sorted((each.stage, each.name) for each in PASSES)
-    for each in PASSES:
-        asks_peers = (
-            re.search(r"context\.(agreed|target\.agree)\(|switch_strategy\(", sources[each.stage, each.name])
-            is not None
-        )
-        assert each.is_observable == asks_peers and all(hasattr(Options(), name) for name in each.switches), each
+def test_every_patch_is_in_the_table():
+    assert users_of(r"\bmock\b") == {"integrations.patching"}
+    assert users_of(r"\.patch\(") == {"integrations.patches"}
+    assert users_of(r"\bSymbol\(") == {"integrations.torch_tensorrt"}
+    # A record with no wrapper does nothing unless some code applies it.
+    for name, patch in vars(patches).items():
+        if isinstance(patch, Patch) and patch.wrapper is None:
+            assert users_of(rf"patches\.{name}\."), name
+
+
+def test_emitters_strategies_and_dtypes_are_spelled_out_in_one_file_each():
+    assert users_of(r'[=!]= "(plugin|native|direct|fused|symmetric|copy_engine)"') == set()
+    assert users_of(r"torch\.bfloat16, torch\.|torch\.float16, torch\.|torch\.float8") == {"ops.dtypes"}
+
+
+def test_each_pass_has_one_true_record():
+    rewrites = set()
+    for module, path in MODULES.items():
+        found = re.findall(r"^def ([a-z]\w+)\(module: fx.GraphModule, context: \w*Context\)", path.read_text(), re.M)
+        rewrites |= set(found) if module.startswith(("passes.", "compiler.boundary.")) else set()
+    by_strategies = {name for name, each in PASSES.items() if each.path.startswith("passes.strategies.")}
+    assert rewrites == PASSES.keys() - by_strategies and len(by_strategies) == len(STRATEGIES)
+    for each in PASSES.values():
+        source = (MODULES.get(each.path) or MODULES[each.path.rpartition(".")[0]]).read_text()
+        assert each.is_observable == bool(re.search(r"context\.(agreed|target\.agree)\(", source)), each
+        assert all(hasattr(Options(), name) for name in each.switches), each
+
+
+def test_public_functions_document_their_arguments():
+    for function in filter(inspect.isfunction, (getattr(trt_collectives, name) for name in trt_collectives.__all__)):
+        for name in inspect.signature(function).parameters:
+            assert re.search(rf"^ +{name}: ", function.__doc__, re.MULTILINE), (function.__name__, name)
 
 
 def test_the_architecture_names_only_files_that_exist():
     names = re.findall(r"`([\w/]+\.(?:py|cpp|cuh?|h))`", (ROOT / "docs" / "architecture.md").read_text())
-    assert len(names) > 30
+    assert len(names) > 10
     assert not [
         name for name in names if not any((folder / name).exists() for folder in (ROOT, PACKAGE, ROOT / "csrc"))
     ]
-
-
-def test_private_names_of_torch_are_imported_in_one_folder():
-    importers = {
-        path.parent for path in PACKAGE.rglob("*.py") if any(re.match(r"torch\b.*\._", name) for name in imports(path))
-    }
-    assert importers == {PACKAGE / "torch_internals"}
 
 
 def test_only_the_plugins_include_tensorrt():

@@ -21,13 +21,13 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
-from trt_collectives.compiler import availability
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import sites
+from trt_collectives.integrations import patches, tensorrt
 from trt_collectives.options import OPTIONAL_PASSES
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.table import PASSES
+from trt_collectives.passes.table import CANONICAL, PASSES, WITHOUT_ENGINE
 
 
 def producer(module):
@@ -48,7 +48,7 @@ def producer(module):
 )
 def test_views_sink_below_an_all_reduce(world, reshape, mode):
     module = trace(lambda x: all_reduce(reshape(x @ x.t())) + 1, data(6, 3), mode=mode)
-    run_passes(module, *PASSES)
+    run_passes(module, *WITHOUT_ENGINE)
     assert producer(module) == "aten::mm"
     # On a fake group an all-reduce changes nothing.
     torch.testing.assert_close(module(data(6, 3)), reshape(data(6, 3) @ data(6, 3).t()) + 1)
@@ -108,7 +108,6 @@ def gathers_a_list(x):
     ],
 )
 def test_the_number_of_layers_is_the_same_for_2_ranks_and_64(function, shape, transposes):
-    from trt_collectives.integrations import torch_tensorrt as upstream
 
     counts = []
 
@@ -118,7 +117,7 @@ def test_the_number_of_layers_is_the_same_for_2_ranks_and_64(function, shape, tr
         return stock(interpreter, *args)
 
     for size in (2, 64):
-        with fake_world(size), trt_collectives.offline(), upstream.BUILDER_CONFIG.wrapped(count):
+        with fake_world(size), trt_collectives.offline(), patches.BUILDER_CONFIG.wrapped(count):
             import torch_tensorrt
 
             torch_tensorrt.compile(Program(function), ir="dynamo", inputs=[data(*shape)])
@@ -126,7 +125,7 @@ def test_the_number_of_layers_is_the_same_for_2_ranks_and_64(function, shape, tr
 
 
 def test_with_full_tensorrt_a_test_that_builds_offline_skips(monkeypatch):
-    monkeypatch.setattr(availability, "is_rtx", lambda: False)
+    monkeypatch.setattr(tensorrt, "is_rtx", lambda: False)
     with pytest.raises(pytest.skip.Exception, match="need TensorRT-RTX"):
         test_the_number_of_layers_is_the_same_for_2_ranks_and_64(gathers_a_list, (2, 3, 4), 1)
 
@@ -138,7 +137,7 @@ def test_with_full_tensorrt_a_test_that_builds_offline_skips(monkeypatch):
 )
 def test_pieces_that_do_not_tile_their_source_are_left(world, pieces):
     module = trace(lambda x: torch.cat(pieces(all_gather(x)), 1), data(2, 3))
-    outcomes = run_passes(module, *PASSES)
+    outcomes = run_passes(module, *WITHOUT_ENGINE)
     assert "aten::cat" in op_names(module) and outcomes["any_dimension"].skipped
 
 
@@ -152,7 +151,7 @@ def test_the_whole_pipeline_is_idempotent_keeps_annotations_and_adds_no_guard(wo
     before = list(shape_env.guards), dict(shape_env.var_to_range), shape_env.num_deferred_runtime_asserts
 
     options = {"merge_reductions": True, "symmetric": True, "copy_engine": True}
-    run_passes(module, *PASSES, **options)
+    run_passes(module, *WITHOUT_ENGINE, **options)
     assert (list(shape_env.guards), dict(shape_env.var_to_range), shape_env.num_deferred_runtime_asserts) == before
     assert all(site.node.meta["custom"] == {"tag": site.call.kind.name} for site in sites(module.graph))
 
@@ -169,17 +168,17 @@ def test_functionalize_carries_metadata_over(world):
 def test_each_optional_pass_can_be_turned_off(name):
     everything = {"merge_reductions": True, "copy_engine": True, "symmetric": True, "fused_all_reduce": True}
     module = trace(torch.sin, data(3))
-    assert name in run_passes(module, *PASSES, **everything)
-    assert name not in run_passes(module, *PASSES, **everything, skip_passes=[name])
+    assert name in run_passes(module, *WITHOUT_ENGINE, **everything)
+    assert name not in run_passes(module, *WITHOUT_ENGINE, **everything, skip_passes=[name])
 
 
 def test_the_work_of_bucketing_grows_as_the_graph_does(world):
     def steps_for(count):
         module = trace(lambda x: [all_reduce(x + i, ("sum", "max")[i % 2]).relu() for i in range(count)], data(4))
         context = Context()
-        pipeline.run(pipeline.of_stages("canonical"), module, context)
+        pipeline.run(CANONICAL, module, context)
         with cProfile.Profile() as profile:
-            pipeline.run(pipeline.named("bucket"), module, context)
+            pipeline.run([PASSES["bucket"]], module, context)
         assert len(sites(module.graph)) == 2
         return pstats.Stats(profile).total_calls
 

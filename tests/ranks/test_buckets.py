@@ -18,21 +18,25 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
-from trt_collectives.distributed import verification
+from trt_collectives.distributed.agreement import LiveAgreement
+from trt_collectives.distributed.ranks import RankMap
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.graph.sites import sites
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context, Target
+from trt_collectives.passes.table import CANONICAL, PASSES
 from trt_collectives.schedule import schedule_of
 
 
 def bucketed(function, *, asks_peers=False, **options):
     """The calls that remain, as "sum*2" for a bucket of two sums. Checks values, idempotence and the ranks' orders."""
     module = trace(function, data(4))
-    pipeline.run(pipeline.of_stages("canonical"), module, Context())
-    with verification.meet_for(schedule_of(module), trt_collectives.Options().timeout, "the test") as meeting:
-        rounds = iter(("first", "second"))
-        target = Target(agree=lambda _, proposals: verification.agree(meeting, next(rounds), proposals))
-        run_passes(module, *pipeline.named("bucket"), target=target if asks_peers else None, **options)
+    pipeline.run(CANONICAL, module, Context())
+    ranks = RankMap().of(schedule_of(module).groups())
+    with Rendezvous(ranks.values(), trt_collectives.Options().timeout, "the test") as rendezvous:
+        rounds, agreement = iter(("first", "second")), LiveAgreement(rendezvous, ranks)
+        target = Target(agree=lambda _, proposals: agreement.agree(next(rounds), proposals))
+        run_passes(module, PASSES["bucket"], target=target if asks_peers else None, **options)
     trt_collectives.verify(module)
     assert_like_eager(module, function, data(4))
     return calls(module)

@@ -1,6 +1,5 @@
 """Sends, receives and collectives with a root: lowered and run over gloo, and verified."""
 
-import functools
 import io
 from unittest import mock
 
@@ -13,7 +12,8 @@ from tests.support import messages
 from tests.support.messages import neighbours, wait_for
 from tests.support.programs import Program, all_reduce, assert_like_eager, data, kinds, lower_export, rank, size, trace
 from trt_collectives import ScheduleMismatch
-from trt_collectives.compiler.exporting import export_plainly
+from trt_collectives.compiler.exporting import around_torch_export
+from trt_collectives.integrations.patching import Symbol
 
 HERE = r"at \S*test_messages.py:\d+"
 
@@ -31,9 +31,14 @@ def test_lowered_programs_are_like_eager(function):
     assert_like_eager(traced, function, data(4, 3))
 
 
+def torch_export_when_enabled(*args):
+    with Symbol("torch.export._trace:_export").wrapped(around_torch_export):
+        return torch.export.export(*args)
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("coalesces", [False, True])
-@pytest.mark.parametrize("export", [trt_collectives.export, functools.partial(export_plainly, torch.export.export)])
+@pytest.mark.parametrize("export", [trt_collectives.export, torch_export_when_enabled])
 def test_a_batch_is_one_call(export, coalesces):
     """NCCL's backend coalesces, and the batch then returns one work for all its messages."""
     with mock.patch.object(type(dist.group.WORLD._get_backend(data(1).device)), "supports_coalescing", coalesces):

@@ -8,18 +8,41 @@ import collections.abc
 import contextlib
 import functools
 import sys
+import traceback
 import typing
 from unittest import mock
 
 import torch._export.utils
 import torch._ops
 from torch.export import exported_program
+from torch.fx import proxy
 
 KEY_LISTS = ("_BACKEND_KEYS_TO_OVERRIDE", "_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE")
 
 
 def _for_our_devices(keys):
-    return [key for key in keys if key.name.removeprefix("Autograd") in ("CPU", "CUDA", "Meta")]
+    devices = ("CPU", "Meta", *["CUDA"] * torch.cuda.is_available())
+    return [key for key in keys if key.name.removeprefix("Autograd") in devices]
+
+
+class _FramesOfForward:
+    """For each node torch describes the whole stack, and then keeps only these frames."""
+
+    def __init__(self, frame):
+        self._frame = frame
+
+    @classmethod
+    def extract(cls, stock=proxy.CapturedTraceback):
+        caller = sys._getframe(1)
+        return cls(caller) if caller.f_locals["self"]._record_forward_stack_traces_only else stock.extract(skip=1)
+
+    def summary(self):
+        frame, kept = self._frame, []
+        while frame := frame.f_back:
+            place = frame.f_code.co_filename, frame.f_code.co_name
+            if place[1] == "forward" or place[0].endswith("torch/__init__.py") or place in proxy._STACK_TRACE_ANCHORS:
+                kept.append(traceback.FrameSummary(place[0], frame.f_lineno, place[1]))
+        return traceback.StackSummary(reversed(kept))
 
 
 @functools.cache
@@ -46,5 +69,8 @@ def fast_export():
         mock.patch.multiple(exported_program, **fewer_keys),
         # Each override evaluates annotations, which this Callable caches.
         mock.patch.object(torch._ops, "Callable", typing.Callable),
+        mock.patch.object(proxy, "CapturedTraceback", _FramesOfForward),
+        # pytest gives this logger a handler, for which torch then prints every graph.
+        mock.patch.object(torch._logging._internal.trace_log, "handlers", []),
     ):
         yield

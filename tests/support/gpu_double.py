@@ -10,7 +10,7 @@ import torch
 
 import trt_collectives
 from tests.support.launch import CPP_BUILD
-from trt_collectives.runtime import device
+from trt_collectives.integrations import device
 from trt_collectives.runtime.core import cpp
 
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

@@ -51,7 +51,7 @@ def run_suite(ranks, pytest_arguments):
         command = mpirun_command(ranks, sys.executable, "-m", "pytest", "--capture=sys", *pytest_arguments)
         environment = os.environ | TEST_ENVIRONMENT | {PROGRESS_VARIABLE: folder}
         status = subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
-        for file in sorted(Path(folder).iterdir()):
+        for file in sorted(Path(folder).glob("[0-9]*")):
             print(f"rank {file.name} of {ranks} stopped in {file.read_text()}", flush=True)
     return status
 

@@ -9,9 +9,9 @@ import operator
 import torch
 import torch.nn.functional as F
 
-from trt_collectives.compiler.availability import tensorrt
+from trt_collectives.integrations.tensorrt import bindings
 
-trt = tensorrt()
+trt = bindings()
 DTYPES = {
     trt.float32: torch.float32,
     trt.float16: torch.float16,

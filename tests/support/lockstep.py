@@ -34,8 +34,12 @@ class Lockstep:
             writer = session.config.get_terminal_writer()
             writer._file = Path(os.devnull).open("w")  # noqa: SIM115
 
+    @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config, items):
-        items[:] = [item for item in items if all(self.size in mark.args for mark in item.iter_markers("ranks"))]
+        """Tests that need no peer come last, and are dealt out among the ranks."""
+        here = [item for item in items if all(self.size in mark.args for mark in item.iter_markers("ranks"))]
+        alone = [item for item in here if item.get_closest_marker("alone")]
+        items[:] = [*(item for item in here if item not in alone), *alone[self.rank :: self.size]]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
@@ -43,7 +47,8 @@ class Lockstep:
         self.progress.write_text(item.nodeid)
         faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=self.stderr)
         result = yield
-        self.wait_for_peers(item.nodeid)
+        if not item.get_closest_marker("alone"):
+            self.wait_for_peers(item.nodeid)
         faulthandler.cancel_dump_traceback_later()
         self.progress.unlink()
         return result

@@ -26,7 +26,7 @@ from tests.support.programs import fake_world
 from trt_collectives.graph.assumptions import expression_of
 from trt_collectives.graph.shapes import tensor_of, value_of
 from trt_collectives.graph.sites import Site
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches
 from trt_collectives.ops.attention import DECODE_ATTENTION, DecodeAttention
 from trt_collectives.runtime import attention
 
@@ -110,7 +110,7 @@ def reading_plans(**options):
     with (
         mock.patch.object(trt.INetworkDefinition, "add_plugin_v3", add_plugin, create=True),
         trt_collectives.offline((8, 9), **options) as build,
-        upstream.CONSTRUCT_NETWORK.wrapped(construct),
+        patches.CONSTRUCT_NETWORK.wrapped(construct),
         mock.patch.multiple(log, filters=[lambda record: not activations or hear(record)], isEnabledFor=lambda _: True),
     ):
         yield plans

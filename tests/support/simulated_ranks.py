@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from trt_collectives.distributed import verification
-from trt_collectives.distributed.attendance import Attendance
+from trt_collectives.distributed.aborts import AbortLog
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.schedule import Schedule
 
@@ -39,16 +39,16 @@ class CountingStore:
 
 class SimulatedRank:
     def __init__(self, rank, store):
-        self.rank, self.store, self.barriers = rank, CountingStore(store), 0
-        self.attendance = Attendance(rank, lambda: self.store, lambda: self.barriers)
+        self.rank, self.store = rank, CountingStore(store)
+        self.log = AbortLog(rank, lambda: self.store)
 
-    def meeting(self, groups, seconds=60, purpose="verify"):
-        return Rendezvous(groups, timedelta(seconds=seconds), purpose, self.attendance)
+    def rendezvous(self, groups, seconds=60, purpose="verify"):
+        return Rendezvous(groups, timedelta(seconds=seconds), purpose, log=self.log)
 
     def verify(self, collectives, seconds=60):
         own = [dataclasses.replace(c, position=c.ranks.index(self.rank)) for c in collectives]
-        with self.meeting({c.ranks for c in own}, seconds) as meeting:
-            verification.compare(meeting, Schedule(own))
+        with self.rendezvous({c.ranks for c in own}, seconds) as rendezvous:
+            verification.compare(rendezvous, Schedule(own))
 
 
 class Job:
@@ -64,7 +64,8 @@ class Job:
 
     def barrier(self):
         for rank in self.ranks:
-            rank.barriers += 1
+            with rank.log.in_barrier():
+                pass
 
     def total(self, name):
         return sum(rank.store.counts[name] for rank in self.ranks)

@@ -2,23 +2,29 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib
+import json
 import os
 import types
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 from tests.support import cuda_graphs, gpu_double, plan_trailer, torch_nccl
 from tests.support.description import Reader, Recorder
+from tests.support.launch import PROGRESS_VARIABLE
 from tests.support.layers import trt
 from tests.support.trt_runtime import CudaEngine, Refitter, Runtime
+from trt_collectives.integrations import patches
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
 from trt_collectives.runtime import executable
 
 # The least that has fp8.
 GPU = types.SimpleNamespace(major=8, minor=9, name="network executor")
+FLOATS = ("FLOAT", "HALF", "BF16")
 REFIT_FLAGS = (trt.BuilderFlag.REFIT, trt.BuilderFlag.REFIT_IDENTICAL)
 
 
@@ -64,9 +70,25 @@ def _profiles(interpreter):
     return [{x.name: shapes(profile, x) for x in inputs} for profile in interpreter.optimization_profiles or [None]]
 
 
+def _is_first_to_build(description, *more):
+    """Only the trailer of a plan runs. So a job needs the builder's verdict on a network once, whatever its weights."""
+    if PROGRESS_VARIABLE not in os.environ:
+        return True
+    texts = [
+        json.dumps(each | {"name": ""}, default=len if each["dtypes"][0] in FLOATS else bytes.hex)
+        for each in description["layers"]
+    ]
+    name = hashlib.sha256(json.dumps([description["inputs"], description["outputs"], texts, more]).encode()).hexdigest()
+    try:
+        Path(os.environ[PROGRESS_VARIABLE], f"network-{name}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def _building():
-    """The real builder builds each network, and the plan gets a trailer that describes the network."""
+    """The real builder builds each new network, and the plan gets a trailer that describes the network."""
     recorder, real_build, current = Recorder(), trt.Builder.build_serialized_network, types.SimpleNamespace()
 
     def construct(stock, interpreter):
@@ -85,22 +107,25 @@ def _building():
         # torch.compile builds under a fake mode.
         with unset_fake_temporarily():
             reader = Reader(definition, *recorder.take())
-            if (plan := real_build(builder, definition, config)) is None:
+            # The interpreter holds the model's weights.
+            profiles = _profiles(vars(current).pop("interpreter"))
+            is_new = _is_first_to_build(reader.description, profiles, config.flags)
+            if (plan := real_build(builder, definition, config) if is_new else b"built before") is None:
                 return None
             reader.build_plugins()
-        # The interpreter holds the model's weights.
-        profiles = _profiles(vars(current).pop("interpreter"))
         return plan_trailer.pack(
             memoryview(plan), reader.description | {"profiles": profiles, "is_refittable": is_refittable}
         )
 
     with (
         recorder.installed(),
-        upstream.CONSTRUCT_NETWORK.wrapped(construct),
+        patches.CONSTRUCT_NETWORK.wrapped(construct),
         mock.patch.object(trt.Builder, "build_serialized_network", build),
-        upstream.DEVICE_TO.wrapped(lambda *_: torch.device("cpu")),
+        patches.TORCH_DEVICE.wrapped(lambda *_: torch.device("cpu")),
         # Torch-TensorRT collects garbage after each build, which takes longer than a small build does.
         mock.patch("gc.collect"),
+        # And it checks its whole table of converters at each lookup.
+        mock.patch.object(upstream.CONVERTERS.get(), "validate_invariants", lambda: None),
     ):
         yield
 

@@ -16,7 +16,7 @@ import torch
 from trt_collectives.capture import interception, model_state
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.shapes import same_shape
-from trt_collectives.integrations.torch.export import without_exports_watch_of_buffers
+from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.tensors import shares_storage, tree_leaves, tree_map, wrapping_calls
 
 _READS_OF_METADATA = ("__get__", "__len__", "size", "dim", "numel")
@@ -49,7 +49,7 @@ class Assignments:
             return value
 
         watch = interception.Mode(note_reads) if held else contextlib.nullcontext()
-        with without_exports_watch_of_buffers(), watch:
+        with patches.BUFFER_HOOKS.replaced(lambda _: {}), watch:
             result = call()
         after = self._held()
         for name, parameter in self._model.named_parameters(remove_duplicate=False):

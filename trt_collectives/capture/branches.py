@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ParamSpec
-from unittest import mock
 
 import sympy
 import torch
@@ -19,6 +18,7 @@ from torch.export import ExportedProgram
 
 from trt_collectives.graph import assumptions, queries
 from trt_collectives.graph.shapes import same_size
+from trt_collectives.integrations import patches, patching
 from trt_collectives.integrations.torch.sizes import watching_guards
 from trt_collectives.ops.input_checks import COMPILE_ANOTHER
 
@@ -32,9 +32,8 @@ def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Ar
     def export_and_note(*args: Arguments.args, **kwargs: Arguments.kwargs) -> ExportedProgram:
         branches: list[tuple[Any, assumptions.Fact]] = []
         guards: list[tuple[Any, assumptions.Fact]] = []
-        stock = torch.SymBool.__bool__
 
-        def decide(test: torch.SymBool) -> bool:
+        def decide(stock: Callable[[torch.SymBool], bool], test: torch.SymBool) -> bool:
             # In this order, because deciding may replace the symbols.
             condition, holds = test.node.expr, stock(test)
             if _is_a_branch(frame := next(_callers()), condition):
@@ -47,7 +46,7 @@ def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Ar
             if frame is not None and assumptions.is_about_values(guard):
                 guards.append((shape_env, (guard, f"that held while {_line_of(frame)} was traced; {COMPILE_ANOTHER}")))
 
-        with mock.patch.object(torch.SymBool, "__bool__", decide), watching_guards(add_guard):
+        with patches.SIZE_TEST.wrapped(decide), watching_guards(add_guard):
             program = export(*args, **kwargs)
         # An export may trace several times.
         last = assumptions.Inputs.of_program(program).shape_env
@@ -59,7 +58,8 @@ def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Ar
 
 def _callers() -> Iterator[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return (each for each in frames if each.f_globals is not globals() and each.f_code.co_name != "__bool__")
+    own = (__name__, patching.__name__)
+    return (each for each in frames if each.f_globals.get("__name__") not in own and each.f_code.co_name != "__bool__")
 
 
 def _is_users(frame: FrameType) -> bool:

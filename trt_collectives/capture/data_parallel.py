@@ -6,14 +6,18 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from trt_collectives.errors import CaptureError
+from trt_collectives.integrations.patching import temporarily
 from trt_collectives.integrations.torch.tensors import version_of
+
+
+def is_wrapper(module: torch.nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel) and type(module).forward is DistributedDataParallel.forward
 
 
 @contextlib.contextmanager
@@ -21,13 +25,13 @@ def unwrapped(model: torch.nn.Module) -> Iterator[None]:
     """Each wrapper gets a forward that can be traced, with the signature of the one that it wraps."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, DistributedDataParallel) and type(module).forward is DistributedDataParallel.forward:
-                stack.enter_context(mock.patch.dict(vars(module), forward=_forward_of(module)))
+            if is_wrapper(module):
+                stack.enter_context(temporarily(module, "forward", _forward_of(module)))
         yield
 
 
 def _forward_of(wrapper: Any) -> Callable[..., Any]:
-    # So it is from construction or training until the first call without gradients.
+    # DDP broadcasts buffers until its first no-grad forward.
     shares_buffers = wrapper.will_sync_module_buffers()
     if wrapper.mixed_precision is not None or (shares_buffers and hasattr(wrapper, "buffer_hook")):
         raise CaptureError(

@@ -15,6 +15,7 @@ from trt_collectives.capture.in_place import InPlace, reduction_name, unboxed_re
 from trt_collectives.capture.interception import C10D, GroupMethod, communicates, users_line
 from trt_collectives.capture.tracing import TracedWork, Tracing, noting
 from trt_collectives.errors import CaptureError
+from trt_collectives.formats.versions import PROGRAM_FORMAT
 from trt_collectives.graph.meta import AWAITS
 from trt_collectives.graph.shapes import is_contiguous
 from trt_collectives.integrations.torch.dispatch import first_op_of
@@ -22,7 +23,7 @@ from trt_collectives.integrations.torch.distributed import is_in_wait_for_tracin
 from trt_collectives.integrations.torch.graphs import OpOverload, qualified_name, schema_of
 from trt_collectives.ops import functional
 from trt_collectives.ops.groups import Group, process_group_of
-from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
+from trt_collectives.ops.ordering import TOKEN
 
 # Each takes the call's arguments in order, less the group and async_op, and with the reduce op as a name.
 _RECIPES: dict[Any, Callable[..., None]] = {

@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.queries import is_users_file
+from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.dispatch import is_fake, seeing_untraced_ops
 from trt_collectives.integrations.torch.distributed import (
     allowing_autograd_collectives,
@@ -29,15 +29,6 @@ from trt_collectives.integrations.torch.tensors import around_calls, tree_leaves
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
 C10D = dist.distributed_c10d.__name__
-_GROUP_METHODS = (
-    *("allreduce", "allreduce_coalesced", "broadcast", "barrier"),
-    *("allgather", "allgather_coalesced", "allgather_into_tensor_coalesced", "_allgather_base"),
-    *("all_gather_single", "all_gather_single_coalesced"),
-    *("reduce_scatter", "reduce_scatter_tensor_coalesced", "_reduce_scatter_base"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
-    *("alltoall", "alltoall_base", "all_to_all_single"),
-    *("reduce", "gather", "gather_single", "gather_into_tensor", "scatter", "send", "recv", "recv_anysource"),
-)
 _NOT_FOR_GRAPHS = {
     **dict.fromkeys(
         ("all_gather_object", "gather_object", *(f"{x}_object_list" for x in ("broadcast", "scatter", "send", "recv"))),
@@ -46,15 +37,14 @@ _NOT_FOR_GRAPHS = {
     "monitored_barrier": "it waits on the host; call it outside forward, or use barrier",
 }
 # Their frames stand between the user's call and ours.
-_WRAPPING_MODULES = sys.stdlib_module_names | {"typing_extensions"}
+_WRAPPING_MODULES = sys.stdlib_module_names | {"typing_extensions", "torch_tensorrt"}
 
 
 class GroupMethod:
     """A method of ``ProcessGroup``, as a handler gets it. Its first argument is the group."""
 
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
-        self.stock: Callable[..., Any] = getattr(dist.ProcessGroup, name)
+    def __init__(self, stock: Callable[..., Any]) -> None:
+        self.__name__, self.stock = stock.__name__, stock
 
 
 def communicates(func: Any) -> bool:
@@ -120,11 +110,10 @@ class _Call:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        methods: dict[str, Any] = {name: self._stand_in_for(GroupMethod(name)) for name in _GROUP_METHODS}
         try:
             with (
                 Mode(self._on_call),
-                mock.patch.multiple(dist.ProcessGroup, **methods),
+                patches.GROUP_METHODS.wrapped(self._on_group_method),
                 seeing_c10d_calls(self._on_c10d_function),
                 seeing_untraced_ops(self._on_untraced_op),
                 allowing_autograd_collectives(),
@@ -144,17 +133,14 @@ class _Call:
             self._refusal = self._refusal or refusal
             raise
 
-    def _stand_in_for(self, method: GroupMethod) -> Callable[..., Any]:
-        def on_method(*args: Any, **kwargs: Any) -> Any:
-            if threading.current_thread() is self._thread:
-                return self._on_call(method, args, kwargs)
-            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-            # A thread that was there before and has no traced tensor has business of its own, such as a heartbeat.
-            if threading.current_thread() not in self._older_threads or any(map(is_fake, tensors)):
-                self._refuse_thread(method.__name__)
-            return method.stock(*args, **kwargs)
-
-        return on_method
+    def _on_group_method(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is self._thread:
+            return self._on_call(GroupMethod(stock), args, kwargs)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        # A thread that was there before and has no traced tensor has business of its own, such as a heartbeat.
+        if threading.current_thread() not in self._older_threads or any(map(is_fake, tensors)):
+            self._refuse_thread(stock.__name__)
+        return stock(*args, **kwargs)
 
     def _on_c10d_function(self, name: str) -> None:
         if name in _NOT_FOR_GRAPHS and threading.current_thread() is self._thread:

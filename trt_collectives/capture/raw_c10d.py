@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-import torch.distributed as dist
 from torch import fx
 
 from trt_collectives.capture.in_place import InPlace
-from trt_collectives.integrations.torch.tensors import tree_leaves
-from trt_collectives.ops.groups import Group, process_group_for
 
 ANY_SOURCE_ADVICE = "NCCL cannot receive from any source; name the sender"
 
@@ -47,27 +43,3 @@ RECIPES: dict[str, Callable[..., None]] = {
 }
 # Whether each sends. Its arguments are the tensors, the other end's position, and the tag.
 POINT_TO_POINT = {"send": True, "recv_": False}
-
-# Each takes the group, and then arguments as in RECIPES.
-_ROOTED: dict[str, Callable[..., object]] = {
-    "reduce_": lambda group, tensors, op, root, *_: dist.reduce(
-        tensors[0], op=getattr(dist.ReduceOp, op.upper()), group=group, group_dst=root
-    ),
-    "gather_": lambda group, outputs, inputs, root, *_: dist.gather(
-        inputs[0], list(outputs[0]) if outputs else None, group=group, group_dst=root
-    ),
-    "scatter_": lambda group, outputs, inputs, root, *_: dist.scatter(
-        outputs[0], list(inputs[0]) if inputs else None, group=group, group_src=root
-    ),
-}
-
-
-@fx.node.has_side_effect
-def run_in_c10d(name: str, ranks: tuple[int, ...], position: int, arguments: list[Any]) -> None:
-    """Lowered modules of format 1 call this for a reduce, a gather or a scatter."""
-    first = tree_leaves(arguments)[0]
-    if isinstance(first, fx.Proxy):
-        # Unpickling a module traces its code.
-        first.tracer.create_proxy("call_function", run_in_c10d, (name, ranks, position, arguments), {})
-    else:
-        _ROOTED[name](process_group_for(Group(tuple(ranks), position), first.device.type), *arguments)

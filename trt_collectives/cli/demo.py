@@ -28,6 +28,7 @@ from trt_collectives.compiler.stepping import engines_in
 from trt_collectives.distributed.launch import is_launched
 from trt_collectives.errors import UsageError
 from trt_collectives.llm.entry import lower_causal_lm
+from trt_collectives.passes.strategies import Fused
 from trt_collectives.runtime.core import cpp
 from trt_collectives.schedule import ScheduledCollective
 
@@ -60,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("the demo needs transformers; install this package with the extra `demo`")
-    if (obstacle := availability.obstacle_to_compiling()) is not None:
+    if (obstacle := availability.why_cannot_compile()) is not None:
         raise UsageError(obstacle)
     if arguments.tokens < 1 or not arguments.prompt:
         raise UsageError("--tokens must be 1 or more, and --prompt must not be empty")
@@ -243,6 +244,6 @@ def _without_import_warnings() -> Iterator[None]:
 
 def _what_sums(collectives: Sequence[ScheduledCollective]) -> str:
     """What a strategy promises is not what ran: the kernel falls back to NCCL without peer memory, or by size."""
-    if fallbacks := [each for each in collectives if each.kind == "all_reduce" and each.strategy != "fused"]:
+    if fallbacks := [each for each in collectives if each.kind == "all_reduce" and each.strategy != Fused.name]:
         return f"{len(fallbacks)} of the engines' sums have {fallbacks[0].strategy_reason}"
     return f"the fused kernel was launched {sum(map(cpp.launches_on, ('one_shot', 'two_shot')))} times, besides replays"

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import ctypes
+import importlib
 import os
+import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from trt_collectives.compiler import availability
+from trt_collectives.compiler.driverless import pretending_a_gpu
 from trt_collectives.compiler.exporting import export
 from trt_collectives.compiler.lowering import lower
 from trt_collectives.distributed.launch import init_distributed, is_launched
 from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations import device, patches, tensorrt
 from trt_collectives.ops import library
 from trt_collectives.ops.attention import DecodeAttention
+from trt_collectives.ops.emitters import NATIVE, PLUGIN
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_REDUCE, Collective
 from trt_collectives.report import self_check
-from trt_collectives.runtime import attention_check, core, device
+from trt_collectives.runtime import attention_check, core
 from trt_collectives.runtime.connecting import connect
 from trt_collectives.runtime.connection import disconnect
 from trt_collectives.schedule import schedule_of
 
 _TIMEOUT_SECONDS = 60
+_INDENT: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "  ", "break_long_words": False}
 # A layer as most large models have it. compile_causal_lm checks the model's own.
 _USUAL_ATTENTION = DecodeAttention(
     cache=0, slots=1, max_length=1, heads=8, kv_heads=2, head_dim=128, v_head_dim=128, scale=128**-0.5, rotary_dim=128
@@ -47,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # In this order, since a launched rank has its own GPU only once it has joined its peers.
-    findings = [*_versions(), *_emitters(), *_with_peers(), _attention_kernel()]
+    findings = [*_versions(), *_emitters(), *_patches(), *_with_peers(), _attention_kernel()]
     is_healthy = not any(finding.is_fatal for finding in findings)
     if os.environ.get("RANK", "0") == "0" or not is_healthy or findings[-1].cure:
         for finding in findings:
@@ -63,14 +70,14 @@ def _dotted(version: tuple[int, ...]) -> str:
 def _versions() -> Iterator[Finding]:
     yield Finding("torch", torch.__version__)
 
-    version, flavour = availability.torch_tensorrt_version(), " (RTX)" if availability.is_rtx() else ""
+    version, flavour = tensorrt.torch_tensorrt_version(), " (RTX)" if tensorrt.is_rtx() else ""
     if version is None:
-        yield Finding("Torch-TensorRT", "not installed", availability.INSTALL_ADVICE, is_fatal=True)
+        yield Finding("Torch-TensorRT", "not installed", availability.INSTALL_HINT, is_fatal=True)
     else:
         is_tested = version.release[:2] == availability.TESTED_RELEASE
         cure = "" if is_tested else f"this release is untested; install {_dotted(availability.TESTED_RELEASE)}"
         yield Finding("Torch-TensorRT", f"{version}{flavour}", cure)
-    trt = availability.tensorrt()
+    trt = tensorrt.bindings()
     yield Finding("TensorRT", f"{trt.__version__}{flavour}" if trt else "not installed")
 
     try:
@@ -78,7 +85,7 @@ def _versions() -> Iterator[Finding]:
     except CollectiveError as error:
         yield Finding("NCCL", "unknown", str(error), is_fatal=True)
     yield _driver()
-    if version is not None and (obstacle := availability.obstacle_to_compiling()) is not None:
+    if version is not None and (obstacle := availability.why_cannot_compile()) is not None:
         yield Finding("builder", "cannot run", obstacle, is_fatal=True)
 
 
@@ -101,18 +108,34 @@ def _emitters() -> Iterator[Finding]:
         headers = core.plugin_headers_version()
     except CollectiveError:
         headers = None
-    obstacle = availability.obstacle_to("plugin")
+    obstacle = availability.why_unavailable(PLUGIN)
     if headers is None:
-        yield Finding("plugins", "not built", availability.REBUILD_ADVICE)
+        yield Finding("plugins", "not built", availability.REBUILD_HINT)
     else:
         match = "usable with the loaded TensorRT" if obstacle is None else "not usable here"
         yield Finding("plugins", f"built for TensorRT {_dotted(headers)}; {match}", obstacle or "")
 
-    obstacle_to_native = availability.obstacle_to("native")
+    obstacle_to_native = availability.why_unavailable(NATIVE)
     if obstacle is None or obstacle_to_native is None:
         yield Finding("emitter", f"auto picks {'plugin' if obstacle is None else 'native'}")
     else:
         yield Finding("emitter", "none is available", obstacle_to_native, is_fatal=True)
+
+
+def _patches() -> Iterator[Finding]:
+    lines = []
+    for scope in patches.SCOPES:
+        lines.append(f"{scope.duration}:")
+        for patch in scope.patches:
+            lines += [*textwrap.wrap(", ".join(map(str, patch.targets)), 100, **_INDENT), f"      {patch.reason}"]
+    yield Finding("patches", "\n".join(lines))
+    if availability.why_cannot_compile() is None:
+        with contextlib.nullcontext() if torch.cuda.is_available() else pretending_a_gpu((8, 0)):
+            importlib.import_module("torch_tensorrt")
+        missing, changed = availability.differences_upstream()
+        problems = [*(f"{name} is gone" for name in missing), *changed]
+        hint = availability.VERSION_HINT if problems else ""
+        yield Finding("their targets", "\n".join(problems) or "all are as expected", hint, is_fatal=bool(missing))
 
 
 def _attention_kernel() -> Finding:

@@ -1,1 +1,1 @@
-"""The only importer of Torch-TensorRT and TensorRT. ``activation`` and ``availability`` load without them."""
+"""Drives Torch-TensorRT. Only the wrappers of its entry points import it, so the rest loads without it."""

@@ -3,46 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches
+from trt_collectives.integrations.patching import temporarily
 from trt_collectives.ops.attention import ATTEND
 
 # This decode kernel is reported to ignore its mask from about 1,088 positions, in fp16 on TensorRT 11.4
 # (pytorch/TensorRT, tools/llm/static_cache_v3.py). A builder that has it lists this knob.
 _KERNEL_THAT_IGNORES_MASKS = "-mha_fusion:gemv_mha_v2"
 
-_has_chosen_accumulation = contextvars.ContextVar("has_chosen_accumulation", default=False)
-
 
 @contextlib.contextmanager
-def noting_choices(given: Mapping[str, Any]) -> Iterator[None]:
-    """Torch-TensorRT's settings do not tell the user's ``use_fp32_acc=False`` from the default."""
-    before = _has_chosen_accumulation.set(_has_chosen_accumulation.get() or "use_fp32_acc" in given)
-    try:
+def as_in_eager(*, in_fp32: bool) -> Iterator[None]:
+    """For the engines that are built inside. ``in_fp32`` has their fp16 matmuls accumulate in fp32."""
+
+    def construct(stock: Callable[[Any], None], interpreter: Any) -> None:
+        # Only for the converters. Stored with the engine, the setting would make refit decompose attention otherwise.
+        settings = interpreter.compilation_settings
+        with temporarily(settings, "use_fp32_acc", settings.use_fp32_acc or in_fp32):
+            stock(interpreter)
+
+    with patches.CONSTRUCT_NETWORK.wrapped(construct), patches.BUILDER_CONFIG.wrapped(_keeping_masks):
         yield
-    finally:
-        _has_chosen_accumulation.reset(before)
-
-
-@contextlib.contextmanager
-def as_in_eager() -> Iterator[None]:
-    """For the engines that are built inside."""
-    with upstream.CONSTRUCT_NETWORK.wrapped(_accumulating_in_fp32), upstream.BUILDER_CONFIG.wrapped(_keeping_masks):
-        yield
-
-
-def _accumulating_in_fp32(stock: Callable[[Any], None], interpreter: Any) -> None:
-    """Only for the converters. Stored with the engine, the setting would make refit decompose attention otherwise."""
-    settings = interpreter.compilation_settings
-    with mock.patch.object(settings, "use_fp32_acc", settings.use_fp32_acc or not _has_chosen_accumulation.get()):
-        stock(interpreter)
 
 
 def _keeping_masks(stock: Callable[..., Any], interpreter: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,25 +11,30 @@ from typing import Any, NoReturn
 import torch
 
 from trt_collectives import options as global_options
-from trt_collectives.compiler import availability
+from trt_collectives.compiler import availability, modules
 from trt_collectives.compiler.driverless import Build, driverless
+from trt_collectives.integrations import patches, tensorrt
+from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.ops.emitters import PLUGIN, Emitter
 from trt_collectives.options import Options
 from trt_collectives.runtime.core import cpp
 
 _installed = contextlib.ExitStack()
+_emitter = PLUGIN
 _is_offline = False
 
 
 def enable(**options: Any) -> None:
-    """Makes Torch-TensorRT compile collectives, for the rest of the process.
+    """Makes Torch-TensorRT compile collectives, until ``disable``. Call it before ``compile`` or ``load``.
 
-    Call it before ``compile`` or ``load``. Calling it again replaces the options, which ``Options`` lists.
+    Args:
+        options: Any fields of ``Options``. They replace those of an earlier call.
     """
     _activate(options)
 
 
 def disable() -> None:
-    """Restores stock lowering. Engines that are already built keep running."""
+    """Restores stock Torch-TensorRT. Engines that are already built keep running."""
     _installed.close()
     global_options.set_enabled(None)
 
@@ -39,11 +43,16 @@ def disable() -> None:
 def offline(compute_capability: tuple[int, int] = (8, 0), **options: Any) -> Iterator[Build]:
     """A dry run: inside it the package is enabled, and ``torch_tensorrt`` imports and compiles with no GPU.
 
-    Yields a build whose ``engines`` each hold a serialized ``plan``. The compiled modules cannot be run.
+    Args:
+        compute_capability: Of the GPU to build for, as ``(major, minor)``.
+        options: As for ``enable``.
+
+    Yields:
+        A build whose ``engines`` each hold a serialized ``plan``. The compiled modules cannot be run.
     """
     global _is_offline
     Options(**options)
-    before, was_offline = global_options.given(), _is_offline
+    before, was_offline = global_options.enabled(), _is_offline
     with driverless(compute_capability, lambda module: module.register_forward_pre_hook(refuse_to_run)) as build:
         try:
             _is_offline = True
@@ -60,6 +69,10 @@ def is_offline() -> bool:
     return _is_offline
 
 
+def emitter() -> Emitter:
+    return _emitter
+
+
 def refuse_to_run(*_: object) -> NoReturn:
     raise RuntimeError(
         "this engine was built under trt_collectives.offline() and cannot run; lower() runs on any backend"
@@ -67,35 +80,41 @@ def refuse_to_run(*_: object) -> NoReturn:
 
 
 def _activate(arguments: Mapping[str, Any]) -> None:
+    global _emitter
     options = Options(**arguments)
-    version = availability.torch_tensorrt_version()
-    if version is None:
-        raise RuntimeError(f"Torch-TensorRT is not installed; {availability.INSTALL_ADVICE}")
     _import_torch_tensorrt()
-    if version.release[:2] != availability.TESTED_RELEASE:
-        tested = ".".join(map(str, availability.TESTED_RELEASE))
-        warnings.warn(f"trt_collectives is tested with Torch-TensorRT {tested}, not {version}", stacklevel=3)
-    emitter = availability.choose_emitter(options.backend)
+    chosen = availability.choose_emitter(options.backend)
+    missing, changed = availability.differences_upstream()
+    if missing:
+        raise RuntimeError(f"trt_collectives needs {', '.join(missing)}, which is gone; {availability.VERSION_HINT}")
+    for change in changed:
+        warnings.warn(f"{change}; {availability.VERSION_HINT}", stacklevel=3)
 
     # These need TensorRT, which importing the package must not.
-    from trt_collectives.compiler import entry_points, front_end, hooks
-    from trt_collectives.converters import plugin_emitter
+    from trt_collectives.compiler import entry_points
+    from trt_collectives.converters import plugin_emitter, registry
 
     # Whatever the emitter, since a saved engine may hold plugins.
-    if availability.obstacle_to("plugin") is None:
+    if availability.why_unavailable(PLUGIN) is None:
         plugin_emitter.creator()
-        # Before 2.15, Torch-TensorRT ignores a failed enqueue.
-        cpp.end_process_on_unchecked_failure(version.release[:2] < (2, 15))
+        # Torch-TensorRT ignores a failed enqueue.
+        cpp.end_process_on_unchecked_failure(True)
     disable()
     with contextlib.ExitStack() as stack:
-        hooks.install(stack, dataclasses.replace(options, connect=False) if _is_offline else options, emitter)
-        front_end.install(stack)
-        entry_points.install(stack)
+        stack.enter_context(patches.ENABLED.entered())
+        stack.enter_context(patches.ENGINE_BARRIER.replaced(lambda _: upstream.DistWithoutBarrier()))
+        if upstream.FEATURES.get().torchscript_frontend:
+            stack.enter_context(patches.TORCHSCRIPT.wrapped(entry_points.compile_torchscript))
+        stack.enter_context(registry.registered())
+        stack.enter_context(modules.watching())
         _installed.push(stack.pop_all())
+    _emitter = chosen
     global_options.set_enabled(arguments)
 
 
 def _import_torch_tensorrt() -> None:
+    if tensorrt.torch_tensorrt_version() is None:
+        raise RuntimeError(f"Torch-TensorRT is not installed; {availability.INSTALL_HINT}")
     try:
         importlib.import_module("torch_tensorrt")
     except Exception as error:

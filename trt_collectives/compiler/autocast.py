@@ -17,33 +17,32 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives.capture.model_state import may_be_written_by
-from trt_collectives.compiler.exporting import functional, without_dtensors
+from trt_collectives.compiler.exporting import functional
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.runs import WRITES
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_site
 from trt_collectives.graph.stock import has_collectives
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.graphs import OpOverload
 from trt_collectives.integrations.torch.tensors import tree_leaves, tree_map
+from trt_collectives.ops.dtypes import FLOATS
 
 aten = torch.ops.aten
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
     low = settings.autocast_low_precision_type
     if not settings.enable_autocast or low is None:
         return stock(program, settings)
-    program = without_dtensors(program)
     # A write would go to the cast copy of its target.
     without_writes = functional(program)
     writes = _writes_by_position(without_writes)
     if not has_collectives(program.graph_module) and not may_be_written_by(without_writes):
         return stock(program, settings)
     take = functools.partial(_take_nodes, low if isinstance(low, torch.dtype) else low.to(torch.dtype), writes)
-    with upstream.CLASSIFY_FOR_AUTOCAST.wrapped(take):
+    with patches.AUTOCAST.wrapped(take):
         return stock(without_writes, settings)
 
 
@@ -72,7 +71,7 @@ def _take_nodes(
         keeps_dtypes = node.name in writes or _needs_traced_dtypes(node)
         if keeps_dtypes or _tensors_in(node):
             chosen = low if node.name in lows else torch.float32
-            for source in [source for source in node.all_input_nodes if traced.get(source) in _FLOATS]:
+            for source in [source for source in node.all_input_nodes if traced.get(source) in FLOATS]:
                 if keeps_dtypes and source.op == "placeholder":
                     continue
                 # Even if it has that dtype now, since the pass has yet to change the source's.
@@ -92,7 +91,7 @@ def _suits_the_pass(node: fx.Node) -> bool:
     tensors = [x for each in (node, *node.all_input_nodes) for x in _tensors_in(each)]
     names_a_dtype = any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
     is_plain = tensor_of(node) is not None and not names_a_dtype and not _needs_traced_dtypes(node)
-    return is_plain and all(x.dtype in _FLOATS for x in tensors)
+    return is_plain and all(x.dtype in FLOATS for x in tensors)
 
 
 def _needs_traced_dtypes(node: fx.Node) -> bool:

@@ -5,51 +5,36 @@ Nothing carries out its effects, so the values behind them are outputs which the
 
 from __future__ import annotations
 
-import contextvars
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import fx
 
-from trt_collectives.compiler import accuracy
 from trt_collectives.compiler import settings as trt_settings
-from trt_collectives.compiler.boundary.effects import Effects
+from trt_collectives.compiler.boundary.context import EngineContext, Outputs
 from trt_collectives.graph import queries
-from trt_collectives.integrations import torch_tensorrt as upstream
 
 logger = logging.getLogger("trt_collectives")
 
 _ENTRY_POINT = "convert_exported_program_to_serialized_trt_engine"
-is_being_built = contextvars.ContextVar("is_being_built", default=False)
 
 
-def convert(stock: Callable[..., bytes], *args: Any, **kwargs: Any) -> bytes:
-    before = is_being_built.set(True)
-    try:
-        with accuracy.noting_choices(kwargs):
-            return stock(*args, **kwargs)
-    finally:
-        is_being_built.reset(before)
-
-
-def require_possible(module: fx.GraphModule, settings: Any, written_buffers: Sequence[str]) -> None:
-    if written_buffers:
+def require_possible(module: fx.GraphModule, context: EngineContext) -> None:
+    if context.buffers:
         raise ValueError(
-            f"{_ENTRY_POINT} cannot carry out the model's writes to its buffers {written_buffers}; "
+            f"{_ENTRY_POINT} cannot carry out the model's writes to its buffers {context.buffers}; "
             "pass them as inputs, or use torch_tensorrt.compile"
         )
-    support = upstream.operator_support(settings)
-    if obstacle := trt_settings.obstacle_to_one_engine(module, lambda node: support.is_node_supported({}, node)):
-        raise ValueError(f"{_ENTRY_POINT} builds one engine, but {obstacle}")
+    if reason := trt_settings.why_not_one_engine(module, context.target.converts):
+        raise ValueError(f"{_ENTRY_POINT} builds one engine, but {reason}")
 
 
 def announce_outputs(
-    graph: fx.Graph, effects: Effects, input_names: Sequence[str] | None, output_names: Sequence[str] | None
+    graph: fx.Graph, outputs: Outputs, input_names: Sequence[str] | None, output_names: Sequence[str] | None
 ) -> list[str] | None:
     """Returns the names that the caller gave to the model's outputs, if any, and then those of the others."""
     inputs = input_names or [node.name for node in graph.find_nodes(op="placeholder")]
-    meanings = effects.describe(inputs)
+    meanings = [name.format(*inputs) for name in outputs.names if name not in outputs.of_model]
     own = len(queries.outputs(graph)) - len(meanings)
     # As Torch-TensorRT names any output by default.
     added = {f"output{index}": meaning for index, meaning in enumerate(meanings, own)}

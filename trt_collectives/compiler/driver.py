@@ -1,4 +1,4 @@
-"""What happens to a graph with collectives or state between Torch-TensorRT's capture and its finished module."""
+"""Takes a graph with collectives or state from Torch-TensorRT's capture to its finished module."""
 
 from __future__ import annotations
 
@@ -13,246 +13,176 @@ from typing import Any
 import torch.distributed as dist
 from torch import fx
 
-from trt_collectives.compiler import accuracy, bare_engine, edges
+from trt_collectives.compiler import accuracy, bare_engine, modules
 from trt_collectives.compiler import settings as trt_settings
-from trt_collectives.compiler.boundary import positions
-from trt_collectives.compiler.boundary.effects import Effects, keeping_collectives
-from trt_collectives.compiler.boundary.outputs import Returned, mark_outputs
-from trt_collectives.compiler.boundary.requirements import InputRequirements
-from trt_collectives.compiler.boundary.written_buffers import WrittenBuffers
-from trt_collectives.converters import kv_cache
-from trt_collectives.distributed import compile_call, verification
-from trt_collectives.distributed.agreement import Agreement, LiveAgreement
-from trt_collectives.distributed.attendance import has_peers
+from trt_collectives.compiler.boundary.context import EngineContext, OuterGraph, Outputs
+from trt_collectives.compiler.marking import mark_outputs
+from trt_collectives.compiler.modes import Mode
+from trt_collectives.distributed import verification
+from trt_collectives.distributed.aborts import has_peers
+from trt_collectives.distributed.agreement import LiveAgreement
 from trt_collectives.distributed.rendezvous import Rendezvous
-from trt_collectives.formats.refit_record import Record
 from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH
-from trt_collectives.graph.state import is_in_place
 from trt_collectives.graph.stock import has_collectives, is_stock_collective
+from trt_collectives.integrations import device, patches
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
-from trt_collectives.integrations.torch.graphs import recompile_now
-from trt_collectives.options import Options
+from trt_collectives.integrations.torch.graphs import calling_convention, recompile_now
 from trt_collectives.passes import pipeline
-from trt_collectives.passes.context import Context, Target
-from trt_collectives.passes.table import PASSES
-from trt_collectives.runtime import connection, device, leases, native_communicator
+from trt_collectives.passes.context import Target
+from trt_collectives.passes.table import BEFORE_BUILD, CANONICAL, PASSES
+from trt_collectives.runtime import connection
+from trt_collectives.runtime.connection import Attachment
 from trt_collectives.runtime.core import nccl_version
 from trt_collectives.runtime.engine_guard import EngineGuard
 from trt_collectives.schedule import Schedule, read_schedule
 
 logger = logging.getLogger("trt_collectives")
 
-Lowering = Callable[[fx.GraphModule], fx.GraphModule]
-
 
 class Compilation:
-    """One graph on its way to engines.
+    """One graph on its way to engines: ``lower``, and then ``build`` or ``build_bare`` unless it is refitted."""
 
-    ``may_be_alone`` says that peers might not be compiling now, as when ``torch.compile`` recompiles for a new
-    shape. Then nothing may wait for them or change what they observe.
-    """
-
-    def __init__(self, options: Options, emitter: str, settings: Any, *, may_be_alone: bool = False) -> None:
-        if may_be_alone:
-            observable = [each.name for each in PASSES if each.is_observable and each.is_optional]
-            options = dataclasses.replace(options, verify=False, skip_passes=[*options.skip_passes, *observable])
+    def __init__(self, mode: Mode, settings: Any) -> None:
+        self._mode, self._settings, self._plan = mode, settings, mode.plan(settings)
+        options = self._plan.options
         self._verifies = options.verify and has_peers()
         self._connects = options.connect and has_peers() and device.is_available() and not settings.dryrun
-        self._options, self._emitter, self._settings, self._may_be_alone = options, emitter, settings, may_be_alone
-        self._effects = Effects(has_outer_graph=not bare_engine.is_being_built.get())
-        self._schedule = Schedule([])
-        self._replayed: Record | None = None
-        self._meeting: Rendezvous | None = None
 
-    @staticmethod
-    def replaying(settings: Any) -> Compilation:
-        """Lowers as the compilation that made ``settings`` did, with no exchange. Refit needs the same graph again."""
-        record = Record.stored_in(settings)
-        replay = Compilation(dataclasses.replace(record.options, verify=False, connect=False), record.emitter, settings)
-        replay._replayed = record
-        return replay
-
-    def lower(self, module: fx.GraphModule, stock_lowering: Lowering) -> fx.GraphModule:
+    def lower(self, module: fx.GraphModule, stock: Callable[[fx.GraphModule], fx.GraphModule]) -> fx.GraphModule:
+        mode, settings, plan = self._mode, self._settings, self._plan
         if communicates := has_collectives(module):
-            trt_settings.adapt(self._settings)
-        elif self._may_be_alone:
+            trt_settings.adapt(settings)
+        elif mode.is_guarded:
             # After a failed build, torch.compile runs the graph that it gave, which must still have its writes.
             module = queries.copy_module(module)
-        context = Context(self._options, self._local_target())
-        as_issued = self._make_canonical(module, context)
-        self._meeting = self._meet(as_issued)
+        outputs = Outputs(module.graph)
+        context = self._context = EngineContext(
+            plan.options, self._target(), mode=mode, settings=settings, stock_lowering=stock, outputs=outputs
+        )
+        pipeline.run([each for each in plan.passes if each in CANONICAL], module, context)
+        if any(map(is_stock_collective, module.graph.nodes)):
+            raise ValueError("in-place collectives cannot be compiled without the functionalize pass")
 
-        with self._telling_peers_of_failure():
-            agreement = self._agreement_on(as_issued)
-            agreement.require_same(as_issued, self._options)
-            if communicates:
-                trt_settings.refuse_unsafe(self._settings)
-            context.target = self._with_peers(context.target, agreement, as_issued)
+        as_issued = read_schedule(module, plan.emitter)
+        self._meet(as_issued)
+        is_live = self._verifies and bool(as_issued.collectives)
+        agreement = LiveAgreement(self._rendezvous, self._ranks) if is_live else plan.agreement(as_issued)
+        agreement.require_same(as_issued, plan.options)
+        if communicates:
+            trt_settings.refuse_unsafe(settings)
+        context.target = dataclasses.replace(context.target, agree=agreement.agree)
+        if is_live and self._connects and self._may_want_windows():
+            supported = self._open(as_issued).buffers.groups_with_windows(self._rendezvous, as_issued.whole_groups())
+            context.target = dataclasses.replace(context.target, has_windows=supported.__contains__)
 
-            self._buffers = WrittenBuffers(module)
-            self._requirements = InputRequirements(module, is_guarded=self._may_be_alone)
-            pipeline.run(pipeline.of_stages("compat", "optimize"), module, context)
-            upstream.CONVERTERS.get().set_compilation_settings(self._settings)
-            self._take_writes(module.graph, context.target)
-            self._returned = Returned(module.graph)
-            module = keeping_collectives(module, stock_lowering)
-            if not self._has_rules_of_format_1():
-                self._effects.keep_outputs_apart(module.graph)
-            pipeline.run(pipeline.of_stages("schedule"), module, context)
-
-            self._schedule = read_schedule(module, self._emitter)
-            _announce(self._schedule)
-            agreement.require_same(self._schedule)
-            self._schedule = agreement.stamped(self._schedule)
-
-            self._returned.note_lowered(module)
-            self._effects.take_last_token(module.graph, self._schedule)
-            if self._settings.require_full_compilation and not self._may_be_alone:
-                trt_settings.require_one_engine(self._settings, module, context.target.converts)
-            pipeline.recompile(module)
-        if self._replayed is None:
-            Record(self._options, self._emitter, agreement.accepted).store_in(self._settings)
-        elif not self._has_rules_of_format_1():
-            kv_cache.forbid_stock_aliasing(module.graph)
+        # Whatever interprets the graph meanwhile would try to pack its outputs into the model's return type.
+        self._convention = calling_convention(module.graph)
+        module.graph.set_codegen(fx.graph.CodeGen())
+        module = pipeline.run([each for each in plan.passes if each not in CANONICAL + BEFORE_BUILD], module, context)
+        schedule = read_schedule(module, plan.emitter)
+        _announce(schedule)
+        agreement.require_same(schedule)
+        context.schedule = agreement.stamped(schedule)
+        if settings.require_full_compilation and not mode.is_guarded:
+            trt_settings.require_one_engine(settings, module, context.target.converts)
+        pipeline.recompile(module)
+        if mode.builds:
+            dataclasses.replace(plan, accepted=agreement.accepted).store_in(settings)
+        else:
+            self._run_last_passes(module)
         return module
 
-    def build(self, stock_build: Callable[[], fx.GraphModule]) -> fx.GraphModule:
-        call = compile_call.current()
-        with contextlib.ExitStack() as stack:
-            if self._meeting is not None:
-                stack.enter_context(self._meeting)
-            reservation = self._connect() if self._connects and self._schedule.collectives else None
-            unclaimed = stack.enter_context(contextlib.ExitStack())
-            if reservation is not None:
-                unclaimed.callback(leases.end, reservation)
-            if self._meeting is not None:
-                # Builds differ in length, and the first call of a rank that went ahead would time out.
-                stack.enter_context(self._meeting.long_work())
-            with (
-                accuracy.as_in_eager(),
-                upstream.RANGES_OF_INPUTS.wrapped(self._requirements.exclude_empty_inputs),
-                upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements)),
-                # torch.compile builds under a fake mode, in which the converter of index_put cannot make its constants.
-                unset_fake_temporarily(),
-            ):
-                compiled = self._finish(stock_build())
-            if self._schedule.collectives:
-                guard = EngineGuard.of(compiled, self._schedule)
-                guard.connects_itself = self._connects
-                if reservation is not None:
-                    connection.install(guard, self._schedule, reservation)
-                    unclaimed.pop_all()
-            if call is not None:
-                call.until_the_end.push(stack.pop_all())
+    def build(self, module: fx.GraphModule, stock: Callable[[], fx.GraphModule]) -> fx.GraphModule:
+        schedule, attachment = self._context.schedule, None
+        with contextlib.ExitStack() as on_failure:
+            if self._connects and schedule.collectives:
+                attachment = self._attach(schedule)
+                on_failure.callback(attachment.end)
+                # So that no rank begins a long build when a peer has already failed.
+                self._rendezvous.all_gather("ready", {})
+            # Builds differ in length, and the first call of a rank that went ahead would time out.
+            self._mode.call.enter_context(self._rendezvous.long_work())
+            excluding_empty_inputs = patches.INPUT_RANGES.wrapped(self._context.requirements.exclude_empty_inputs)
+            # torch.compile builds under a fake mode, in which the converter of index_put cannot make its constants.
+            with self._building(module), excluding_empty_inputs, unset_fake_temporarily():
+                compiled = self._finish(stock())
+            on_failure.pop_all()
+        if schedule.collectives:
+            guard = EngineGuard.of(compiled, schedule)
+            guard.connects_itself, guard.attachment = self._connects, attachment
+        modules.note_one_of_ours()
         return compiled
 
-    def build_bare(self, stock_build: Callable[..., Any], module: fx.GraphModule, **arguments: Any) -> Any:
-        """One engine, for a program that connects by itself. ``arguments`` are those of ``stock_build``."""
-        with self._meeting or contextlib.nullcontext():
-            bare_engine.require_possible(module, self._settings, self._buffers.names)
-            arguments["output_binding_names"] = bare_engine.announce_outputs(
-                module.graph, self._effects, arguments["input_binding_names"], arguments["output_binding_names"]
-            )
-            marking = upstream.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._requirements))
-            with accuracy.as_in_eager(), marking:
-                return stock_build(module, **arguments)
+    def build_bare(self, module: fx.GraphModule, stock: Callable[..., Any], **arguments: Any) -> Any:
+        bare_engine.require_possible(module, self._context)
+        names = arguments["input_binding_names"], arguments["output_binding_names"]
+        arguments["output_binding_names"] = bare_engine.announce_outputs(module.graph, self._context.outputs, *names)
+        with self._building(module):
+            return stock(module, **arguments)
 
-    def _take_writes(self, graph: fx.Graph, target: Target) -> None:
-        if self._has_rules_of_format_1():
-            self._effects.take_writes(graph, None)
-        else:
-            kv_cache.copy_where_impossible(graph, target.converts, self._requirements)
-            if any(map(is_in_place, graph.nodes)):
-                trt_settings.keep_small_blocks(self._settings)
-            self._effects.take_writes(graph, positions.check_positions(graph))
+    def _target(self) -> Target:
+        upstream.CONVERTERS.get().set_compilation_settings(self._settings)
+        support, emitter = upstream.operator_support(self._settings), self._plan.emitter
+        return Target(
+            emitter=emitter,
+            world_size=dist.get_world_size() if dist.is_initialized() else None,
+            converts=lambda node: bool(support.is_node_supported({}, node)),
+            nccl_version=nccl_version() if emitter.uses_core else None,
+            unbindable_dtypes=trt_settings.unbindable_dtypes(self._settings, in_runtime=self._mode.has_outer_graph),
+        )
 
-    def _has_rules_of_format_1(self) -> bool:
-        return self._replayed is not None and self._replayed.format == 1
+    def _meet(self, as_issued: Schedule) -> None:
+        """One rendezvous lasts from here to the end of the user's call."""
+        present, current = Schedule([]), connection.current()
+        if as_issued.collectives and (self._verifies or self._connects):
+            current, present = connection.in_this_world(), as_issued
+            if not self._mode.is_collective:
+                # Peers connected these groups when they first met them, and may not come again.
+                is_open = functools.partial(current.is_open, uses_core=as_issued.uses_core)
+                present = Schedule([c for c in as_issued.collectives if c.is_exchange or not is_open(c.ranks)])
+        self._ranks = current.ranks.of(present.groups())
+        uses = verification.uses_of(present, self._ranks)
+        rendezvous = Rendezvous(self._ranks.values(), self._plan.options.timeout, "compile", uses)
+        self._rendezvous = self._mode.call.enter_context(rendezvous)
+        self._mode.call.may_keep_anyone_waiting = False
+
+    def _may_want_windows(self) -> bool:
+        strategies = [each for each in PASSES.values() if each.path.startswith("passes.strategies.")]
+        is_asked = any(getattr(self._plan.options, name) for each in strategies for name in each.switches)
+        return is_asked and self._plan.emitter.uses_core
+
+    def _open(self, schedule: Schedule) -> connection.Connection:
+        current = connection.current()
+        # Ranks that compile together are in step, whatever calls they refused before.
+        current.refused_before.clear()
+        current.open(self._rendezvous, schedule, self._ranks, uses_core=schedule.uses_core)
+        return current
+
+    def _attach(self, schedule: Schedule) -> Attachment:
+        return self._open(schedule).attach(self._rendezvous, schedule)
+
+    def _run_last_passes(self, module: fx.GraphModule) -> None:
+        pipeline.run([each for each in self._plan.passes if each in BEFORE_BUILD], module, self._context)
+
+    @contextlib.contextmanager
+    def _building(self, module: fx.GraphModule) -> Iterator[None]:
+        self._run_last_passes(module)
+        marking = patches.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._context))
+        with accuracy.as_in_eager(in_fp32=not self._mode.has_chosen_accumulation), marking:
+            yield
 
     def _finish(self, compiled: fx.GraphModule) -> fx.GraphModule:
         """Makes the outer graph do what the engines cannot."""
-        self._returned.restore_in(compiled.graph)
-        self._effects.carry_out_in(compiled.graph)
-        self._requirements.check_in(compiled.graph, self._effects.written_inputs())
-        self._buffers.put_back_in(compiled)
+        outer = OuterGraph(compiled, self._context.outputs)
+        for finish in reversed(self._context.finishers):
+            finish(outer)
+        queries.set_outputs(compiled.graph, map(outer.output, self._context.outputs.of_model))
+        compiled.graph.set_codegen(self._convention)
         recompile_now(compiled)
         upstream.disown_outputs(compiled)
         return compiled
-
-    def _local_target(self) -> Target:
-        support = upstream.operator_support(self._settings)
-        has_rules_of_format_1 = self._has_rules_of_format_1()
-        return Target(
-            emitter=self._emitter,
-            world_size=dist.get_world_size() if dist.is_initialized() else None,
-            converts=lambda node: bool(support.is_node_supported({}, node)),
-            nccl_version=nccl_version() if self._emitter == "plugin" else None,
-            unbindable_dtypes=() if has_rules_of_format_1 else edges.unbindable_dtypes(self._settings),
-            buckets_only_in_a_row=has_rules_of_format_1,
-            windows_for_buckets=has_rules_of_format_1,
-            flattens_sums=has_rules_of_format_1,
-        )
-
-    def _make_canonical(self, module: fx.GraphModule, context: Context) -> Schedule:
-        pipeline.run(pipeline.of_stages("canonical"), module, context)
-        if any(map(is_stock_collective, module.graph.nodes)):
-            raise ValueError("in-place collectives cannot be compiled without the functionalize pass")
-        return read_schedule(module, self._emitter)
-
-    def _meet(self, as_issued: Schedule) -> Rendezvous | None:
-        """One meeting lasts from lowering to the end of the build."""
-        call = compile_call.current()
-        meeting = None
-        if as_issued.collectives and (self._verifies or self._connects):
-            connection.forget_destroyed_world()
-            # Peers connected these groups when they first met them, and may not come again.
-            is_connected = functools.partial(connection.is_connected, needs_core=self._emitter == "plugin")
-            present = [
-                c for c in as_issued.collectives if c.is_exchange or not (self._may_be_alone and is_connected(c.ranks))
-            ]
-            meeting = verification.meet_for(
-                Schedule(present), self._options.timeout, compile_call.PURPOSE if call is None else call.call
-            )
-        if call is not None:
-            call.knows_its_groups = True
-            call.until_the_end.enter_context(meeting or contextlib.nullcontext())
-        return meeting
-
-    @contextlib.contextmanager
-    def _telling_peers_of_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            if self._meeting is not None:
-                self._meeting.close(error)
-            raise
-
-    def _agreement_on(self, as_issued: Schedule) -> Agreement:
-        if self._verifies and self._meeting is not None:
-            return LiveAgreement(self._meeting)
-        return Agreement() if self._replayed is None else self._replayed.agreement(as_issued)
-
-    def _with_peers(self, target: Target, agreement: Agreement, as_issued: Schedule) -> Target:
-        target, options = dataclasses.replace(target, agree=agreement.agree), self._options
-        wants_windows = self._emitter == "plugin" and (
-            options.copy_engine or options.symmetric or options.fused_all_reduce
-        )
-        if agreement.meeting is None or not self._connects or not wants_windows:
-            return target
-        supported = connection.groups_with_windows(agreement.meeting, as_issued, options.timeout)
-        return dataclasses.replace(target, has_windows=supported.__contains__)
-
-    def _connect(self) -> int:
-        assert self._meeting is not None
-        reservation = connection.connect_to_compile(
-            self._meeting, self._schedule, self._options.timeout, may_be_alone=self._may_be_alone
-        )
-        native_communicator.prepare(self._schedule)
-        # So that no rank begins a long build when a peer has already failed.
-        self._meeting.exchange("ready", {})
-        return reservation
 
 
 def _announce(schedule: Schedule) -> None:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 
-from trt_collectives.compiler import availability
 from trt_collectives.graph.sites import issued
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches, tensorrt
 
-_PRETENDED_MEMORY = 80 << 30
+# Free and total.
+_MEMORY = (80 << 30, 80 << 30)
 
 
 @dataclass(frozen=True)
@@ -69,23 +67,29 @@ def driverless(compute_capability: tuple[int, int], set_up: Callable[[torch.nn.M
         runtime.collectives_in_next = len(issued(interpreter.module.graph))
         return config
 
-    with contextlib.ExitStack() as stack:
-        patch = functools.partial(mock.patch.object, torch.cuda)
-        stack.enter_context(patch("get_device_capability", lambda *_, **__: tuple(compute_capability)))
-        stack.enter_context(patch("current_device", lambda: 0))
-        stack.enter_context(patch("mem_get_info", lambda *_, **__: (_PRETENDED_MEMORY, _PRETENDED_MEMORY)))
+    with pretending_a_gpu(compute_capability):
         importlib.import_module("torch_tensorrt")
-        stack.enter_context(upstream.DEVICE_TO.wrapped(lambda *_: torch.device("cpu")))
-        stack.enter_context(upstream.BUILDER_CONFIG.wrapped(configure))
-        stack.enter_context(upstream.TRT_RUNTIME.wrapped(lambda *_: runtime))
-        stack.enter_context(upstream.SET_UP_ENGINE.wrapped(lambda _, module: set_up(module)))
-        stack.enter_context(upstream.DISOWN_OUTPUTS.wrapped(lambda *_: None))
-        yield build
+        with (
+            patches.TORCH_DEVICE.wrapped(lambda *_: torch.device("cpu")),
+            patches.BUILDER_CONFIG.wrapped(configure),
+            patches.TRT_RUNTIME.wrapped(lambda *_: runtime),
+            patches.LOAD_ENGINE.wrapped(lambda _, module: set_up(module)),
+            patches.DISOWN_OUTPUTS.wrapped(lambda *_: None),
+        ):
+            yield build
+
+
+@contextlib.contextmanager
+def pretending_a_gpu(compute_capability: tuple[int, int]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for target, answer in zip(patches.CUDA_QUERIES.targets, (tuple(compute_capability), 0, _MEMORY), strict=True):
+            stack.enter_context(target.wrapped(lambda *_, answer=answer, **__: answer))
+        yield
 
 
 def _target(compute_capability: tuple[int, int]) -> Any:
-    trt = availability.tensorrt()
-    if trt is None or not availability.is_rtx():
+    trt = tensorrt.bindings()
+    if trt is None or not tensorrt.is_rtx():
         raise RuntimeError("offline needs TensorRT-RTX, whose builder runs without a GPU; install the extra `rtx`")
     names = [name for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
     # Collectives need compute capability 8.0.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,13 +25,15 @@ from trt_collectives.capture import (
 from trt_collectives.capture.assignments import Assignments
 from trt_collectives.capture.branches import noting_branches
 from trt_collectives.capture.data_dependence import export_or_explain
-from trt_collectives.capture.raw_c10d import run_in_c10d
 from trt_collectives.errors import CaptureError
+from trt_collectives.formats.lowered_v1 import run_in_c10d
+from trt_collectives.formats.versions import PROGRAM_FORMAT
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.sites import holds_collectives
 from trt_collectives.graph.state import has_cache_writes
-from trt_collectives.graph.stock import has_collectives, is_in_place_collective, keeping_unused_collectives
-from trt_collectives.integrations import hugging_face
+from trt_collectives.graph.stock import has_collectives, is_in_place_collective
+from trt_collectives.integrations import hugging_face, patches
+from trt_collectives.integrations.patching import set_to
 from trt_collectives.integrations.torch.export import (
     composite_decompositions,
     export_below_subclasses,
@@ -41,9 +43,10 @@ from trt_collectives.integrations.torch.export import (
 from trt_collectives.integrations.torch.graphs import decompose_in_cpp
 from trt_collectives.integrations.torch.sizes import is_known_multiple, size_oblivious
 from trt_collectives.integrations.torch.tensors import around_calls, tree_leaves
-from trt_collectives.ops.ordering import PROGRAM_FORMAT, TOKEN
+from trt_collectives.ops.ordering import TOKEN
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
+from trt_collectives.passes.table import CANONICAL
 
 _is_exporting = contextvars.ContextVar("is_exporting", default=False)
 
@@ -57,7 +60,13 @@ def export(
 ) -> ExportedProgram:
     """Like ``torch.export.export``, but it takes DTensor models and in-place or asynchronous collectives.
 
-    A model without collectives is exported exactly as torch exports it. Nothing is communicated.
+    It also keeps every write to the model's state, and the branches that it took on sizes. Nothing is communicated.
+
+    Args:
+        model: This rank's model. It is left as it is.
+        args: Example inputs, by position.
+        kwargs: Example inputs, by name.
+        dynamic_shapes: As for ``torch.export.export``.
     """
     return export_with(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
@@ -81,7 +90,7 @@ def export_with(
     if not stock_options.get("strict"):
         stock = functools.partial(_with_every_write, model, stock)
     if not dist.is_initialized():
-        with _exporting():
+        with set_to(_is_exporting, True):
             return stock()
 
     dtensor.refuse_fully_sharded(model)
@@ -99,19 +108,66 @@ def export_with(
             program = _with_every_write(model, trace)
         return program
 
-    with _exporting(), keeping_unused_collectives(), data_parallel.unwrapped(model):
+    with set_to(_is_exporting, True), patches.GRAPH_EDIT.entered(), data_parallel.unwrapped(model):
         return _fused(export_or_explain(model, either_way))
 
 
+def around_torch_export(
+    stock: Callable[..., ExportedProgram],
+    model: Any,
+    args: Any,
+    kwargs: Any = None,
+    dynamic_shapes: Any = None,
+    **how: Any,
+) -> ExportedProgram:
+    """Leaves a model to torch, unless it communicates, uses our ops, or is on its way to an engine."""
+    export = functools.partial(stock, model, args, kwargs, dynamic_shapes=dynamic_shapes, **how)
+    if not how.get("pre_dispatch") or _is_exporting.get():
+        return export()
+    with patches.GRAPH_EDIT.entered():
+        if not patches.COMPILE.is_entered_here() and (program := _export_if_plain(model, export, how)) is not None:
+            return program
+        return _export_as_torch_would(stock, model, args, kwargs, dynamic_shapes=dynamic_shapes, **how)
+
+
+def _export_if_plain(model: Any, export: Callable[[], ExportedProgram], how: Any) -> ExportedProgram | None:
+    if dtensor.dtensor_attributes(model) or any(map(data_parallel.is_wrapper, model.modules())):
+        return None
+    restore, is_ours = model_state.snapshot(model), False
+
+    def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        nonlocal is_ours
+        if is_ours := is_ours or interception.communicates(func):
+            raise _Distributed
+        return func(*args, **kwargs)
+
+    # Dynamo would trace the hooks that watch.
+    watching = interception.intercepting(model, watch, interception.communicates)
+    try:
+        with contextlib.nullcontext() if how.get("strict") else watching:
+            program = export()
+        if not is_ours and not has_our_ops(program.graph_module):
+            return program
+    except Exception as error:
+        if not is_ours and not dtensor.was_raised_in_dtensor(error):
+            raise
+    restore()
+    return None
+
+
+def has_our_ops(module: fx.GraphModule) -> bool:
+    return has_collectives(module) or has_cache_writes(module)
+
+
 @noting_branches
-def export_plainly(
+def _export_as_torch_would(
     stock_export: Callable[..., ExportedProgram], model: torch.nn.Module, *args: Any, **options: Any
 ) -> ExportedProgram:
-    """Stands in for ``torch.export.export``: torch's own program, or ours where torch fails on a distributed model."""
+    """torch's own program with every write to state, or ours where torch fails on a distributed model."""
     stock = functools.partial(stock_export, model, *args, **options)
-    if not _is_exporting.get() and not options.get("strict"):
+    if not options.get("strict"):
         stock = functools.partial(_with_every_write, model, stock)
-    if _is_exporting.get() or not dist.is_initialized():
+    if not dist.is_initialized():
         return stock()
     communicated = False
 
@@ -141,12 +197,14 @@ def export_plainly(
 
 def decompose(stock: Callable[..., ExportedProgram], program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
     """``run_decompositions`` traces again, and must neither drop a collective nor rule out one row for each rank."""
-    module = program.graph_module
-    with model_state.naming_shared_memory(lambda: program.state_dict | program.constants):
-        if not has_collectives(module) and not has_cache_writes(module) and not _has_dtensors(program):
-            return stock(program, *args, **kwargs)
-        with keeping_unused_collectives(), size_oblivious():
-            return stock(program, *args, **kwargs)
+    is_ours = has_our_ops(program.graph_module) or _has_dtensors(program)
+    with contextlib.ExitStack() as stack:
+        if is_ours or patches.COMPILE.is_entered_here():
+            stack.enter_context(model_state.naming_shared_memory(lambda: program.state_dict | program.constants))
+        if is_ours:
+            stack.enter_context(patches.GRAPH_EDIT.entered())
+            stack.enter_context(size_oblivious())
+        return stock(program, *args, **kwargs)
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -156,7 +214,8 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         if not has_grad_regions:
             return program
     composites = composite_decompositions(dtensor.holds_dtensor)
-    decomposed: ExportedProgram = decompose(ExportedProgram.run_decompositions, program, composites)
+    with model_state.naming_shared_memory(lambda: program.state_dict | program.constants):
+        decomposed: ExportedProgram = decompose(ExportedProgram.run_decompositions, program, composites)
     return decomposed
 
 
@@ -171,15 +230,6 @@ def with_log_sum_exp(program: ExportedProgram) -> ExportedProgram:
 
 def without_dtensors(program: ExportedProgram) -> ExportedProgram:
     return functional(program) if _has_dtensors(program) else program
-
-
-@contextlib.contextmanager
-def _exporting() -> Iterator[None]:
-    before = _is_exporting.set(True)
-    try:
-        yield
-    finally:
-        _is_exporting.reset(before)
 
 
 class _Distributed(Exception):
@@ -271,7 +321,7 @@ def _has_dtensors(program: ExportedProgram) -> bool:
 
 def _without_raw_ops(module: fx.GraphModule) -> fx.GraphModule:
     module = queries.copy_module(module)
-    pipeline.run(pipeline.of_stages("canonical"), module, Context())
+    pipeline.run(CANONICAL, module, Context())
     for node in queries.all_nodes(module):
         if node.target is run_in_c10d:
             raise CaptureError(
@@ -286,7 +336,7 @@ def _fused(program: ExportedProgram) -> ExportedProgram:
     module = program.graph_module
     if has_collectives(module):
         with renaming_outputs_of(program):
-            pipeline.run(pipeline.named("twin_groups", "take_over", "functionalize", "fuse"), module, Context())
+            pipeline.run([each for each in CANONICAL if each.name != "unorder"], module, Context())
         for node in [node for node in module.graph.nodes if holds_collectives(node) and not node.users]:
             # Otherwise the next decomposition would drop it, collectives and all.
             result = editor.output(node, 0)

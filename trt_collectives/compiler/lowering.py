@@ -15,13 +15,15 @@ from trt_collectives.graph.state import new_value
 from trt_collectives.options import with_defaults
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.table import PASSES
+from trt_collectives.passes.table import WITHOUT_ENGINE
 
 
 def lower(program: ExportedProgram | fx.GraphModule, **options: Any) -> fx.GraphModule:
     """Returns a module with the program's call signature that runs in plain PyTorch, on any backend.
 
-    The program is left as it is, and shares its weights with the result.
+    Args:
+        program: From ``export``. It is left as it is, and shares its weights with the result.
+        options: Fields of ``Options``, on top of those of ``enable``.
     """
     return lower_in(Context(with_defaults(options)), program)
 
@@ -33,7 +35,7 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
             "capture a model with trt_collectives.export"
         )
     module = queries.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
-    pipeline.run(PASSES, module, context)
+    pipeline.run(WITHOUT_ENGINE, module, context)
     if isinstance(program, ExportedProgram):
         _keep_values_apart_from_state(module.graph)
     for copy in queries.write_backs(module.graph):

@@ -3,71 +3,73 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import dataclasses
 import functools
 import logging
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from torch import fx
 
-from trt_collectives.integrations import torch_tensorrt as upstream
-from trt_collectives.integrations.torch.dynamo import around_compiling_a_frame, overruling_recompile_limit
+from trt_collectives.integrations import patches
+from trt_collectives.integrations.patching import set_to
 from trt_collectives.runtime.call_guard import CallGuard
 
 logger = logging.getLogger("trt_collectives")
 
 
-class RecompileLimit:
-    """At its limit ``torch.compile`` runs the model eagerly, where collectives never meet those in a peer's engine."""
+@dataclasses.dataclass
+class _Region:
+    """What one ``torch.compile(f)`` has compiled: ``f``, and the functions that graph breaks split off."""
 
-    def __init__(self) -> None:
-        self.has_met_collectives = False
-
-    def lifted_for_collectives(self) -> contextlib.AbstractContextManager[object]:
-        return overruling_recompile_limit(self._goes_on)
-
-    def _goes_on(self, limit: str) -> bool:
-        if self.has_met_collectives:
-            _warn_of(limit)
-        return self.has_met_collectives
+    codes: weakref.WeakSet[CodeType] = dataclasses.field(default_factory=weakref.WeakSet)
+    communicates: bool = False
 
 
-class FailedRecompiles:
-    """A call whose input fits no graph and fails to compile never reaches a guard, but is a refused call too."""
+# By Dynamo's callback.
+_regions: weakref.WeakKeyDictionary[object, _Region] = weakref.WeakKeyDictionary()
+# The functions of those that communicate. Their compiled graphs outlive the region, and serve another one.
+_communicating: weakref.WeakSet[CodeType] = weakref.WeakSet()
+_guards: weakref.WeakValueDictionary[CodeType, CallGuard] = weakref.WeakValueDictionary()
+_built = contextvars.ContextVar[list[CallGuard]]("built")
 
-    def __init__(self) -> None:
-        self._guards: weakref.WeakValueDictionary[CodeType, CallGuard] = weakref.WeakValueDictionary()
-        self._latest = threading.local()
 
-    @contextlib.contextmanager
-    def counted_as_refusals(self) -> Iterator[None]:
-        with (
-            upstream.BACKEND_COMPILE_MODULE.wrapped(self._build),
-            around_compiling_a_frame(self._compiling),
-        ):
-            yield
+def note_compiled(module: fx.GraphModule) -> None:
+    if isinstance(guard := vars(module).get("forward"), CallGuard):
+        _built.get([]).append(guard)
 
-    def _build(self, stock: Callable[..., fx.GraphModule], *args: Any, **kwargs: Any) -> fx.GraphModule:
-        module = stock(*args, **kwargs)
-        if isinstance(guard := vars(module).get("forward"), CallGuard):
-            self._latest.guard = guard
-        return module
 
-    @contextlib.contextmanager
-    def _compiling(self, code: CodeType) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if (earlier := self._guards.get(code)) is not None:
-                earlier.note_refusal()
-            raise
-        finally:
-            built = vars(self._latest).pop("guard", None)
-        if built is not None:
-            self._guards[code] = built
+def compile_frame(stock: Callable[..., Any], callback: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo calls this when no graph fits a call."""
+    code, region, built = frame.f_code, _regions.setdefault(callback, _Region()), list[CallGuard]()
+    # At its limit Dynamo runs a function and all that it calls eagerly, where collectives never meet a peer's engine.
+    has_no_limit = region.communicates or code in _communicating
+    lifted = patches.RECOMPILE_LIMIT.wrapped(_never_exceeded) if has_no_limit else contextlib.nullcontext()
+    try:
+        with lifted, patches.GRAPH_EDIT.entered(), set_to(_built, built):
+            result = stock(callback, frame, *args, **kwargs)
+    except BaseException:
+        # This call never reaches a guard, but is a refused call too.
+        if (earlier := _guards.get(code)) is not None:
+            earlier.note_refusal()
+        raise
+    if built:
+        _guards[code], region.communicates = built[-1], True
+    if result.guarded_code is not None:
+        region.codes.add(code)
+    if region.communicates:
+        _communicating.update(region.codes)
+    return result
+
+
+def _never_exceeded(stock: Callable[..., tuple[bool, str]], *args: Any) -> tuple[bool, str]:
+    is_exceeded, limit = stock(*args)
+    if is_exceeded:
+        _warn_of(limit)
+    return False, limit
 
 
 @functools.cache

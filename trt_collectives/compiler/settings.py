@@ -6,10 +6,13 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import fx
 
 from trt_collectives.graph.meta import PLACEMENT_REASON
+from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.ops.dtypes import Trait, dtypes_with
 
 logger = logging.getLogger("trt_collectives")
 
@@ -54,13 +57,13 @@ def adapt(settings: Any) -> None:
 
 def require_one_engine(settings: Any, module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> None:
     """Does what ``require_full_compilation`` asks, and turns that setting off."""
-    if obstacle := obstacle_to_one_engine(module, converts):
-        raise ValueError(f"require_full_compilation is set, but {obstacle}")
+    if reason := why_not_one_engine(module, converts):
+        raise ValueError(f"require_full_compilation is set, but {reason}")
     # With it, Torch-TensorRT 2.15 returns a bare engine, with no outer graph to carry out the effects.
     settings.require_full_compilation = False
 
 
-def obstacle_to_one_engine(module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> str | None:
+def why_not_one_engine(module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> str | None:
     outside = [node for node in module.graph.nodes if node.op == "call_function" and not converts(node)]
     if not outside:
         return None
@@ -69,3 +72,11 @@ def obstacle_to_one_engine(module: fx.GraphModule, converts: Callable[[fx.Node],
     return (
         f"{node.target} stays in PyTorch: {node.meta.get(PLACEMENT_REASON, 'Torch-TensorRT has no converter for it')}"
     )
+
+
+def unbindable_dtypes(settings: Any, *, in_runtime: bool) -> tuple[torch.dtype, ...]:
+    """What cannot be an engine's input or output. ``in_runtime`` says that Torch-TensorRT's will run it."""
+    is_cpp = in_runtime and upstream.FEATURES.get().torch_tensorrt_runtime
+    # TensorRT has no float64, and only with this setting does Torch-TensorRT cast it around an engine.
+    doubles = () if settings.truncate_double else (torch.float64,)
+    return (*(dtypes_with(Trait.NOT_IN_CPP_RUNTIME) if is_cpp else ()), *doubles)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives.compiler import availability
 from trt_collectives.graph import queries
+from trt_collectives.integrations import patches, tensorrt
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.graphs import recompile_now
 from trt_collectives.integrations.torch.tensors import remove_pre_hooks
@@ -31,12 +31,7 @@ def building() -> Iterator[None]:
     logger = logging.getLogger("torch_tensorrt.dynamo._compiler")
     logger.addFilter(is_true)
     try:
-        with (
-            upstream.EXAMPLE_OF_INPUT.wrapped(_without_memory),
-            upstream.EXAMPLES_TO_TRUNCATE.wrapped(_on_device_only_to_run),
-            upstream.SET_UP_ENGINE.wrapped(lambda *_: None),
-            upstream.DISOWN_OUTPUTS.wrapped(lambda *_: None),
-        ):
+        with patches.CAUSAL_LM.entered():
             yield
     finally:
         logger.removeFilter(is_true)
@@ -81,15 +76,19 @@ def obstacle_to_capture() -> str | None:
 
 
 def swaps_kernels() -> bool:
-    return availability.is_rtx()
+    return tensorrt.is_rtx()
 
 
-def _without_memory(stock: Callable[..., torch.Tensor], spec: Any, field: str | None = None) -> torch.Tensor:
+def skip(*_: object) -> None:
+    return None
+
+
+def example_without_memory(stock: Callable[..., torch.Tensor], spec: Any, field: str | None = None) -> torch.Tensor:
     shape = spec.shape if field is None else spec.shape[field]
     return torch.zeros((), dtype=spec.dtype.to(torch.dtype, use_default=True)).expand(tuple(shape))
 
 
-def _on_device_only_to_run(stock: Callable[..., Any], specs: Any, device: object) -> Any:
+def examples_on_device_only_to_run(stock: Callable[..., Any], specs: Any, device: object) -> Any:
     """Moving them would make them dense. ``truncate_double`` runs on them only if one is of float64."""
     examples = stock(specs, torch.device("cpu"))
     return stock(specs, device) if any(each.dtype == torch.float64 for each in examples) else examples

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.dlpack import from_dlpack
 
-from trt_collectives.compiler.boundary.requirements import InputRequirements
 from trt_collectives.converters.layers import Layers, Tensor, trt
 from trt_collectives.graph import queries
-from trt_collectives.graph.meta import COPY_REASON
-from trt_collectives.graph.shapes import tensor_of
-from trt_collectives.graph.state import is_in_place, new_value, set_in_place
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
 from trt_collectives.ops.cache import BATCH, HEADS, POSITIONS, WIDTH
-
-aten = torch.ops.aten
 
 
 def emit(layers: Layers, node: fx.Node, cache: Tensor, update: Any, at: Any, in_place: bool) -> Tensor:
@@ -56,60 +47,3 @@ def small_output(layers: Layers) -> Tensor:
         x for x in map(network.get_layer, range(network.num_layers)) if x.type == trt.LayerType.KV_CACHE_UPDATE
     )
     return layers.named(network.add_identity(write.get_input(2))).get_output(0)
-
-
-@contextlib.contextmanager
-def without_copies_in_the_runtime() -> Iterator[None]:
-    with upstream.PYTHON_ENGINES_OUTPUTS.wrapped(_outputs_in_place), upstream.USE_ALLOCATOR.wrapped(_use_allocator):
-        yield
-
-
-def _outputs_in_place(stock: Callable[..., list[torch.Tensor]], engine: Any) -> list[torch.Tensor]:
-    """The Python runtime clones an output that has an input's storage. So each gets another, of the same memory."""
-    pairs = zip(engine.out_binding_names, stock(engine), strict=True)
-    return [from_dlpack(each.detach()) if name in engine.aliased_io else each for name, each in pairs]
-
-
-def _use_allocator(stock: Callable[..., None], module: Any, enable: bool) -> None:
-    if enable and module.aliased_io:
-        raise ValueError(
-            "enable_output_allocator cannot be used with this module: an allocator would give a cache that is written "
-            "in place another address; leave it out, or compile with skip_passes=['cache_writes']"
-        )
-    stock(module, enable)
-
-
-def copy_where_impossible(
-    graph: fx.Graph, converts: Callable[[fx.Node], bool], requirements: InputRequirements
-) -> None:
-    """Takes back what the pass ``cache_writes`` allowed, where Torch-TensorRT stands in the way."""
-    copies = [copy for copy in queries.write_backs(graph) if is_in_place(new_value(copy))]
-    obstacle = _need_for_an_allocator(graph, converts, requirements) if copies else None
-    for copy in copies:
-        if reason := (obstacle if converts(new_value(copy)) else "torch_executed_ops keeps it out of the engine"):
-            set_in_place(new_value(copy), False)
-            copy.meta[COPY_REASON] = reason
-
-
-def forbid_stock_aliasing(graph: fx.Graph) -> None:
-    """Torch-TensorRT overwrites the operand of these ops even if it is still needed, and ignores a slice's step."""
-    for op in (aten.slice_scatter.default, aten.index_copy.default):
-        for node in graph.find_nodes(op="call_function", target=op):
-            node.meta[upstream.NO_ALIAS] = True
-
-
-def _need_for_an_allocator(
-    graph: fx.Graph, converts: Callable[[fx.Node], bool], requirements: InputRequirements
-) -> str | None:
-    """Torch-TensorRT runs no engine that has both an aliased output and an allocator for its outputs."""
-    computed = [node for node in graph.nodes if node.op == "call_function"]
-    if any(map(upstream.NEEDS_OUTPUT_ALLOCATOR.get(), computed)):
-        return "a shape in the graph depends on data"
-    at_end = set(queries.write_backs(graph))
-    # Torch-TensorRT has yet to drop the assertions, which have no users.
-    ops = [node for node in computed if node.users and node not in at_end and queries.name_of(node).startswith("aten")]
-    is_whole = all(map(converts, ops))
-    edges = graph.output_node().all_input_nodes if is_whole else computed
-    if any(requirements.may_be_empty(tensor) for tensor in map(tensor_of, edges) if tensor is not None):
-        return "an engine's output may be empty; give each dynamic size a minimum of 1"
-    return None

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from trt_collectives.compiler import availability
+from trt_collectives.integrations import tensorrt
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
 
-trt = availability.tensorrt()
+trt = tensorrt.bindings()
 # A tensorrt.ITensor.
 Tensor = Any
 

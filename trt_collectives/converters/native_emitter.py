@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from trt_collectives.converters.layers import Layers, Tensor, trt
-from trt_collectives.formats.refit_record import Record
 from trt_collectives.graph import queries
+from trt_collectives.graph.meta import MAY_SKIP_INPUTS
 from trt_collectives.graph.shapes import element_bounds, tensor_of
 from trt_collectives.graph.sites import Site, is_result, result_index
 from trt_collectives.ops.kinds import ALL_TO_ALL, BROADCAST, Collective
@@ -19,29 +19,11 @@ from trt_collectives.ops.ordering import TOKEN
 
 _REDUCTIONS = {"none": "NONE", "sum": "SUM", "avg": "AVG", "min": "MIN", "max": "MAX", "product": "PROD"}
 # Ops whose inputs TensorRT cannot optimize away, beyond the pointwise ones and the reshapes.
-_READ_ALL_OF_THEIR_INPUTS = frozenset(
-    f"aten::{name}"
-    for name in [
-        "mm",
-        "bmm",
-        "addmm",
-        "matmul",
-        "linear",
-        "permute",
-        "transpose",
-        "t",
-        "_to_copy",
-        "_softmax",
-        "native_layer_norm",
-        "embedding",
-        "convolution",
-        "scaled_dot_product_attention",
-    ]
-)
-# An engine with an older refit record has the constants of a tie in their place, which refit must find again.
-_SINCE_FORMAT_3 = frozenset(
-    {"aten::slice", "aten::select", "trt_collectives::attend", "trt_collectives::expert_linear"}
-)
+_READERS = """
+    mm bmm addmm matmul linear permute transpose t slice select _to_copy _softmax native_layer_norm embedding
+    convolution scaled_dot_product_attention attend expert_linear
+"""
+_READ_ALL_OF_THEIR_INPUTS = {f"{space}::{name}" for space in ("aten", "trt_collectives") for name in _READERS.split()}
 
 
 def emit(
@@ -56,12 +38,9 @@ def emit(
     # The runtime then binds torch's communicator to the engine.
     layers.ctx.requires_native_multidevice = True
     site, token = Site.of(node), after[0]
-    readers = _READ_ALL_OF_THEIR_INPUTS
-    if Record.format_in(layers.ctx.compilation_settings) >= 3:
-        readers |= _SINCE_FORMAT_3
     results = []
     for index, tensor in enumerate(inputs):
-        if index > 0 or not _follows_by_data(site.inputs[0], site.after[0], readers):
+        if index > 0 or not _follows_by_data(site.inputs[0], site.after[0]):
             tensor = layers.tie(tensor, token)
         results.append(_run(layers, call, tensor))
         passed_on = layers.token_after(results[-1])
@@ -112,7 +91,7 @@ def _may_be_empty(node: fx.Node) -> bool:
     return tensor is not None and element_bounds(tensor.shape)[0] == 0
 
 
-def _follows_by_data(node: fx.Node, token: fx.Node, readers: frozenset[str]) -> bool:
+def _follows_by_data(node: fx.Node, token: fx.Node) -> bool:
     """Whether the node surely needs what the token stands for, so that no further edge is required."""
     if token.target is TOKEN and len(token.all_input_nodes) == 1:
         goals = token.all_input_nodes
@@ -133,18 +112,24 @@ def _follows_by_data(node: fx.Node, token: fx.Node, readers: frozenset[str]) -> 
         seen.add(current)
         if current in goals:
             return True
-        if _reads_its_inputs(current, readers):
+        if _reads_its_inputs(current):
             pending += [
                 source for source in current.all_input_nodes if not isinstance(source.meta.get("val"), torch.SymInt)
             ]
     return False
 
 
-def _reads_its_inputs(node: fx.Node, readers: frozenset[str]) -> bool:
+def _reads_its_inputs(node: fx.Node) -> bool:
+    if node.meta.get(MAY_SKIP_INPUTS):
+        return False
     if node.target is operator.getitem:
-        return result_index(node) == 0 and _reads_its_inputs(queries.operand(node), readers)
+        return result_index(node) == 0 and _reads_its_inputs(queries.operand(node))
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     # With integers, or a constant condition, x * 0 and where() can be folded.
     is_float = getattr(tensor_of(node), "is_floating_point", lambda: True)()
     name = queries.name_of(node)
-    return node.target in queries.RESHAPES or name in readers or (is_pointwise and is_float and name != "aten::where")
+    return (
+        node.target in queries.RESHAPES
+        or name in _READ_ALL_OF_THEIR_INPUTS
+        or (is_pointwise and is_float and name != "aten::where")
+    )

@@ -10,12 +10,11 @@ import numpy as np
 from torch import fx
 
 from trt_collectives.converters.layers import Layers, Tensor, trt
+from trt_collectives.formats.versions import FIELD_FORMAT
 from trt_collectives.graph.meta import SERIAL
 from trt_collectives.ops.kinds import Collective
 from trt_collectives.runtime.core import cpp
 
-# As kFieldFormat in csrc/plugins/fields.h.
-FIELD_FORMAT = 2
 _VERSION_AND_NAMESPACE = ("1", "trt_collectives")
 _WIDE_FIELDS = ("send_splits", "recv_splits", "staging_bytes")
 

@@ -21,11 +21,12 @@ from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.ops import library
 from trt_collectives.ops.attention import ATTEND, DECODE_ATTENTION
 from trt_collectives.ops.cache import WRITE_CACHE
+from trt_collectives.ops.emitters import NATIVE, PLUGIN
 from trt_collectives.ops.kinds import EXCHANGE, Collective, reduction_for
 from trt_collectives.ops.ordering import TIE, TOKEN, UNWRITTEN
 from trt_collectives.ops.routing import EXPERT_LINEAR, RUNNING_SUM
 
-_EMITTERS = {"plugin": plugin_emitter.emit, "native": native_emitter.emit}
+_EMITTERS = {PLUGIN.name: plugin_emitter.emit, NATIVE.name: native_emitter.emit}
 # These need no placement.
 _COMPUTE: dict[Any, Callable[..., Any]] = {
     ATTEND: attention.emit,

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trt_collectives.distributed.attendance import fingerprint
 from trt_collectives.distributed.differences import elements_for, shared_facts
+from trt_collectives.distributed.fingerprint import fingerprint
 from trt_collectives.ops.groups import Ranks
 from trt_collectives.ops.kinds import KINDS
 from trt_collectives.schedule import ScheduledCollective

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 
-class Pulse:
+class Heartbeat:
     """Calls ``beat`` several times within each ``timeout``, until it is stopped or ``seconds`` have passed."""
 
     def __init__(self, beat: Callable[[], None], timeout: timedelta, seconds: float = math.inf) -> None:

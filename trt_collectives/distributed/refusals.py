@@ -1,6 +1,6 @@
 """Keeps a rank that refused a call from pairing its next one with a peer's earlier one.
 
-A rank that refuses a call leaves a notice in the store. Before its next call on the group, it waits for the same notice
+A rank that refuses a call leaves a record in the store. Before its next call on the group, it waits for the same record
 from each peer. Calls that follow no refusal only count.
 """
 
@@ -14,7 +14,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from trt_collectives.distributed.attendance import attendance
+from trt_collectives.distributed.aborts import abort_log
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks
 
@@ -25,13 +25,12 @@ _GAVE_UP = "gave up"
 class Refusals:
     """Those of one group, from its connection on. ``name`` is the same on all members, and used for nothing else."""
 
-    def __init__(self, ranks: Ranks, name: str, timeout: timedelta) -> None:
-        self.timeout = timeout
+    def __init__(self, ranks: Ranks, name: str) -> None:
         # The group's collectives in the calls that were not refused.
         self.completed = 0
         # Counts this rank's refusals. The next call may go ahead at once if all are settled.
         self.posted = self.settled = 0
-        self._ranks, self._name, self._own = ranks, name, attendance()
+        self._ranks, self._name, self._log = ranks, name, abort_log()
         self._problem: str | None = None
 
     def post(self, collectives: int, launches: int | None) -> None:
@@ -47,10 +46,10 @@ class Refusals:
             self._problem = f"before it was connected, rank {most} refused a call and rank {fewest} did not"
             self.posted += 1
 
-    def settle(self) -> None:
+    def settle(self, timeout: timedelta) -> None:
         """Raises unless all members have refused the same calls."""
         while self._problem is None and self.settled < self.posted:
-            if (difference := self._compare(self.settled + 1)) is None:
+            if (difference := self._compare(self.settled + 1, timeout)) is None:
                 self.settled += 1
             else:
                 self._problem = f"this rank refused a call, {difference}"
@@ -60,31 +59,31 @@ class Refusals:
                 "Its next collective would pair with another request's; call disconnect() and connect() on every rank"
             )
 
-    def _compare(self, number: int) -> str | None:
-        store, keys = self._own.find_store(), [self._key(number, rank) for rank in self._ranks]
-        deadline = time.monotonic() + self.timeout.total_seconds()
+    def _compare(self, number: int, timeout: timedelta) -> str | None:
+        store, keys = self._log.find_store(), [self._key(number, rank) for rank in self._ranks]
+        deadline = time.monotonic() + timeout.total_seconds()
         while not store.check(keys):
             if time.monotonic() > deadline:
                 # So that a peer which refuses later does not go ahead alone.
                 self._write(number, _GAVE_UP)
                 missing = [rank for rank, key in zip(self._ranks, keys, strict=True) if not store.check([key])]
-                return f"and rank {', '.join(map(str, missing))} did not within {self.timeout.total_seconds():g} s"
+                return f"and rank {', '.join(map(str, missing))} did not within {timeout.total_seconds():g} s"
             time.sleep(_POLL_SECONDS)
-        notices = dict(zip(self._ranks, store.multi_get(keys), strict=True))
+        records = dict(zip(self._ranks, store.multi_get(keys), strict=True))
         if store.add(self._key(number, "read"), 1) == len(keys):
             for key in (*keys, self._key(number, "read")):
                 store.delete_key(key)
-        for rank, notice in notices.items():
-            if notice == _GAVE_UP.encode():
+        for rank, record in records.items():
+            if record == _GAVE_UP.encode():
                 return f"but rank {rank} had stopped waiting to hear of it"
-            if notice != notices[self._own.rank]:
+            if record != records[self._log.rank]:
                 return f"and rank {rank} refused another one, or failed at another point of it"
         return None
 
-    def _write(self, number: int, notice: str) -> None:
+    def _write(self, number: int, record: str) -> None:
         # A store that is gone is no reason to hide why the call was refused. The next call will find it so.
         with contextlib.suppress(dist.DistError, CollectiveError):
-            self._own.find_store().set(self._key(number, self._own.rank), notice)
+            self._log.find_store().set(self._key(number, self._log.rank), record)
 
     def _key(self, number: int, part: object) -> str:
         return f"trt_collectives/refusals/{self._name}/{number}/{part}"

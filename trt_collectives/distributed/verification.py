@@ -1,48 +1,22 @@
-"""``verify``, and the agreement on rewrites that ``compile`` adds to it."""
+"""Compares the ranks' schedules: first by digests, and in full only if those do not add up."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from datetime import timedelta
 from typing import Any
 
-import torch
-from torch.export import ExportedProgram
-
-from trt_collectives.distributed.attendance import Call
 from trt_collectives.distributed.channel import Channel, Waiting
+from trt_collectives.distributed.components import flood
 from trt_collectives.distributed.differences import difference_in_group
 from trt_collectives.distributed.digest import add_up, digest
-from trt_collectives.distributed.links import spread
 from trt_collectives.distributed.pairing import deadlock
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.errors import ScheduleMismatch
-from trt_collectives.ops.groups import Ranks, actual_ranks, require_member, require_position
-from trt_collectives.options import timeout_or_default
-from trt_collectives.passes.context import Proposals
-from trt_collectives.schedule import Schedule, ScheduledCollective, graphs_in, schedule_of
+from trt_collectives.ops.groups import Ranks
+from trt_collectives.schedule import Schedule
 
 _COMPILATION = "the compilation that made their programs"
-
-
-def verify(module: torch.nn.Module | ExportedProgram, *, timeout: timedelta | float | None = None) -> None:
-    """Raises ``ScheduleMismatch`` on every member of a group whose ranks disagree on its collectives.
-
-    Collective over the groups that the module uses.
-    """
-    for graph in graphs_in(module):
-        schedule = schedule_of(graph)
-        if schedule.collectives:
-            with meet_for(schedule, timeout_or_default(timeout), "verify") as meeting:
-                compare(meeting, as_run(schedule))
-
-
-def meet_for(schedule: Schedule, timeout: timedelta, call: str | Call) -> Rendezvous:
-    groups = {group.ranks: actual_ranks(group.ranks) for group in schedule.groups()}
-    for compiled, actual in groups.items():
-        require_member(compiled, actual)
-    return Rendezvous(groups.values(), timeout, call, uses=uses_of(schedule, groups))
 
 
 def uses_of(schedule: Schedule, actual: Mapping[Ranks, Ranks]) -> dict[Ranks, str]:
@@ -51,48 +25,35 @@ def uses_of(schedule: Schedule, actual: Mapping[Ranks, Ranks]) -> dict[Ranks, st
     return {actual[message.link.ranks]: str(message) for message in reversed(messages)}
 
 
-def as_run(schedule: Schedule, wanted: Mapping[Ranks, Ranks] | None = None) -> Schedule:
-    """The schedule on the ranks that run it in this job: those that ``wanted`` names, or else those assigned."""
-    actual = {group.ranks: actual_ranks(group.ranks) for group in schedule.groups()} | dict(wanted or {})
-    for group in schedule.groups():
-        require_position(group, actual[group.ranks])
-
-    def ranks_of(collective: ScheduledCollective) -> Ranks:
-        pairs = (zip(each.ranks, actual[each.ranks], strict=True) for each in collective.counterparts())
-        moved = {compiled: rank for pair in pairs for compiled, rank in pair}
-        return tuple(moved[rank] for rank in collective.ranks)
-
-    return dataclasses.replace(
-        schedule,
-        collectives=[dataclasses.replace(c, ranks=ranks_of(c)) for c in schedule.collectives],
-        stamps=tuple((actual[ranks], stamp) for ranks, stamp in schedule.stamps),
-    )
-
-
 def compare(
-    meeting: Rendezvous, schedule: Schedule, settings: Mapping[str, Any] | None = None, tolerated: Collection[str] = ()
+    rendezvous: Rendezvous,
+    schedule: Schedule,
+    settings: Mapping[str, Any] | None = None,
+    tolerated: Collection[str] = (),
 ) -> None:
-    """``schedule`` is from ``as_run``. ``settings`` are further values that must be the same on all ranks.
+    """``schedule`` is from ``RankMap.as_run``. ``settings`` are further values that must be the same on all ranks.
 
     Ranks may differ in what ``tolerated`` names, of the things that ``differences`` compares.
     """
     comparison = _Comparison(schedule, {"emitter": schedule.emitter, **(settings or {})}, tolerated)
-    meeting.in_each_group(comparison.by_digest)
+    rendezvous.in_each_group(comparison.by_digest)
 
     # A cycle of waits can pass through groups whose digests add up, and through ranks that share no group with this
     # one. So a rank with doubts asks all of its groups for their schedules, and neighbours pool what they know.
     has_doubts = bool(comparison.known)
-    meeting.in_each_group(lambda channel: comparison.in_full_if_any(channel, has_doubts))
-    pooled = meeting.exchange("orders", dict.fromkeys(meeting.groups, comparison.news() if meeting.groups[1:] else []))
+    rendezvous.in_each_group(lambda channel: comparison.in_full_if_any(channel, has_doubts))
+    pooled = rendezvous.all_gather(
+        "orders", dict.fromkeys(rendezvous.groups, comparison.news() if rendezvous.groups[1:] else [])
+    )
     for sent in {id(sent): sent for messages in pooled.values() for sent in messages.values()}.values():
         comparison.learn({rank: manifest for manifest, ranks in sent for rank in ranks})
-    # A cycle of messages may be as long as their circle.
+    # A cycle of messages may be as long as their connected component.
     links = [link.ranks for link in schedule.links()]
-    if any(spread(meeting, links, "doubts", has_doubts).values()):
-        comparison.learn(spread(meeting, links, "schedules", comparison.own_manifest()))
+    if any(flood(rendezvous, links, "doubts", has_doubts).values()):
+        comparison.learn(flood(rendezvous, links, "schedules", comparison.own_manifest()))
     _raise_if(deadlock(comparison.collectives()))
     # No rank goes on until its peers have found nothing either.
-    meeting.exchange("verdict", {})
+    rendezvous.all_gather("verdict", {})
 
 
 class _Comparison:
@@ -106,11 +67,11 @@ class _Comparison:
 
     def by_digest(self, channel: Channel) -> Waiting[None]:
         own = digest(channel.ranks, self._schedule.collectives, self._settings_for(channel.ranks))
-        if not (yield from channel.combine("digests", own, add_up)):
+        if not (yield from channel.reduce("digests", own, add_up)):
             yield from self._in_full(channel)
 
     def in_full_if_any(self, channel: Channel, has_doubts: bool) -> Waiting[None]:
-        if (yield from channel.combine("doubts", has_doubts, any)) and channel.ranks not in self._asked:
+        if (yield from channel.reduce("doubts", has_doubts, any)) and channel.ranks not in self._asked:
             yield from self._in_full(channel)
 
     def learn(self, manifests: Mapping[int, str]) -> None:
@@ -134,7 +95,7 @@ class _Comparison:
     def _in_full(self, channel: Channel) -> Waiting[None]:
         self._asked.add(channel.ranks)
         own = [self.own_manifest(), self._settings_for(channel.ranks)]
-        sent = yield from channel.exchange("schedules", own)
+        sent = yield from channel.all_gather("schedules", own)
         _require_same_settings(channel.ranks, {rank: settings for rank, (_, settings) in sent.items()})
         self.learn({rank: manifest for rank, (manifest, _) in sent.items()})
         # Each rank sends all of its schedule, so a group that only some members use is noticed at once.
@@ -146,17 +107,6 @@ class _Comparison:
     def _settings_for(self, ranks: Ranks) -> dict[str, Any]:
         stamps = [stamp for group, stamp in self._schedule.stamps if group == ranks]
         return {**self._settings, **({_COMPILATION: " and ".join(stamps)} if stamps else {})}
-
-
-def agree(meeting: Rendezvous, step: str, proposals: Proposals) -> Proposals:
-    """The proposals that every member of their group makes."""
-    own = {actual_ranks(ranks): sorted(keys) for ranks, keys in proposals.items()}
-
-    def made_by_all(sent: list[Any]) -> list[tuple[int, ...]]:
-        return sorted(set.intersection(*(set(map(tuple, keys)) for keys in sent)))
-
-    accepted = meeting.in_each_group(lambda channel: channel.combine(step, own.get(channel.ranks, []), made_by_all))
-    return {ranks: set(map(tuple, accepted[actual_ranks(ranks)])) for ranks in proposals}
 
 
 def _require_same_settings(ranks: Ranks, by_rank: Mapping[int, Mapping[str, Any]]) -> None:

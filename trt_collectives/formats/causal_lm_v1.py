@@ -1,58 +1,45 @@
-"""Reads a saved causal LM of format 1: a file of Torch-TensorRT's for each rank.
-
-Its one engine holds the weights. It has a profile for prefill and one for decode, and both take kv_len as a size.
-"""
+"""Reads a saved causal LM of format 1: a file of Torch-TensorRT's for each rank."""
 
 from __future__ import annotations
 
 import json
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
+from torch import fx
 
-from trt_collectives.compiler import stepping
-from trt_collectives.llm.files import require_known_format
-from trt_collectives.llm.layout import Layout, Profile
-from trt_collectives.llm.parts import Parts, configs_from
-from trt_collectives.schedule import schedule_of
+from trt_collectives.formats.versions import CAUSAL_LM_FORMAT, require_readable
 
 _DESCRIPTION = "trt_collectives_causal_lm.json"
 
 
-class SavedInFormat1:
-    def __init__(self, path: Path) -> None:
-        import torch_tensorrt
+def read_description(path: Path) -> Any:
+    """With today's layout. Read it before the engine, since Torch-TensorRT hides why a file did not load."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            [name] = [name for name in archive.namelist() if name.endswith(f"/{_DESCRIPTION}")]
+            description = json.loads(archive.read(name))
+            if (damaged := archive.testzip()) is not None:
+                raise zipfile.BadZipFile(f"bad CRC of {damaged}")
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or was not saved from compile_causal_lm; save it again") from error
+    require_readable(path, description["format"], CAUSAL_LM_FORMAT, ValueError)
 
-        # Read before the engine, since Torch-TensorRT hides why a file did not load.
-        try:
-            with zipfile.ZipFile(path) as archive:
-                [name] = [name for name in archive.namelist() if name.endswith(f"/{_DESCRIPTION}")]
-                self._description = json.loads(archive.read(name))
-                if (damaged := archive.testzip()) is not None:
-                    raise zipfile.BadZipFile(f"bad CRC of {damaged}")
-        except (zipfile.BadZipFile, ValueError) as error:
-            raise ValueError(f"{path} is damaged, or was not saved from compile_causal_lm; save it again") from error
-        require_known_format(self._description["format"], path)
+    # The engine has a profile for prefill and one for decode, and both take kv_len as a size.
+    layout = description["layout"]
+    prefill = [layout["max_batch"], layout.pop("max_tokens")]
+    layout |= {"prefill_profiles": [prefill], "decode_profiles": [prefill, [layout["max_batch"], 1]]}
+    layout |= {"kernel_calls": [], "masked_caches": list(range(len(layout["caches"]))), "decode_has_kv_len": True}
+    layout["why_masked"] = "it was saved by an earlier release; compile it again"
+    return description
 
-        sizes = dict(self._description["layout"])
-        prefill = Profile(sizes["max_batch"], sizes.pop("max_tokens"))
-        self.layout = Layout(
-            **sizes,
-            prefill_profiles=[prefill],
-            decode_profiles=[prefill, prefill._replace(tokens=1)],
-            masked_caches=list(range(len(sizes["caches"]))),
-            why_masked="it was saved by an earlier release; compile it again",
-            decode_has_kv_len=True,
-        )
-        self._step = torch_tensorrt.load(str(path)).module()
-        for node, name in zip(self._step.graph.find_nodes(op="placeholder"), self.layout.step_inputs(), strict=True):
-            node.target = name
-        stepping.with_own_engines(self._step)
-        self.groups = schedule_of(self._step).groups()
 
-    def weight_bytes(self) -> int:
-        return sum(len(engine.plan) for engine in stepping.engines_in(self._step))
+def load_step(path: Path, input_names: Sequence[str]) -> fx.GraphModule:
+    import torch_tensorrt
 
-    def read(self, device: torch.device) -> Parts:
-        return Parts(self._step, self._step, {}, self.layout, *configs_from(self._description))
+    step: fx.GraphModule = torch_tensorrt.load(str(path)).module()
+    for node, name in zip(step.graph.find_nodes(op="placeholder"), input_names, strict=True):
+        node.target = name
+    return step

@@ -11,8 +11,8 @@ import types
 
 MOVED = {
     "runtime.error_check:ErrorCheck": "runtime.call_guard:CallGuard",
-    "passes.functionalize:run_in_c10d": "capture.raw_c10d:run_in_c10d",
-    "ops.raw_c10d:run_in_c10d": "capture.raw_c10d:run_in_c10d",
+    "passes.functionalize:run_in_c10d": "formats.lowered_v1:run_in_c10d",
+    "ops.raw_c10d:run_in_c10d": "formats.lowered_v1:run_in_c10d",
 }
 
 

@@ -1,6 +1,6 @@
 """The keys under which passes leave notes in ``node.meta``. None of them is saved with a program."""
 
-# "plugin", "native" or IN_PYTORCH. Without a placement, a node of ours runs in PyTorch, and any other where
+# An emitter's name, or IN_PYTORCH. Without a placement, a node of ours runs in PyTorch, and any other where
 # Torch-TensorRT puts it.
 PLACEMENT = "trt_collectives.placement"
 IN_PYTORCH = "pytorch"
@@ -19,6 +19,8 @@ CLOSES_BUCKET = "trt_collectives.closes_bucket"
 OBSTACLE = "trt_collectives.obstacle"
 # On an all-to-all whose splits come from the data: the most rows that it can receive.
 MOST_ROWS = "trt_collectives.most_rows"
+# TensorRT may compute the node without its inputs, so it carries no order.
+MAY_SKIP_INPUTS = "trt_collectives.may_skip_inputs"
 # On a placeholder: the name of the buffer that it stands for while engines are built.
 BUFFER = "trt_collectives.buffer"
 # On a write-back: why no engine can write to its target in place.

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from torch import fx
 
@@ -46,14 +45,9 @@ def has_collectives(module: fx.GraphModule) -> bool:
     return any(is_site(node) or is_stock_collective(node) for node in queries.all_nodes(module))
 
 
-def keeping_unused_collectives() -> contextlib.AbstractContextManager[object]:
-    """In it, dead-code elimination spares a higher-order op that holds a collective, and Torch-TensorRT's own."""
-    stock = fx.Node.is_impure
-
-    def is_impure(node: fx.Node, *args: Any, **kwargs: Any) -> bool:
-        if stock(node, *args, **kwargs) or torch_tensorrt_name(node):
-            return True
-        has_bodies = is_higher_order(node.target) and node.graph.owning_module is not None
-        return has_bodies and any(map(has_collectives, queries.subgraphs(node)))
-
-    return mock.patch.object(fx.Node, "is_impure", is_impure)
+def is_impure(stock: Callable[..., bool], node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+    """Has dead-code elimination spare a higher-order op that holds a collective, and Torch-TensorRT's own."""
+    if stock(node, *args, **kwargs) or torch_tensorrt_name(node):
+        return True
+    has_bodies = is_higher_order(node.target) and node.graph.owning_module is not None
+    return has_bodies and any(map(has_collectives, queries.subgraphs(node)))

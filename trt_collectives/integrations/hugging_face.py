@@ -6,11 +6,11 @@ import contextlib
 import re
 import types
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 
 from trt_collectives.errors import CaptureError
+from trt_collectives.integrations.patching import temporarily
 
 _UNKNOWN_OUTPUT = re.compile(r"Found <class 'transformers\.[\w.]*\.(\w*Cache)'> in output")
 
@@ -41,5 +41,5 @@ def without_hub_kernels(model: torch.nn.Module) -> Iterator[None]:
             if hasattr(type(layer), "kernel_layer_name") and "forward" in vars(layer):
                 # With one of accelerate's hooks, forward is the hook's, and calls this.
                 name = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
-                stack.enter_context(mock.patch.object(layer, name, types.MethodType(type(layer).forward, layer)))
+                stack.enter_context(temporarily(layer, name, types.MethodType(type(layer).forward, layer)))
         yield

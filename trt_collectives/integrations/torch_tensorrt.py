@@ -1,160 +1,50 @@
-"""Every private name of Torch-TensorRT that the package uses."""
+"""The private names of Torch-TensorRT that the package calls, and what it knows of the two runtimes' engines."""
 
 from __future__ import annotations
 
 import base64
-import contextlib
 import copy
 import ctypes
-import functools
-import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-from unittest import mock
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from trt_collectives.errors import CollectiveError
-from trt_collectives.runtime import device
+from trt_collectives.integrations import device
+from trt_collectives.integrations.patching import Symbol
 
+_CONVERSION = "torch_tensorrt.dynamo.conversion"
+_PARTITIONING = "torch_tensorrt.dynamo.partitioning"
+_DISTRIBUTED = "torch_tensorrt.distributed"
 
-class Name(NamedTuple):
-    """A name in a module of ``torch_tensorrt``, or in a class there."""
-
-    module: str
-    path: str
-
-    def get(self) -> Any:
-        return getattr(*self._locate())
-
-    def wrapped(self, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-        """For a while, calls go to ``wrapper(original, *args, **kwargs)``."""
-        original = self.get()
-
-        @functools.wraps(original, updated=())
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        return self.replaced(replacement)
-
-    def replaced(self, value: object) -> contextlib.AbstractContextManager[Any]:
-        return mock.patch.object(*self._locate(), value)
-
-    def _locate(self) -> tuple[object, str]:
-        *parents, leaf = self.path.split(".")
-        try:
-            module = importlib.import_module(f".{self.module}", "torch_tensorrt")
-            owner = functools.reduce(getattr, parents, module)
-            getattr(owner, leaf)
-        except (ImportError, AttributeError) as error:
-            raise RuntimeError(
-                f"this Torch-TensorRT has no torch_tensorrt.{self.module}.{self.path}, which trt_collectives needs; "
-                "install Torch-TensorRT 2.14"
-            ) from error
-        return owner, leaf
-
-
-# Hooks. Each module imports these functions by name, so each has its own.
-EXPORT = Name("dynamo._tracer", "export")
-PRE_LOWERING = Name("dynamo._compiler", "pre_export_lowering")
-POST_LOWERING = Name("dynamo._compiler", "post_lowering")
-COMPILE_MODULE = Name("dynamo._compiler", "compile_module")
-BACKEND_POST_LOWERING = Name("dynamo.backend.backends", "post_lowering")
-BACKEND_COMPILE_MODULE = Name("dynamo.backend.backends", "compile_module")
-REFIT_PRE_LOWERING = Name("dynamo._refit", "pre_export_lowering")
-REFIT_POST_LOWERING = Name("dynamo._refit", "post_lowering")
-
-# On the way from a model to its graph.
-EXAMPLE_INPUTS = Name("dynamo._tracer", "get_torch_inputs")
-DYNAMIC_SHAPES_OF_ARGS = Name("dynamo._tracer", "get_dynamic_shapes_args")
-DYNAMIC_SHAPES_OF_INPUT = Name("dynamo._tracer", "get_dynamic_shapes")
-BACKEND = Name("dynamo.backend.backends", "aot_torch_tensorrt_aten_backend")
-BACKENDS_AUTOGRAD = Name("dynamo.backend.backends", "aot_autograd")
-CLONE_INPUTS = Name("dynamo.backend.backends", "repair_input_aliasing")
-OPS_THAT_BACKEND_DROPS = Name("dynamo.lowering.passes.fold_get_attr_item_calls", "_IDENTITY_FUNCTIONS")
-LIFT_BUFFERS = Name("dynamo._compiler", "lift_mutated_buffers")
-OFFLOAD = Name("dynamo._compiler", "deallocate_module")
-CLASSIFY_FOR_AUTOCAST = Name("dynamo.lowering.passes.nodeclassifier", "NodeClassifier.run")
-
-# Other entry points.
-FEATURES = Name("", "ENABLED_FEATURES")
-SAVE = Name("", "save")
-PROGRAM_WITHOUT_RETRACING = Name("dynamo._exporter", "ExportedProgram")
-VERIFY_REFIT = Name("dynamo._refit", "check_module_output")
-COPYING_IN_REFIT = Name("dynamo._refit", "copy")
-OUTPUTS_ARE_EQUAL = Name("dynamo.utils", "check_output_equal")
-WHOLE_MODULE_CUDA_GRAPH = Name(
-    "dynamo.runtime._CudaGraphsTorchTensorRTModule", "CudaGraphsTorchTensorRTModule.__init__"
+FEATURES = Symbol("torch_tensorrt:ENABLED_FEATURES")
+DTYPE = Symbol("torch_tensorrt:dtype")
+LOGGER = Symbol("torch_tensorrt.logging:TRT_LOGGER")
+OUTPUTS_ARE_EQUAL = Symbol("torch_tensorrt.dynamo.utils:check_output_equal")
+REGISTER_CONVERTER = Symbol(f"{_CONVERSION}:dynamo_tensorrt_converter")
+CONVERTERS = Symbol(f"{_CONVERSION}._ConverterRegistry:DYNAMO_CONVERTERS")
+CONVERTER_TABLE = Symbol(f"{_CONVERSION}._ConverterRegistry:DYNAMO_ATEN_CONVERTERS")
+TO_TRT_TENSOR = Symbol(f"{_CONVERSION}.converter_utils:get_trt_tensor")
+EMIT_MATMUL = Symbol(f"{_CONVERSION}.impl.matmul:matrix_multiply")
+EMIT_CACHE_UPDATE = Symbol(f"{_CONVERSION}.impl.slice_scatter:emit_kv_cache_update_layer")
+OPERATOR_SUPPORT = Symbol(f"{_PARTITIONING}._adjacency_partitioner:OpSupportTester")
+NEEDS_OUTPUT_ALLOCATOR = Symbol(
+    f"{_PARTITIONING}._global_partitioner:TorchTensorRTOperatorSupport._requires_output_allocator"
 )
-DECIDE_ON_REFIT = Name("", "MutableTorchTensorRTModule.update_refit_condition")
-BUILD_BARE_ENGINE = Name("dynamo._compiler", "interpret_module_to_result")
-CONVERT_TO_ENGINE = (
-    Name("dynamo", "convert_exported_program_to_serialized_trt_engine"),
-    Name("_compile", "dynamo_convert_exported_program_to_serialized_trt_engine"),
-)
-# Only where FEATURES has that frontend.
-TORCHSCRIPT_COMPILERS = (
-    Name("ts", "compile"),
-    Name("ts", "convert_method_to_trt_engine"),
-    Name("_compile", "torchscript_compile"),
-    Name("_compile", "ts_convert_method_to_trt_engine"),
-)
-
-# The ways into the compiler. The first calls the next two, and is itself bypassed if it was imported before ``enable``.
-COMPILE = Name("", "compile")
-TRACE_IN_COMPILE = Name("_compile", "dynamo_trace")
-DYNAMO_COMPILE_IN_COMPILE = Name("_compile", "dynamo_compile")
-DYNAMO_COMPILE = Name("dynamo", "compile")
-
-# Conversion.
-REGISTER_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "dynamo_tensorrt_converter")
-CONVERTERS = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_CONVERTERS")
-HAS_CONVERTER = Name("dynamo.conversion._ConverterRegistry", "ConverterRegistry.__contains__")
-CONVERTER_TABLE = Name("dynamo.conversion._ConverterRegistry", "DYNAMO_ATEN_CONVERTERS")
-OPERATOR_SUPPORT = Name("dynamo.partitioning._adjacency_partitioner", "OpSupportTester")
-DTYPE = Name("", "dtype")
-TO_TRT_TENSOR = Name("dynamo.conversion.converter_utils", "get_trt_tensor")
-EMIT_MATMUL = Name("dynamo.conversion.impl.matmul", "matrix_multiply")
-EMIT_CACHE_UPDATE = Name("dynamo.conversion.impl.slice_scatter", "emit_kv_cache_update_layer")
-NEEDS_OUTPUT_ALLOCATOR = Name(
-    "dynamo.partitioning._global_partitioner", "TorchTensorRTOperatorSupport._requires_output_allocator"
-)
-LOAD_TORCHS_NCCL = Name("distributed._nccl_utils", "setup_nccl_for_torch_tensorrt")
-CREATE_TORCHS_COMMUNICATOR = Name("distributed._nccl_utils", "initialize_nccl_comm")
-
-RANGES_OF_INPUTS = Name("dynamo._compiler", "_build_user_symbol_bounds")
-EXAMPLES_TO_TRUNCATE = Name("dynamo.conversion.truncate_double", "get_torch_inputs")
-EXAMPLE_OF_INPUT = Name("_Input", "Input.example_tensor")
-CONSTRUCT_NETWORK = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter._construct_trt_network_def")
-MARK_OUTPUTS = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter.output")
-
-# The runtime.
-LOGGER = Name("logging", "TRT_LOGGER")
-FIELDS_OF_AN_ENGINE = Name("dynamo.runtime._serialized_engine_layout", "SerializedInfoIndex")
-CONTEXT_STATE = Name("distributed._distributed", "_state")
-ENGINES_REPLAY_GRAPHS = Name("runtime._cudagraphs", "get_cudagraphs_mode")
-PYTHON_ENGINES_OUTPUTS = Name("dynamo.runtime._TRTEngine", "TRTEngine.create_output_tensors")
-USE_ALLOCATOR = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.set_use_output_allocator")
-DROP_PYTHONS_CONTEXT = Name("dynamo.runtime._TRTEngine", "TRTEngine.invalidate_context")
-DISABLE_PROFILING = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.disable_profiling")
-ALLOCATE_DYNAMICALLY = Name(
-    "dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.use_dynamically_allocated_resources"
-)
-PYTHON_ENGINES_DIST = Name("dynamo.runtime._TRTEngine", "dist")
-
-# What touches the driver while compiling.
-DEVICE_TO = Name("_Device", "Device.to")
-BUILDER_CONFIG = Name("dynamo.conversion._TRTInterpreter", "TRTInterpreter._populate_trt_builder_config")
-TRT_RUNTIME = Name("dynamo.conversion._TRTInterpreter", "trt.Runtime")
-SET_UP_ENGINE = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.setup_engine")
-DISOWN_OUTPUTS = Name("dynamo.runtime._TorchTensorRTModule", "TorchTensorRTModule.set_output_tensors_as_unowned")
+LOAD_TORCHS_NCCL = Symbol(f"{_DISTRIBUTED}._nccl_utils:setup_nccl_for_torch_tensorrt")
+CREATE_TORCHS_COMMUNICATOR = Symbol(f"{_DISTRIBUTED}._nccl_utils:initialize_nccl_comm")
+CONTEXT_STATE = Symbol(f"{_DISTRIBUTED}._distributed:_state")
+FIELDS_OF_AN_ENGINE = Symbol("torch_tensorrt.dynamo.runtime._serialized_engine_layout:SerializedInfoIndex")
+ENGINES_REPLAY_GRAPHS = Symbol("torch_tensorrt.runtime._cudagraphs:get_cudagraphs_mode")
+SYMBOLS = [value for value in list(globals().values()) if isinstance(value, Symbol)]
 
 # In a node's meta: its converter must not write to the first operand in place.
 NO_ALIAS = "_trt_no_kv_alias"
-
-NAMES = [value for value in list(globals().values()) if isinstance(value, Name)]
+# In a module's meta: the outputs that its lowering has turned into pairs of real numbers.
+COMPLEX_OUTPUTS = "complex_output_indices"
 
 
 def operator_support(settings: Any) -> Any:
@@ -174,8 +64,8 @@ def disown_outputs(compiled: torch.nn.Module) -> None:
 
 def group_of_distributed_context() -> Any:
     """None outside one. It runs on each call, also where a module without engines needs no Torch-TensorRT."""
-    module = sys.modules.get(f"torch_tensorrt.{CONTEXT_STATE.module}")
-    return module and getattr(getattr(module, CONTEXT_STATE.path), "pg", None)
+    module, _, name = CONTEXT_STATE.path.partition(":")
+    return getattr(getattr(sys.modules.get(module), name, None), "pg", None)
 
 
 def _is_pythons(engine: Any) -> bool:
@@ -232,25 +122,15 @@ def take_communicator(engine: Any) -> None:
         engine.release_nccl_comm()
 
 
-@contextlib.contextmanager
-def unbinding_with_contexts() -> Iterator[None]:
-    """Some settings give an engine a new context, but leave it believing that it has its communicator."""
+def drop_context(stock: Callable[[Any], None], engine: Any) -> None:
+    stock(engine)
+    engine._nccl_comm = None
 
-    def drop_context(stock: Callable[[Any], None], engine: Any) -> None:
-        stock(engine)
-        engine._nccl_comm = None
 
-    def change_setting(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
-        if getattr(module.engine, "requires_native_multidevice", False) and has_communicator(module.engine):
-            take_communicator(module.engine)
-        stock(module, *args, **kwargs)
-
-    with (
-        DROP_PYTHONS_CONTEXT.wrapped(drop_context),
-        DISABLE_PROFILING.wrapped(change_setting),
-        ALLOCATE_DYNAMICALLY.wrapped(change_setting),
-    ):
-        yield
+def change_context_setting(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+    if getattr(module.engine, "requires_native_multidevice", False) and has_communicator(module.engine):
+        take_communicator(module.engine)
+    stock(module, *args, **kwargs)
 
 
 def registered_native_engines() -> list[Any]:
@@ -258,12 +138,7 @@ def registered_native_engines() -> list[Any]:
     return list(getattr(CONTEXT_STATE.get(), "md_engines", None) or ())
 
 
-def without_barrier_in_engines() -> contextlib.AbstractContextManager[Any]:
-    """The Python runtime ends the set-up of a native engine with a barrier, though a rank may refit or load alone."""
-    return PYTHON_ENGINES_DIST.replaced(_DistWithoutBarrier())
-
-
-class _DistWithoutBarrier:
+class DistWithoutBarrier:
     def __getattr__(self, name: str) -> Any:
         return (lambda: None) if name == "barrier" else getattr(torch.distributed, name)
 

@@ -16,7 +16,8 @@ import torch.distributed as dist
 import transformers
 
 from trt_collectives.errors import CollectiveError
-from trt_collectives.ops.groups import Group, actual_ranks, process_group_for
+from trt_collectives.ops.groups import Group
+from trt_collectives.runtime import connection
 
 # They depend only on the tokens, and on settings that the ranks compare.
 _SAME_ON_ALL_RANKS = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
@@ -29,7 +30,8 @@ class Peers:
         self._device = device
         everything = [set(group.ranks) for group in groups]
         widest = [group for group in groups if group.size > 1 and not any(set(group.ranks) < x for x in everything)]
-        self._groups = [(process_group_for(group, device.type), actual_ranks(group.ranks)[0]) for group in widest]
+        ranks = connection.current().ranks
+        self._groups = [(ranks.process_group(group, device.type), ranks[group.ranks][0]) for group in widest]
 
     def __bool__(self) -> bool:
         return bool(self._groups)

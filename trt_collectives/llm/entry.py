@@ -17,16 +17,17 @@ from torch import fx
 from trt_collectives import options
 from trt_collectives.compiler import activation, availability, stepping
 from trt_collectives.compiler.lowering import lower
-from trt_collectives.distributed import compile_call
-from trt_collectives.distributed.attendance import has_peers
-from trt_collectives.distributed.rendezvous import meeting_of
+from trt_collectives.distributed.aborts import has_peers
+from trt_collectives.distributed.calls import open_call
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.graph import queries
 from trt_collectives.llm import progress, weights
 from trt_collectives.llm.kv_cache import require_room
 from trt_collectives.llm.parts import Parts
 from trt_collectives.llm.programs import Program, Trace
-from trt_collectives.ops.groups import actual_ranks
+from trt_collectives.ops.emitters import NATIVE, PLUGIN
 from trt_collectives.report.partition import partition_of
+from trt_collectives.runtime import connection
 from trt_collectives.runtime.connecting import connect
 from trt_collectives.schedule import schedule_of
 
@@ -48,9 +49,14 @@ _FIXED_SETTINGS = {
 def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings: Any) -> CompiledCausalLM:
     """Compiles a Hugging Face causal LM, sharded or not, into a model with transformers' own ``generate``.
 
-    ``max_length`` counts the prompt and the new tokens together. ``settings`` go to Torch-TensorRT; our own options
-    are those of ``enable``, where ``fused_all_reduce`` is on unless it was given. Collective over the model's groups.
-    The model keeps its values, and shares its matrices with the result.
+    Collective over the model's groups. Our options are those of ``enable``, where ``fused_all_reduce`` is on unless it
+    was given.
+
+    Args:
+        model: This rank's shard. It keeps its values, and shares its matrices with the result.
+        max_batch: The most prompts in a request.
+        max_length: The most tokens in a row, those of the prompt and the new ones together.
+        settings: Passed to ``torch_tensorrt.dynamo.compile``.
     """
     _require_transformers()
     for name, value, least in (("max_batch", max_batch, 1), ("max_length", max_length, 2)):
@@ -71,7 +77,8 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         stack.enter_context(options.by_default(fused_all_reduce=True))
         stack.enter_context(progress.shown(type(model).__name__))
         stack.enter_context(stepping.building())
-        with compile_call.compiling(options.with_defaults({})):
+        chosen = options.with_defaults({})
+        with open_call("compile", is_collective=chosen.verify or chosen.connect):
             step, layout = step_and_layout(model, max_batch, max_length)
             require_room(layout, 0 if model.device == device else weights.bytes_of(model), device)
             trace = Trace(step, layout, model.device)
@@ -80,10 +87,10 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         decode = _compiled(programs[1], settings)
 
     _warn_of_splits({"prefill": prefill, "decode": decode})
-    peers = [actual_ranks(group.ranks) for group in schedule_of(prefill).groups()]
-    is_together = options.with_defaults({}).connect and not activation.is_offline()
+    peers = [connection.current().ranks[group.ranks] for group in schedule_of(prefill).groups()]
+    is_together = chosen.connect and has_peers() and not activation.is_offline()
     # The weights or the kernel may fail on one rank alone.
-    with meeting_of(peers if is_together else [], "compile") as meeting, meeting.long_work():
+    with Rendezvous(peers if is_together else [], chosen.timeout, "compile") as rendezvous, rendezvous.long_work():
         shared = weights.gather(trace.weights, model, device)
         # Joining has freed blocks that TensorRT and NCCL cannot take from torch.
         torch.cuda.empty_cache()
@@ -113,7 +120,12 @@ def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: 
 def load_causal_lm(
     folder: str | os.PathLike[str], *, groups: Mapping[Sequence[int], dist.ProcessGroup] | None = None
 ) -> CompiledCausalLM:
-    """Loads this rank's part of what ``save`` wrote, and connects it. ``groups`` are as in ``connect``."""
+    """Loads this rank's part of what ``save`` wrote, and connects it. Collective over the model's groups.
+
+    Args:
+        folder: As it was given to ``save``.
+        groups: Moves the model to other ranks, as in ``connect``.
+    """
     _require_transformers()
     _require_enabled()
 
@@ -140,9 +152,9 @@ def _why_no_kernel(settings: Mapping[str, Any]) -> str | None:
     chosen = options.with_defaults({})
     if not chosen.attention_kernel:
         return "attention_kernel is off"
-    if chosen.backend == "native":
+    if chosen.backend == NATIVE.name:
         return "backend='native' uses no plugins"
-    return "it is a dry run" if settings.get("dryrun") else availability.obstacle_to("plugin")
+    return "it is a dry run" if settings.get("dryrun") else availability.why_unavailable(PLUGIN)
 
 
 def _warn_of_splits(stages: Mapping[str, fx.GraphModule]) -> None:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers.distributed import expert_parallel
 from transformers.integrations.moe import ExpertsInterface
 
 from trt_collectives.errors import CaptureError
+from trt_collectives.integrations import patches
+from trt_collectives.integrations.patching import temporarily
+from trt_collectives.ops.dtypes import FLOATS
 from trt_collectives.ops.routing import EXPERT_LINEAR
 
 _IMPLEMENTATION = "trt_collectives"
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @contextlib.contextmanager
@@ -25,15 +26,13 @@ def traceable(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
             if hasattr(module, "has_gate") and hasattr(module, "down_proj"):
-                if module.down_proj.dtype not in _DTYPES:
+                if module.down_proj.dtype not in FLOATS:
                     raise CaptureError(
                         f"compile_causal_lm cannot take {type(model).__name__}: {name} has weights of "
                         f"{module.down_proj.dtype}; load it without quantization"
                     )
-                stack.enter_context(
-                    mock.patch.object(module.config, "_experts_implementation_internal", _IMPLEMENTATION)
-                )
-        stack.enter_context(mock.patch.object(expert_parallel.AllToAllEP, "__call__", _summed_over_ranks))
+                stack.enter_context(temporarily(module.config, "_experts_implementation_internal", _IMPLEMENTATION))
+        stack.enter_context(patches.EXPERT_DISPATCH.replaced(lambda _: _summed_over_ranks))
         yield
 
 

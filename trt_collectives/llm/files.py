@@ -14,14 +14,17 @@ import safetensors.torch
 import torch
 from torch import fx
 
+from trt_collectives.compiler import stepping
+from trt_collectives.formats import causal_lm_v1
+from trt_collectives.formats.versions import CAUSAL_LM_FORMAT, require_readable
 from trt_collectives.graph import plain, queries
 from trt_collectives.llm.layout import Layout
 from trt_collectives.llm.parts import Parts, configs_from
 from trt_collectives.ops.groups import Group
+from trt_collectives.runtime.engine_guard import guarded
 from trt_collectives.runtime.executable import Bindings, Engine
 from trt_collectives.schedule import schedule_of
 
-FORMAT = 2
 _DESCRIPTION, _CHECKSUMS = "model.json", "checksums.json"
 # A file's tensors pass through the host's memory together, so each holds only a part of the weights.
 _LEAST_FILES, _MOST_BYTES_IN_A_FILE = 8, 1 << 30
@@ -34,7 +37,7 @@ def write(folder: Path, parts: Parts) -> None:
     # A model of format 1 has one module for both.
     stages = {"prefill": parts.prefill} | ({} if parts.decode is parts.prefill else {"decode": parts.decode})
     description = {
-        "format": FORMAT,
+        "format": CAUSAL_LM_FORMAT,
         "groups": [[group.ranks, group.position] for group in schedule_of(parts.prefill).groups()],
         "layout": dataclasses.asdict(parts.layout),
         "config": json.loads(parts.config.to_json_string(use_diff=False)),
@@ -72,7 +75,7 @@ class Saved:
         except (ValueError, KeyError, TypeError):
             raise self._damaged(_CHECKSUMS) from None
         self._description = json.loads(self._checked(_DESCRIPTION).read_bytes())
-        require_known_format(self._description["format"], folder)
+        require_readable(folder, self._description["format"], CAUSAL_LM_FORMAT, ValueError)
         self.groups = [Group(tuple(ranks), position) for ranks, position in self._description["groups"]]
         self.layout = Layout.from_plain(self._description["layout"])
 
@@ -100,7 +103,7 @@ class Saved:
             return tensors[entry["tensor"]] if "tensor" in entry else self._module(entry, tensors, device)
 
         attributes = {name: attribute(entry) for name, entry in described["attributes"].items()}
-        return fx.GraphModule(attributes, plain.from_plain(described["nodes"], device))
+        return guarded(fx.GraphModule(attributes, plain.from_plain(described["nodes"], device)))
 
     def _existing(self, name: str) -> Path:
         if not (path := self._folder / Path(name).name).is_file():
@@ -119,9 +122,20 @@ class Saved:
         return ValueError(f"{self._folder / name} is damaged{why}; copy it again, or save the model again")
 
 
-def require_known_format(version: int, path: Path) -> None:
-    if version > FORMAT:
-        raise ValueError(f"{path} has format {version}, but this trt_collectives reads up to {FORMAT}; upgrade it")
+class SavedInFormat1:
+    """Its one engine holds the weights, and serves both prefill and decode."""
+
+    def __init__(self, path: Path) -> None:
+        self._description = causal_lm_v1.read_description(path)
+        self.layout = Layout.from_plain(self._description["layout"])
+        self._step = stepping.with_own_engines(causal_lm_v1.load_step(path, list(self.layout.step_inputs())))
+        self.groups = schedule_of(self._step).groups()
+
+    def weight_bytes(self) -> int:
+        return sum(len(engine.plan) for engine in stepping.engines_in(self._step))
+
+    def read(self, device: torch.device) -> Parts:
+        return Parts(self._step, self._step, {}, self.layout, *configs_from(self._description))
 
 
 def _describe(module: fx.GraphModule, path: str, plans: dict[str, bytes], tensors: dict[str, torch.Tensor]) -> Any:

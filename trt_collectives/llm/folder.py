@@ -11,20 +11,19 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch.distributed as dist
 
 from trt_collectives import options
-from trt_collectives.distributed import compile_call
-from trt_collectives.distributed.attendance import has_peers
-from trt_collectives.distributed.rendezvous import meeting_of
-from trt_collectives.formats.causal_lm_v1 import SavedInFormat1
+from trt_collectives.distributed.aborts import has_peers
+from trt_collectives.distributed.calls import open_call
+from trt_collectives.distributed.ranks import Groups
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.llm import files
 from trt_collectives.llm.parts import Parts
-from trt_collectives.ops.groups import actual_ranks
-from trt_collectives.runtime.joining import resolve_groups
+from trt_collectives.runtime import connection
 from trt_collectives.schedule import schedule_of
 
 _NAME = re.compile(r"\d{6}-[0-9a-f]{32}")
@@ -32,22 +31,21 @@ _UNFINISHED = ".unfinished"
 # The name that stands for a file ``rank<N>.pt2``.
 _FORMAT_1 = "000000"
 
-Groups = Mapping[Sequence[int], dist.ProcessGroup]
-
 
 def save(folder: str | os.PathLike[str], parts: Parts) -> None:
     groups = schedule_of(parts.prefill).groups()
     # The rank that it was compiled for, which ``groups`` may have moved.
     rank = groups[0].ranks[groups[0].position] if groups else _own_rank()
-    with meeting_of([actual_ranks(group.ranks) for group in groups], "save") as meeting:
+    peers = [connection.current().ranks[group.ranks] for group in groups if has_peers()]
+    with Rendezvous(peers, options.timeout_or_default(), "save") as rendezvous:
         # Once all are here, a failure reaches them whatever line they came by.
-        meeting.spread("arrived", True, all)
+        rendezvous.all_reduce("arrived", True, all)
         own = Path(folder, f"rank{rank}")
         older = _saves_of(own)
-        name = meeting.spread("name", f"{int(max(older, default='0')[:6]) + 1:06}-{uuid.uuid4().hex}", max)
+        name = rendezvous.all_reduce("name", f"{int(max(older, default='0')[:6]) + 1:06}-{uuid.uuid4().hex}", max)
         draft = own / f"{name}{_UNFINISHED}"
         try:
-            with meeting.long_work():
+            with rendezvous.long_work():
                 for stale in own.glob(f"*{_UNFINISHED}"):
                     shutil.rmtree(stale)
                 files.write(draft, parts)
@@ -58,15 +56,15 @@ def save(folder: str | os.PathLike[str], parts: Parts) -> None:
         draft.rename(own / name)
         for path in (own, own.parent):
             files.flush(path)
-        meeting.spread("renamed", True, all)
+        rendezvous.all_reduce("renamed", True, all)
     for path in older.values():
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextlib.contextmanager
-def loading(folder: str | os.PathLike[str], groups: Groups) -> Iterator[files.Saved | SavedInFormat1]:
+def loading(folder: str | os.PathLike[str], groups: Groups) -> Iterator[files.Saved | files.SavedInFormat1]:
     """Yields the newest save that all ranks have. A failure on one rank, here or inside, is raised on all."""
-    with compile_call.compiling(options.with_defaults({"verify": True}), "load"):
+    with open_call("load", is_collective=True) as call:
         own = Path(folder, f"rank{_compiled_rank(groups)}")
         if not (saves := _saves_of(own)):
             found = sorted(each.name for each in own.parent.glob("rank*") if each != own)
@@ -75,16 +73,15 @@ def loading(folder: str | os.PathLike[str], groups: Groups) -> Iterator[files.Sa
                 "save on every rank, and load on as many, or pass groups"
             )
         saved = _opened(saves[newest := max(saves)])
-        peers = resolve_groups(saved.groups, [], groups).values() if has_peers() and saved.groups else []
-        if (call := compile_call.current()) is not None:
-            call.knows_its_groups = True
-        with meeting_of(peers, "load" if call is None else call.call) as meeting:
-            if not (shared := meeting.spread("saves", sorted(saves), _in_all)):
+        peers = connection.current().ranks.of(saved.groups, [], groups).values() if has_peers() and saved.groups else []
+        call.may_keep_anyone_waiting = False
+        with Rendezvous(peers, options.timeout_or_default(), "load") as rendezvous:
+            if not (shared := rendezvous.all_reduce("saves", sorted(saves), _in_all)):
                 raise ValueError(
                     f"{own} holds {', '.join(saves)}, but no save is in the folders of all ranks; copy all of "
                     f"{own.parent} from one save, or save the model again"
                 )
-            with meeting.long_work():
+            with rendezvous.long_work():
                 yield saved if max(shared) == newest else _opened(saves[max(shared)])
 
 
@@ -93,8 +90,8 @@ def _saves_of(own: Path) -> dict[str, Path]:
     return saves | ({_FORMAT_1: file} if (file := own.with_suffix(".pt2")).exists() else {})
 
 
-def _opened(path: Path) -> files.Saved | SavedInFormat1:
-    return files.Saved(path) if path.is_dir() else SavedInFormat1(path)
+def _opened(path: Path) -> files.Saved | files.SavedInFormat1:
+    return files.Saved(path) if path.is_dir() else files.SavedInFormat1(path)
 
 
 def _in_all(names: list[list[str]]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations import patches
 
 # A compilation that takes less says nothing.
 SECONDS_BETWEEN_LINES = 20.0
@@ -43,9 +43,9 @@ def shown(name: str) -> Iterator[None]:
 
     thread = threading.Thread(target=keep_saying, name="trt_collectives progress", daemon=True)
     with (
-        upstream.PRE_LOWERING.wrapped(entering("lowering its graph")),
-        upstream.COMPILE_MODULE.wrapped(entering("converting it to TensorRT's layers")),
-        upstream.BUILDER_CONFIG.wrapped(entering("building the engine, here or on a peer")),
+        patches.PRE_LOWER.wrapped(entering("lowering its graph")),
+        patches.BUILD_MODULE.wrapped(entering("converting it to TensorRT's layers")),
+        patches.BUILDER_CONFIG.wrapped(entering("building the engine, here or on a peer")),
     ):
         thread.start()
         try:

@@ -12,12 +12,11 @@ import torch
 from torch import fx
 
 from trt_collectives.compiler import stepping
+from trt_collectives.integrations import device as gpu
 from trt_collectives.llm.kv_cache import KVCache
 from trt_collectives.llm.layout import Layout, profile_for
-from trt_collectives.ops.groups import actual_ranks
 from trt_collectives.report.partition import partition_of
 from trt_collectives.runtime import attention_check, connection
-from trt_collectives.runtime import device as gpu
 from trt_collectives.runtime.replay import Replay
 from trt_collectives.schedule import schedule_of
 
@@ -75,10 +74,10 @@ class Runner:
         if self.cache is None:
             self._allocate()
         # A graph holds the communicators of the groups that it was captured on.
-        if (groups := list(map(actual_ranks, self._groups))) != self._captured_on:
+        if (groups := [connection.current().ranks[each] for each in self._groups]) != self._captured_on:
             self.release_graphs()
             self._captured_on = groups
-        connection.graph_holders.add(self)
+        connection.current().graph_holders.add(self)
         for profile in range(len(self._layout.prefill_profiles)):
             self._select_prefill(profile)
         self._select_decode(batch, self._kv_len_after(0))

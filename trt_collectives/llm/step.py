@@ -10,7 +10,6 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 import transformers
@@ -19,14 +18,15 @@ from transformers import cache_utils
 
 from trt_collectives.errors import CaptureError
 from trt_collectives.integrations import hugging_face
+from trt_collectives.integrations.patching import temporarily
 from trt_collectives.llm import experts, masks
 from trt_collectives.llm.layout import Layout
 from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import write_cache
+from trt_collectives.ops.dtypes import FLOATS
 
 _IMPLEMENTATION = "trt_collectives"
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
-_CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Step(torch.nn.Module):
@@ -67,8 +67,8 @@ def step_and_layout(model: Any, max_batch: int, max_length: int) -> tuple[Step, 
         for update in pair:
             if isinstance(update, DTensor):
                 _refuse(model, "its keys and values are DTensors; shard the projections with use_local_output=True")
-            if update.dim() != 4 or update.dtype not in _CACHE_DTYPES:
-                _refuse(model, f"a cache holds 4-D tensors of {_CACHE_DTYPES}, not {update.dim()}-D of {update.dtype}")
+            if update.dim() != 4 or update.dtype not in FLOATS:
+                _refuse(model, f"a cache holds 4-D tensors of {FLOATS}, not {update.dim()}-D of {update.dtype}")
         if updates.setdefault(layer, pair) is not pair:
             _refuse(model, f"layer {layer} writes to its cache twice")
         return pair
@@ -94,7 +94,7 @@ def adapted(model: Any, max_length: int) -> Iterator[None]:
         stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         config._attn_implementation = _IMPLEMENTATION
         for module in model.modules():
-            stack.enter_context(mock.patch.object(module, "training", False))
+            stack.enter_context(temporarily(module, "training", False))
             if hasattr(module, "rope_type"):
                 _fix_frequencies(stack, model, module, max_length)
         stack.enter_context(hugging_face.without_hub_kernels(model))
@@ -146,7 +146,7 @@ def _fix_frequencies(stack: contextlib.ExitStack, model: Any, rotary: Any, max_l
         # An earlier, longer call may have left other frequencies.
         stack.callback(setattr, rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}inv_freq"))
         setattr(rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}original_inv_freq").clone())
-    stack.enter_context(mock.patch.object(rotary, "rope_type", kinds if is_by_layer else kinds[""]))
+    stack.enter_context(temporarily(rotary, "rope_type", kinds if is_by_layer else kinds[""]))
 
 
 def _refuse(model: Any, reason: str) -> NoReturn:

@@ -27,9 +27,9 @@ from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, replace, set_value
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.integrations.torch.tensors import local_tensor, shares_storage
+from trt_collectives.ops.dtypes import FLOATS
 
 aten = torch.ops.aten
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What TensorRT asks of an input's address.
 _ALIGNMENT = 256
 
@@ -48,7 +48,7 @@ def take_as_inputs(module: fx.GraphModule) -> Sources:
     last_input = graph.find_nodes(op="placeholder")[-1]
     for nodes in readers.values():
         tensor = queries.attribute(nodes[0])
-        if tensor.dim() >= 2 and tensor.numel() and tensor.dtype in _DTYPES and not any(map(_must_be_constant, nodes)):
+        if tensor.dim() >= 2 and tensor.numel() and tensor.dtype in FLOATS and not any(map(_must_be_constant, nodes)):
             with graph.inserting_after(last_input):
                 last_input = graph.placeholder(f"weight_{str(nodes[0].target).replace('.', '_').lower()}")
             last_input.target = last_input.name

@@ -1,5 +1,5 @@
 """The opaque ops. Importing this package registers them in ``torch.ops.trt_collectives``."""
 
-from trt_collectives.ops import attention, cache, library, ordering, routing
+from trt_collectives.ops import attention, cache, input_checks, library, ordering, routing
 
-__all__ = ["attention", "cache", "library", "ordering", "routing"]
+__all__ = ["attention", "cache", "input_checks", "library", "ordering", "routing"]

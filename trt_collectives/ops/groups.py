@@ -1,4 +1,4 @@
-"""Groups as programs store them, and the way back to this job's process groups."""
+"""Groups as programs store them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import cast
 
 import torch.distributed as dist
 
-from trt_collectives.errors import CollectiveError
-from trt_collectives.integrations.torch.distributed import device_types, process_group_named, process_groups
+from trt_collectives.integrations.torch.distributed import process_group_named
 
 Ranks = tuple[int, ...]
 
@@ -43,59 +42,3 @@ def process_group_of(argument: dist.ProcessGroup | str | None) -> dist.ProcessGr
     if isinstance(argument, str):
         return process_group_named(argument)
     return cast(dist.ProcessGroup, dist.group.WORLD) if argument is None else argument
-
-
-# Compiled ranks to the ranks that run them in this job. Filled by connect().
-assignments: dict[Ranks, Ranks] = {}
-
-
-def actual_ranks(compiled: Ranks) -> Ranks:
-    return assignments.get(compiled, compiled)
-
-
-def require_process_group() -> None:
-    if not dist.is_initialized():
-        raise CollectiveError("torch.distributed is not initialized; call trt_collectives.init_distributed() first")
-
-
-def require_member(compiled: Ranks, actual: Ranks) -> int:
-    """This rank's position among ``actual``."""
-    require_process_group()
-    if dist.get_rank() not in actual or max(actual) >= dist.get_world_size():
-        raise CollectiveError(
-            f"the program was compiled for ranks {list(compiled)}, but this is rank {dist.get_rank()} of "
-            f"{dist.get_world_size()}; to run it on other ranks, call connect(module, groups={{{compiled}: group}})"
-        )
-    return actual.index(dist.get_rank())
-
-
-def require_position(group: Group, actual: Ranks) -> None:
-    position = require_member(group.ranks, actual)
-    if position != group.position:
-        raise CollectiveError(
-            f"the program was compiled for position {group.position} of group {list(group.ranks)}, but rank "
-            f"{dist.get_rank()} has position {position}; load the file that was saved for position {position}"
-        )
-
-
-def process_group_for(group: Group, device_type: str) -> dist.ProcessGroup:
-    """The oldest process group with these ranks, so that every member picks the same one."""
-    actual = actual_ranks(group.ranks)
-    require_position(group, actual)
-    candidates = [
-        candidate
-        for candidate, ranks in process_groups().items()
-        if tuple(ranks) == actual and device_type in device_types(candidate)
-    ]
-    if not candidates:
-        raise CollectiveError(
-            f"no process group has ranks {list(actual)} and takes {device_type} tensors; "
-            "create one with torch.distributed.new_group"
-        )
-    # gloo accepts CUDA tensors too, but moves them through the host.
-    return min(candidates, key=lambda candidate: device_type == "cuda" and dist.get_backend(candidate) == "gloo")
-
-
-def copy_engines_can_hang(group_size: int, nccl_version: tuple[int, ...]) -> bool:
-    """Before 2.31.2, NCCL can hang in a copy-engine collective of two ranks (NVIDIA/nccl#2290)."""
-    return group_size == 2 and nccl_version < (2, 31, 2)

@@ -18,6 +18,8 @@ Size = Any
 REDUCTIONS = ("sum", "avg", "min", "max", "product")
 # As kAllRows in csrc/core/collective.h: in an engine, a split of as many rows as the input has.
 ALL_ROWS = -2
+# The strategy of a plain NCCL call.
+DIRECT = "direct"
 # NCCL has none of these, so they always run in torch.distributed.
 BITWISE_REDUCTIONS = ("band", "bor", "bxor")
 
@@ -68,8 +70,8 @@ class Collective:
     recv_splits: Sequence[Size] = ()
     # "whole", or "start" and "wait" when it overlaps with compute.
     phase: str = "whole"
-    # "direct", "symmetric", "copy_engine" or "fused".
-    strategy: str = "direct"
+    # DIRECT, or the name of one in passes/strategies.py.
+    strategy: str = DIRECT
     # The staging buffer, or -1, and the most that this call puts there.
     slot: int = -1
     staging_bytes: int = 0

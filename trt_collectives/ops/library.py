@@ -20,7 +20,6 @@ from trt_collectives.integrations.torch.graphs import OpOverload
 from trt_collectives.ops.epilogue import Epilogue
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_REDUCE, KINDS, Collective, Kind
-from trt_collectives.runtime import eager
 
 LIBRARY = torch.library.Library("trt_collectives", "DEF")
 _OVERLOADS = {"whole": "", "start": ".start", "wait": ".wait"}
@@ -30,18 +29,27 @@ _ops: dict[tuple[Kind, str], OpOverload] = {}
 _meanings: dict[object, tuple[Kind, str]] = {}
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, foldable: bool = False) -> OpOverload:
+def define(
+    schema: str, run: Callable[..., Any] | None, fake: Callable[..., Any], *, foldable: bool = False
+) -> OpOverload:
     """Registers an op. Unless it is ``foldable``, it is neither run at compile time nor dropped when unused."""
     # The constant folder evaluates any op on constants, pure or not, unless it has this tag.
     LIBRARY.define(schema, tags=() if foldable else (torch.Tag.nondeterministic_seeded,))
     name = schema.partition("(")[0]
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    if run is not None:
+        LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"trt_collectives::{name}", fake, lib=LIBRARY)
     packet, _, overload = name.partition(".")
     op: OpOverload = getattr(getattr(torch.ops.trt_collectives, packet), overload or "default")
     if not foldable:
         torch.fx.node.has_side_effect(op)
     return op
+
+
+def implement_collectives(run: Callable[..., list[torch.Tensor]]) -> None:
+    """``run(call, inputs, extras)`` becomes their eager body, which is the runtime's business."""
+    for (kind, phase), op in _ops.items():
+        LIBRARY.impl(op, functools.partial(_kernel, run, kind, phase), "CompositeExplicitAutograd")
 
 
 def collective_ops() -> list[OpOverload]:
@@ -116,7 +124,7 @@ def _define_collective(kind: Kind, phase: str) -> None:
     schema = f"(Tensor[] inputs, int[] ranks, int position, {attributes}, Tensor[] after, {since_format_2}) -> Tensor[]"
     op = _ops[kind, phase] = define(
         kind.name + _OVERLOADS[phase] + schema,
-        functools.partial(_kernel, eager.run, kind, phase),
+        None,
         functools.partial(_kernel, _fake_results, kind, phase),
     )
     _meanings[op] = kind, phase

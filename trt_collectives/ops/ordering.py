@@ -6,23 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from trt_collectives.errors import CollectiveError
-from trt_collectives.ops.input_checks import CHECK_SIZES as CHECK_SIZES
+from trt_collectives.formats.versions import PROGRAM_FORMAT, require_readable
 from trt_collectives.ops.library import define, new_token
-
-# Of saved programs: the ops' schemas and the manifest. Keep reading every older format.
-PROGRAM_FORMAT = 2
-
-
-def require_known_format(version: int) -> None:
-    if version > PROGRAM_FORMAT:
-        raise CollectiveError(
-            f"the program has format {version}, but this trt_collectives reads up to {PROGRAM_FORMAT}; upgrade it"
-        )
 
 
 def _token(anchors: Sequence[torch.Tensor], version: int) -> torch.Tensor:
-    require_known_format(version)
+    require_readable("the program", version, PROGRAM_FORMAT)
     return new_token(anchors[0]) if anchors else torch.empty(1, dtype=torch.float32)
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import fx
 
 from trt_collectives.graph.sites import Site, turns
+from trt_collectives.ops.emitters import Emitter
 from trt_collectives.ops.groups import Ranks
 from trt_collectives.options import Options
 
@@ -31,8 +32,8 @@ Candidate = TypeVar("Candidate")
 class Target:
     """Where the graph will run. The defaults describe plain PyTorch, with no peer to ask."""
 
-    # "plugin" or "native"; None for PyTorch.
-    emitter: str | None = None
+    # None for PyTorch.
+    emitter: Emitter | None = None
     world_size: int | None = None
     # Whether Torch-TensorRT will put a node into an engine.
     converts: Callable[[fx.Node], bool] = lambda _: True
@@ -42,12 +43,6 @@ class Target:
     # What the runtime cannot take or give as an engine's input or output.
     unbindable_dtypes: tuple[torch.dtype, ...] = ()
     agree: Agree | None = None
-    # An earlier rule, which refit needs for an engine that was compiled under it: any other collective ends a bucket.
-    buckets_only_in_a_row: bool = False
-    # Likewise: a bucket may go through a symmetric window.
-    windows_for_buckets: bool = False
-    # Likewise: sums of any precision merge, and their other terms are then added one by one.
-    flattens_sums: bool = False
 
 
 @dataclass

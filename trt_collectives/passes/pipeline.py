@@ -2,50 +2,38 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable, Iterable
+import inspect
+import pkgutil
+from collections.abc import Iterable
 
 from torch import fx
 
 from trt_collectives.graph import queries
 from trt_collectives.passes.context import Context, logger
-from trt_collectives.passes.table import PASSES, Pass
-
-_Rewrite = Callable[[fx.GraphModule, Context], None]
+from trt_collectives.passes.table import Pass
 
 
-def of_stages(*stages: str) -> list[Pass]:
-    return [each for each in PASSES if each.stage in stages]
-
-
-def named(*names: str) -> list[Pass]:
-    by_name = {each.name: each for each in PASSES}
-    return [by_name[name] for name in names]
-
-
-def run(passes: Iterable[Pass], module: fx.GraphModule, context: Context) -> None:
-    """Rewrites the module's graphs in place, with those of the passes that the options turn on."""
+def run(passes: Iterable[Pass], module: fx.GraphModule, context: Context) -> fx.GraphModule:
+    """Runs those that the options turn on. The result is ``module``, unless Torch-TensorRT's passes made a new one."""
     for each in passes:
         if not _is_on(each, context):
             continue
+        found = pkgutil.resolve_name(f"trt_collectives.{each.path}")
+        rewrite = getattr(found, each.name) if inspect.ismodule(found) else found
         context.begin(each.name)
         context.dump(module, "before")
-        _rewrite_of(each)(module, context)
+        module = rewrite(module, context) or module
         context.dump(module, "after")
         outcome = context.outcomes[-1]
         if outcome.changed or outcome.skipped:
             logger.info("%s", outcome)
+    return module
 
 
 def recompile(module: fx.GraphModule) -> None:
     for owner in queries.graph_modules(module):
         owner.graph.lint()
         owner.recompile()
-
-
-def _rewrite_of(each: Pass) -> _Rewrite:
-    rewrite: _Rewrite = getattr(importlib.import_module(f"{__package__}.{each.folder}.{each.name}"), each.name)
-    return rewrite
 
 
 def _is_on(each: Pass, context: Context) -> bool:

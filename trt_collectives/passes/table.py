@@ -1,20 +1,18 @@
-"""One record for each pass, in the order in which they run.
+"""Every rewrite of a graph, in the order in which they run.
 
-The pass ``name`` is the function ``name`` in ``passes/<folder>/<name>.py``. The table imports none of
-them, so that ``Options`` can check names against it.
+A pass is a function ``(module: fx.GraphModule, context: Context)`` that edits the module in place. The table imports
+none of them, so that ``Options`` can check names against it.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 
 @dataclass(frozen=True)
 class Pass:
-    name: str
-    folder: str
-    stage: Literal["canonical", "compat", "optimize", "schedule"]
+    # Within the package: the function, or a module whose function has the module's name.
+    path: str
     # Whether skip_passes may name it.
     is_optional: bool = True
     # Whether peers can tell that it ran. Then it changes only what they agree to, all ranks must have it switched
@@ -22,42 +20,70 @@ class Pass:
     is_observable: bool = False
     # Options of which any one turns it on, by not being False or 0. None counts where peers can be asked.
     switches: tuple[str, ...] = ()
-    # Whether it also runs on a model that has no collectives.
+    # Whether it also runs on a model that has neither collectives nor state.
     is_for_any_model: bool = False
-    # Refit needs the graph that was compiled, so it leaves the pass out for an engine with an older record.
-    since_record_format: int = 1
+
+    @property
+    def name(self) -> str:
+        """Refit records store it, so it never changes."""
+        return self.path.rpartition(".")[2]
 
 
-PASSES = (
-    Pass("unorder", "canonical", "canonical", is_optional=False),
-    Pass("twin_groups", "canonical", "canonical", is_optional=False),
-    Pass("take_over", "canonical", "canonical", is_optional=False),
-    Pass("functionalize", "canonical", "canonical"),
-    Pass("fuse", "canonical", "canonical", is_optional=False),
-    Pass("keepdim", "legalize", "compat", is_for_any_model=True),
-    Pass("returned_clones", "legalize", "compat", is_for_any_model=True, since_record_format=2),
-    Pass("masked_writes", "legalize", "compat"),
-    Pass("bound_slices", "legalize", "compat"),
-    Pass("vector_sorts", "legalize", "compat", since_record_format=2),
-    Pass("extremes", "legalize", "compat", since_record_format=2),
-    Pass("integer_sums", "legalize", "compat", since_record_format=2),
-    Pass("remove_copies", "state", "optimize"),
-    Pass("cache_writes", "state", "optimize", since_record_format=2),
-    Pass("any_dimension", "collectives", "optimize"),
-    Pass("merge_reductions", "collectives", "optimize", is_observable=True, switches=("merge_reductions",)),
-    Pass("sink_views", "collectives", "optimize"),
-    Pass("bucket", "collectives", "optimize", is_observable=True, switches=("bucket_bytes",)),
-    # In compile, Torch-TensorRT's own passes run here. Only after them is it known which nodes will be in an engine.
-    Pass("routed_rows", "legalize", "schedule", is_observable=True, since_record_format=2),
-    Pass("data_sizes", "legalize", "schedule", since_record_format=2),
-    Pass("dynamic_forms", "legalize", "schedule", since_record_format=2),
-    Pass("place", "schedule", "schedule", is_optional=False, is_observable=True),
-    Pass("empty_results", "legalize", "schedule", since_record_format=2),
-    Pass("fused_kernel", "schedule", "schedule", is_observable=True, switches=("fused_all_reduce",)),
-    Pass("epilogue", "fusion", "schedule", switches=("fused_all_reduce",)),
-    Pass("overlap", "schedule", "schedule", switches=("overlap", "copy_engine")),
-    Pass("copy_engine", "schedule", "schedule", is_observable=True, switches=("copy_engine",)),
-    Pass("symmetric", "schedule", "schedule", is_observable=True, switches=("symmetric",)),
-    Pass("staging", "schedule", "schedule", is_optional=False),
-    Pass("order", "schedule", "schedule", is_optional=False),
+_BOUNDARY = "compiler.boundary."
+
+
+def _at_boundary(path: str) -> Pass:
+    """A rewrite that only an engine needs. Its context is an ``EngineContext``, with the graph's outputs by name."""
+    return Pass(_BOUNDARY + path, is_optional=False)
+
+
+# After these, every collective is an opaque op as the model issues it, and the ranks compare their schedules.
+CANONICAL = (
+    Pass("passes.canonical.unorder", is_optional=False),
+    Pass("passes.canonical.twin_groups", is_optional=False),
+    Pass("passes.canonical.take_over", is_optional=False),
+    Pass("passes.canonical.functionalize"),
+    Pass("passes.canonical.fuse", is_optional=False),
 )
+LOWERING = (
+    _at_boundary("lift_buffers"),
+    _at_boundary("check_inputs"),
+    Pass("passes.legalize.keepdim", is_for_any_model=True),
+    Pass("passes.legalize.returned_clones", is_for_any_model=True),
+    Pass("passes.legalize.masked_writes"),
+    Pass("passes.legalize.bound_slices"),
+    Pass("passes.legalize.vector_sorts"),
+    Pass("passes.legalize.extremes"),
+    Pass("passes.legalize.integer_sums"),
+    Pass("passes.state.remove_copies"),
+    Pass("passes.state.cache_writes"),
+    Pass("passes.collectives.any_dimension"),
+    Pass("passes.collectives.merge_reductions", is_observable=True, switches=("merge_reductions",)),
+    Pass("passes.collectives.sink_views"),
+    Pass("passes.collectives.bucket", is_observable=True, switches=("bucket_bytes",)),
+    _at_boundary("aliasing.copy_unaliasable_caches"),
+    _at_boundary("check_positions"),
+    _at_boundary("writes.return_writes"),
+    _at_boundary("outputs.drop_constant_outputs"),
+    # Its constant folder would run a stock collective. Only after it is it known which nodes will be in an engine.
+    _at_boundary("outputs.torch_tensorrt_passes"),
+    _at_boundary("writes.keep_outputs_apart"),
+    Pass("passes.legalize.routed_rows", is_observable=True),
+    Pass("passes.legalize.data_sizes"),
+    Pass("passes.legalize.dynamic_forms"),
+    Pass("passes.schedule.place", is_optional=False, is_observable=True),
+    Pass("passes.legalize.empty_results"),
+    Pass("passes.strategies.fused_kernel", is_observable=True, switches=("fused_all_reduce",)),
+    Pass("passes.fusion.epilogue", switches=("fused_all_reduce",)),
+    Pass("passes.schedule.overlap", switches=("overlap", "copy_engine")),
+    Pass("passes.strategies.copy_engine", is_observable=True, switches=("copy_engine",)),
+    Pass("passes.strategies.symmetric", is_observable=True, switches=("symmetric",)),
+    Pass("passes.schedule.staging", is_optional=False),
+    Pass("passes.schedule.order", is_optional=False),
+    _at_boundary("outputs.return_last_token"),
+)
+# Torch-TensorRT checks its lowered graph for marks that it did not make itself, so these come after that check.
+BEFORE_BUILD = (_at_boundary("aliasing.forbid_stock_aliasing"),)
+PASSES = {each.name: each for each in (*CANONICAL, *LOWERING, *BEFORE_BUILD)}
+# Those that ``lower`` runs.
+WITHOUT_ENGINE = tuple(each for each in PASSES.values() if not each.path.startswith(_BOUNDARY))

@@ -16,7 +16,9 @@ from torch.export import ExportedProgram
 
 from trt_collectives.compiler import availability
 from trt_collectives.compiler.lowering import lower_in
+from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.state import State, state_of
+from trt_collectives.ops.emitters import EMITTERS
 from trt_collectives.ops.kinds import KINDS
 from trt_collectives.options import Options, with_defaults
 from trt_collectives.passes.context import Context, Outcome, Target
@@ -36,7 +38,7 @@ from trt_collectives.schedule import (
     schedule_of,
 )
 
-_PLACES = {"plugin": "plugin", "native": "native layer", "pytorch": "PyTorch"}
+_PLACES = {**{name: each.layer for name, each in EMITTERS.items()}, IN_PYTORCH: "PyTorch"}
 
 
 @dataclass(frozen=True)
@@ -134,9 +136,7 @@ def _as_compiled(name: str, module: fx.GraphModule) -> _Graph | None:
 
 
 def _as_predicted(name: str, program: Any, options: Options) -> _Graph:
-    emitter: str | None = options.backend
-    if emitter == "auto":
-        emitter = next((each for each in ("plugin", "native") if availability.obstacle_to(each) is None), None)
+    emitter = EMITTERS.get(options.backend) or availability.best_emitter()
     highest_rank = max((max(group.ranks) for group in schedule_of(graphs_in(program)[0]).groups()), default=0)
     target = Target(
         emitter=emitter,

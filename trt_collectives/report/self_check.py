@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from trt_collectives.runtime import leases
+from trt_collectives.runtime import connection
 from trt_collectives.runtime.call_guard import CallGuard
 from trt_collectives.runtime.self_check import SelfTest
 
@@ -14,7 +14,8 @@ from trt_collectives.runtime.self_check import SelfTest
 def self_tests_of(module: torch.nn.Module) -> Sequence[SelfTest]:
     """One for each group with a strategy other than ``direct``; none unless the module is connected."""
     guard = vars(module).get("forward")
-    return leases.self_tests_of(guard.reservation) if isinstance(guard, CallGuard) else ()
+    attachment = guard.attachment if isinstance(guard, CallGuard) else None
+    return attachment.lease.self_tests if attachment and attachment.connection is connection.current() else ()
 
 
 def describe(test: SelfTest) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trt_collectives.errors import CollectiveError
-from trt_collectives.runtime import device
+from trt_collectives.integrations import device
 from trt_collectives.runtime.core import cpp
 
 # As kMaxHeadDim in csrc/kernels/attention/layer.h.

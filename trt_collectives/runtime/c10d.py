@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trt_collectives.ops.groups import actual_ranks, link_between, process_group_for, require_position
+from trt_collectives.ops.groups import link_between
 from trt_collectives.ops.kinds import ALL_GATHER, EXCHANGE, Collective, reduction_for
+from trt_collectives.runtime import connection
 
 Finish = Callable[[], list[torch.Tensor]]
 
@@ -38,7 +39,8 @@ def _start_batch(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
     sent = _interleave(inputs, size if kind.splits_input and kind.uniform else 1)
     received = sent if kind.result_rows is None else sent.new_empty(sum(counts))
 
-    how: dict[str, Any] = {"group": process_group_for(call.group, sent.device.type), "async_op": True}
+    group = connection.current().ranks.process_group(call.group, sent.device.type)
+    how: dict[str, Any] = {"group": group, "async_op": True}
     # gloo has no average of integers. NCCL's is this same sum, divided toward zero.
     divides = call.reduction == "avg" and not (dtype.is_floating_point or dtype.is_complex)
     if kind.reduces:
@@ -74,17 +76,17 @@ def _start_batch(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
 
 def _start_exchange(call: Collective, inputs: Sequence[torch.Tensor]) -> Finish:
     """On the default group, which both ends of any message have."""
-    sent, group = len(call.sends_to), call.group
+    sent, group, ranks = len(call.sends_to), call.group, connection.current().ranks
     results = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs[sent:]]
     # Copies, since a start's inputs may be overwritten before its wait.
     tensors = [*(_interleave([x], 1) for x in inputs[:sent]), *results]
     ops = []
     for index, (tensor, peer) in enumerate(zip(tensors, [*call.sends_to, *call.receives_from], strict=True)):
         link = link_between(group.ranks, group.position, peer)
-        require_position(link, ends := actual_ranks(link.ranks))
+        ranks.require_position(link)
         if tensor.numel():
             op = dist.isend if index < sent else dist.irecv
-            ops.append(dist.P2POp(op, tensor.view(-1).view(torch.uint8), ends[1 - link.position]))
+            ops.append(dist.P2POp(op, tensor.view(-1).view(torch.uint8), ranks[link.ranks][1 - link.position]))
     works = dist.batch_isend_irecv(ops) if ops else []
 
     def finish() -> list[torch.Tensor]:

@@ -15,15 +15,12 @@ from trt_collectives.distributed.refusals import Refusals
 from trt_collectives.errors import CollectiveError
 from trt_collectives.integrations.torch.dispatch import is_tracing
 from trt_collectives.integrations.torch.dynamo import hidden_from_dynamo
-from trt_collectives.ops.groups import Ranks, actual_ranks
+from trt_collectives.ops.groups import Ranks
+from trt_collectives.runtime import connection
 from trt_collectives.runtime.buffers import NO_RESERVATION
+from trt_collectives.runtime.connection import Attachment
 from trt_collectives.runtime.core import cpp
 from trt_collectives.schedule import Schedule
-
-# Of each connected group, by its ranks in this job.
-refusals: dict[Ranks, Refusals] = {}
-# Of each other group, until a module's first call connects it.
-refused_before_connecting: Counter[Ranks] = Counter()
 
 
 class CallGuard:
@@ -36,10 +33,8 @@ class CallGuard:
     # Set on a thread from a module's first hook until its ``forward`` begins.
     _before_forward: ClassVar[threading.local] = threading.local()
 
-    def __init__(self) -> None:
-        self.reservation = NO_RESERVATION
-        # Says whether the reservation is from the current connection.
-        self.generation = -1
+    # None until the module is connected.
+    attachment: Attachment | None = None
 
     def __reduce__(self) -> tuple[type[CallGuard], tuple[()]]:
         # A copy of a module must not share its buffers, and gets a guard of its own.
@@ -55,13 +50,17 @@ class CallGuard:
         return guard
 
     def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
-        self._module = module
-        self._uses_core = schedule.emitter != "native"
+        self._module, self.schedule = module, schedule
+        self._uses_core = schedule.uses_core
         self._collectives = Counter(group.ranks for each in schedule.collectives for group in each.counterparts())
         self._peers = {link.ranks: link.ranks[1 - link.position] for link in schedule.links()}
         vars(module)["forward"] = self
         module.register_forward_pre_hook(self.begin, prepend=True)
         module.register_forward_hook(self.end, always_call=True)
+
+    @property
+    def reservation(self) -> int:
+        return NO_RESERVATION if self.attachment is None else self.attachment.lease.reservation
 
     @property
     def __wrapped__(self) -> Any:
@@ -124,27 +123,29 @@ class CallGuard:
     def _run_in_step(self, args: Any, kwargs: Any) -> Any:
         for group, _ in self._connected_groups():
             if group.settled != group.posted:
-                group.settle()
+                group.settle(connection.current().timeout)
         return self.__wrapped__(*args, **kwargs)
 
     def _launches_in(self, ranks: Ranks) -> int:
         messages = cpp.messages_with(self.reservation, self._peers[ranks]) if ranks in self._peers else 0
-        return cpp.launches_in(actual_ranks(ranks)) + messages
+        return cpp.launches_in(connection.current().ranks[ranks]) + messages
 
     def _connected_groups(self) -> list[tuple[Refusals, int]]:
-        groups = ((refusals.get(actual_ranks(ranks)), count) for ranks, count in self._collectives.items())
+        current = connection.current()
+        groups = ((current.refusals.get(current.ranks[ranks]), count) for ranks, count in self._collectives.items())
         return [(group, count) for group, count in groups if group is not None]
 
     def note_refusal(self) -> None:
         """Tells the peers that a call of the module did not run to its end."""
         if is_tracing():
             return
+        current = connection.current()
         for ranks, count in self._collectives.items():
-            if (group := refusals.get(actual_ranks(ranks))) is not None:
+            if (group := current.refusals.get(current.ranks[ranks])) is not None:
                 launches = None
                 # A call that was refused because another thread has the core launched nothing.
                 with contextlib.suppress(CollectiveError):
                     launches = self._launches_in(ranks) if self._uses_core else None
                 group.post(count, launches)
             else:
-                refused_before_connecting[actual_ranks(ranks)] += 1
+                current.refused_before[current.ranks[ranks]] += 1

@@ -1,198 +1,217 @@
-"""This process's communicators, and the buffers that modules hold with them."""
+"""This process's connection: its communicators, the mapping of ranks, the modules' buffers and the timeout."""
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import Protocol
 
-from trt_collectives.distributed.attendance import Attendance, attendance, fingerprint, has_peers
+from trt_collectives.distributed import verification
+from trt_collectives.distributed.aborts import AbortLog, abort_log, has_peers
+from trt_collectives.distributed.components import flood
+from trt_collectives.distributed.differences import BUCKET_SHAPES
+from trt_collectives.distributed.fingerprint import fingerprint
+from trt_collectives.distributed.ranks import Groups, RankMap
 from trt_collectives.distributed.refusals import Refusals
 from trt_collectives.distributed.rendezvous import Rendezvous
-from trt_collectives.ops.groups import (
-    Ranks,
-    actual_ranks,
-    assignments,
-)
-from trt_collectives.runtime import buffers, carriers, communicators, device, eager, leases
-from trt_collectives.runtime.call_guard import CallGuard, refusals, refused_before_connecting
-from trt_collectives.runtime.core import EagerCore, cpp
+from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations import device
+from trt_collectives.ops.groups import Group, Ranks
+from trt_collectives.options import Options
+from trt_collectives.runtime.buffers import Buffers, Lease
+from trt_collectives.runtime.core import cpp
+from trt_collectives.runtime.native_communicator import NativeCommunicator
 from trt_collectives.schedule import Schedule
-
-# Counts disconnects, which end every reservation.
-_generation = 0
-# Stands for the default process group whose ranks all of the above mean.
-_world: Attendance | None = None
-# The fingerprints of the schedules that have been connected together with the peers'.
-_joined: set[str] = set()
-# Likewise by fingerprint, the ranks of the communicator that carries a schedule's exchanges.
-_carriers: dict[str, Ranks] = {}
-# For the layers above, which hold other things that end with a connection.
-on_disconnect: list[Callable[[], None]] = []
 
 
 class GraphHolder(Protocol):
     def release_graphs(self) -> None: ...
 
 
-# Whatever keeps CUDA graphs of its own between calls. NCCL frees no communicator that one of them uses.
-graph_holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
+class Attachment:
+    """One module's part in a connection. Its buffers are freed some time after this object is gone."""
+
+    def __init__(self, connection: Connection, lease: Lease) -> None:
+        self.connection, self.lease = connection, lease
+        self.end = weakref.finalize(self, lease.end)
 
 
-def release_graphs() -> None:
-    while graph_holders:
-        graph_holders.pop().release_graphs()
+class Guard(Protocol):
+    schedule: Schedule
+    attachment: Attachment | None
+
+
+class Connection:
+    """It lasts until ``disconnect``, or until the default process group is another."""
+
+    def __init__(self) -> None:
+        self.ranks = RankMap()
+        self.timeout = Options.timeout
+        self.buffers = Buffers(self.ranks)
+        self.native = NativeCommunicator(self.release_graphs)
+        # By compiled ranks, the groups whose eager ops run on our communicators; and whether sends and receives do.
+        self.in_core: set[Ranks] = set()
+        self.has_p2p = False
+        # By ranks in this job: of each connected group, and of each other until a module's first call connects it.
+        self.refusals: dict[Ranks, Refusals] = {}
+        self.refused_before: Counter[Ranks] = Counter()
+        # Whatever keeps CUDA graphs of its own between calls. NCCL frees no communicator that one of them uses.
+        self.graph_holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
+        # Stands for the default process group whose ranks all of these mean.
+        self.world: AbortLog | None = None
+        self._communicators: set[Ranks] = set()
+        # For each schedule that was connected together with the peers', the ranks of its P2P communicator, if any.
+        self._joined: dict[str, Ranks] = {}
+
+    def is_open(self, compiled: Ranks, *, uses_core: bool) -> bool:
+        return compiled in self.in_core if uses_core else self.ranks[compiled] in self.refusals
+
+    def can_attach_alone(self, schedule: Schedule) -> bool:
+        """A copy of a connected module can, such as one that a single rank has refitted, unless it needs windows."""
+        return fingerprint(schedule.to_plain()) in self._joined and not schedule.needs_windows
+
+    def connect(
+        self, guards: Sequence[Guard], timeout: timedelta, further: Sequence[Group] = (), groups: Groups | None = None
+    ) -> None:
+        """Verifies the guards' modules with the peers, opens their groups and the ``further`` ones, and attaches."""
+        # Placements stand for the emitter, of which several modules in sequence have no single one.
+        schedule = Schedule.in_sequence([guard.schedule for guard in guards] or [Schedule([])])
+        schedule = dataclasses.replace(schedule, emitter=None)
+        wanted = self.ranks.of([*further, *schedule.groups()], [link.ranks for link in schedule.links()], groups)
+        for guard in guards:
+            if guard.schedule.has_native_layers and any(wanted[x.ranks] != x.ranks for x in guard.schedule.groups()):
+                raise CollectiveError("an engine of the native emitter runs only on the ranks that it was compiled for")
+        uses_core = bool(further or groups) or any(guard.schedule.uses_core for guard in guards)
+        with Rendezvous(wanted.values(), timeout, "connect", verification.uses_of(schedule, wanted)) as rendezvous:
+            # Ranks that chose different strategies fall back to plain NCCL when they reserve their buffers.
+            verification.compare(rendezvous, wanted.as_run(schedule), tolerated=["strategy", BUCKET_SHAPES])
+            self.open(rendezvous, schedule, wanted, uses_core=uses_core, further=further)
+            for guard in guards if device.is_available() else ():
+                guard.attachment = self.attach(rendezvous, guard.schedule, guard.attachment)
+            rendezvous.all_reduce("ready", True, all)
+
+    def open(
+        self,
+        rendezvous: Rendezvous,
+        schedule: Schedule,
+        wanted: RankMap,
+        *,
+        uses_core: bool,
+        further: Sequence[Group] = (),
+    ) -> None:
+        """Creates what is missing of the communicators of the rendezvous' groups, which are ``wanted``'s values."""
+        # A link gets none, since its messages travel on their module's P2P communicator.
+        links = {link.ranks for link in schedule.links()} - {*(x.ranks for x in further), *schedule.whole_groups()}
+        creates = uses_core and device.is_available()
+        in_core = {compiled: actual for compiled, actual in wanted.items() if creates and compiled not in links}
+        self._create_communicators(rendezvous, in_core.values())
+        offers = {ranks: [ranks in self.refusals, self.refused_before.pop(ranks, 0)] for ranks in rendezvous.groups}
+        for ranks, replies in rendezvous.all_gather("refusals", offers).items():
+            if not all(is_open for is_open, _ in replies.values()):
+                self.refusals[ranks] = Refusals(ranks, rendezvous.ids()[ranks])
+                self.refusals[ranks].compare_earlier({peer: count for peer, (_, count) in replies.items()})
+
+        self.ranks.update(wanted)
+        self.timeout = rendezvous.timeout
+        if creates:
+            cpp.set_timeout(self.timeout)
+        for compiled, actual in in_core.items():
+            cpp.assign(compiled, actual)
+            self.in_core.add(compiled)
+        if device.is_available() and schedule.has_native_layers:
+            self.native.create()
+
+    def attach(self, rendezvous: Rendezvous, schedule: Schedule, earlier: Attachment | None = None) -> Attachment:
+        """Gives a module its buffers, or leaves it those that it has. Its groups must be open."""
+        name = fingerprint(schedule.to_plain())
+        p2p = self._connect_p2p(rendezvous, schedule) if rendezvous.groups else self._joined.get(name, ())
+        kept = earlier if earlier is not None and earlier.connection is self and earlier.end.alive else None
+        # A peer's module may be a new copy, or its last connect may have failed after this rank's had succeeded.
+        if not rendezvous.all_reduce("keeps buffers", kept is not None, all) and kept and schedule.needs_windows:
+            # A window serves only together with the peers' own.
+            self.release_graphs()
+            kept.end()
+            kept = None
+        # A module that keeps its buffers, whose addresses a CUDA graph may hold, still answers its peers.
+        lease = self.buffers.reserve(rendezvous, Schedule([], schedule.emitter) if kept else schedule)
+        attachment = kept or Attachment(self, lease)
+        if p2p:
+            ends = (zip(link.ranks, self.ranks[link.ranks], strict=True) for link in schedule.links())
+            positions = {compiled: p2p.index(actual) for pairs in ends for compiled, actual in pairs}
+            cpp.carry_exchanges(attachment.lease.reservation, p2p, list(positions), list(positions.values()))
+        self._joined[name] = p2p
+        return attachment
+
+    def release_graphs(self) -> None:
+        while self.graph_holders:
+            self.graph_holders.pop().release_graphs()
+
+    def close(self, close_core: Callable[[], None]) -> None:
+        self.release_graphs()
+        if self._communicators:
+            close_core()
+        self.native.release()
+
+    def _connect_p2p(self, rendezvous: Rendezvous, schedule: Schedule) -> Ranks:
+        """One NCCL group is safe only on one communicator, and both ends of a message must use the same.
+
+        So all ranks that a module's links join, directly or not, share one.
+        """
+        links = [self.ranks[link.ranks] for link in schedule.links() if schedule.uses_core]
+        if component := tuple(flood(rendezvous, links, "component", None)):
+            with Rendezvous([component], rendezvous.timeout, rendezvous.purpose) as own:
+                self._create_communicators(own, [component])
+            self.has_p2p = True
+        return component
+
+    def _create_communicators(self, rendezvous: Rendezvous, groups: Collection[Ranks]) -> None:
+        missing = set(groups) - self._communicators
+        offers = {
+            ranks: {
+                "connected": ranks in self._communicators,
+                "is_missing": ranks in missing,
+                "id": cpp.unique_id().hex() if ranks in missing and ranks[0] == rendezvous.rank else None,
+            }
+            for ranks in rendezvous.groups
+        }
+        # After this step every member is here, so that NCCL's own rendezvous cannot hang.
+        for ranks, replies in rendezvous.all_gather("communicators", offers).items():
+            if len({reply["connected"] for reply in replies.values()}) > 1:
+                raise CollectiveError(
+                    f"only some ranks of group {list(ranks)} have disconnected; disconnect on all of them"
+                )
+            if all(reply["is_missing"] for reply in replies.values()):
+                unique_id = bytes.fromhex(replies[ranks[0]]["id"])
+                cpp.connect(ranks, ranks.index(rendezvous.rank), unique_id, rendezvous.timeout)
+                self._communicators.add(ranks)
+
+
+_current = Connection()
+
+
+def current() -> Connection:
+    return _current
+
+
+def in_this_world() -> Connection:
+    """The connection to add to. In a new default process group the same ranks may be other processes, so it is new."""
+    world = abort_log() if has_peers() else None
+    if _current.world not in (None, world):
+        # The old peers may be gone, or disconnect at another time.
+        _replace(lambda: cpp.abandon())
+    _current.world = world
+    return _current
 
 
 def disconnect() -> None:
     """Frees every communicator and staging buffer. Call it on all ranks, after destroying CUDA graphs that use them."""
-    _disconnect(cpp.disconnect)
+    _replace(lambda: cpp.disconnect())
 
 
-def _disconnect(close_core: Callable[[], None]) -> None:
-    global _generation
-    release_graphs()
-    if communicators.existing:
-        close_core()
-    for release in on_disconnect:
-        release()
-    _generation += 1
-    _joined.clear()
-    refusals.clear()
-    start_afresh()
-    _carriers.clear()
-    communicators.existing.clear()
-    assignments.clear()
-    eager.cores.clear()
-    buffers.forget()
-    leases.forget()
-
-
-def forget_destroyed_world() -> None:
-    """In a new default process group, the same ranks may be other processes."""
-    global _world
-    world = attendance() if has_peers() else None
-    if _world not in (None, world):
-        # The old peers may be gone, or disconnect at another time.
-        _disconnect(cpp.abandon)
-    _world = world
-
-
-def start_afresh() -> None:
-    """Ranks that compile or connect together are in step, whatever calls they refused before."""
-    refused_before_connecting.clear()
-
-
-def is_connected(ranks: Ranks, *, needs_core: bool = True) -> bool:
-    return ranks in eager.cores if needs_core else actual_ranks(ranks) in refusals
-
-
-def can_join_alone(schedule: Schedule) -> bool:
-    """A copy of a module that is connected, such as one that a single rank has refitted, unless it needs windows."""
-    return _fingerprint_of(schedule) in _joined and all(each.strategy == "direct" for each in schedule.collectives)
-
-
-def open_groups(
-    meeting: Rendezvous,
-    wanted: Mapping[Ranks, Ranks],
-    timeout: timedelta,
-    *,
-    needs_core: bool = True,
-    only_links: Collection[Ranks] = (),
-) -> None:
-    """``wanted`` maps compiled ranks to ranks of this job, which are the meeting's groups.
-
-    Those that are ``only_links`` get no communicator, since their messages travel on their module's carrier.
-    """
-    creates = needs_core and device.is_available()
-    with_core = {compiled: actual for compiled, actual in wanted.items() if creates and compiled not in only_links}
-    communicators.create(meeting, with_core.values(), timeout)
-    offers = {ranks: [ranks in refusals, refused_before_connecting.pop(ranks, 0)] for ranks in meeting.groups}
-    for ranks, replies in meeting.exchange("refusals", offers).items():
-        if not all(is_open for is_open, _ in replies.values()):
-            refusals[ranks] = Refusals(ranks, meeting.names()[ranks], timeout)
-            refusals[ranks].compare_earlier({peer: count for peer, (_, count) in replies.items()})
-        refusals[ranks].timeout = timeout
-
-    assignments.update(wanted)
-    if creates:
-        cpp.set_timeout(timeout)
-    for compiled, actual in with_core.items():
-        cpp.assign(compiled, actual)
-        eager.cores[compiled] = EagerCore()
-
-
-def groups_with_windows(meeting: Rendezvous, schedule: Schedule, timeout: timedelta) -> set[Ranks]:
-    """Connects the schedule's groups, and returns those of them that have symmetric memory."""
-    start_afresh()
-    wanted = _assigned(schedule)
-    open_groups(meeting, wanted, timeout, only_links=_only_links(schedule))
-    supported = buffers.probe_windows(meeting, {wanted[ranks] for ranks in schedule.whole_groups()})
-    return {ranks for ranks in schedule.whole_groups() if supported[wanted[ranks]]}
-
-
-def connect_to_compile(meeting: Rendezvous, schedule: Schedule, timeout: timedelta, *, may_be_alone: bool) -> int:
-    """Connects the meeting's groups, and returns the reservation for the module that is about to be built."""
-    start_afresh()
-    wanted = {ranks: actual for ranks, actual in _assigned(schedule).items() if actual in meeting.groups}
-    open_groups(meeting, wanted, timeout, needs_core=schedule.emitter != "native", only_links=_only_links(schedule))
-    _connect_carrier(schedule, meeting, timeout)
-    return _reserve(schedule, None if may_be_alone else meeting)
-
-
-def install(guard: CallGuard, schedule: Schedule, reservation: int) -> None:
-    guard.reservation, guard.generation = reservation, _generation
-    weakref.finalize(guard, leases.end, reservation)
-    _joined.add(_fingerprint_of(schedule))
-
-
-def give_buffers(guard: CallGuard, schedule: Schedule, meeting: Rendezvous | None, timeout: timedelta) -> None:
-    _connect_carrier(schedule, meeting, timeout)
-    keeps_buffers = guard.generation == _generation
-    # A peer's module may be a new copy, or its last connect may have failed after this rank's had succeeded.
-    all_keep = keeps_buffers if meeting is None else meeting.spread("keeps buffers", keeps_buffers, all)
-    if keeps_buffers and not all_keep and any(each.strategy != "direct" for each in schedule.collectives):
-        # A window serves only together with the peers' own.
-        release_graphs()
-        leases.end(guard.reservation)
-        keeps_buffers, guard.generation = False, -1
-    if keeps_buffers:
-        # It keeps its buffers, whose addresses a CUDA graph may hold, but peers still expect the exchange.
-        _reserve(Schedule([], schedule.emitter), meeting)
-        # Its peers may now have further peers, and so another carrier.
-        _attach_carrier(guard.reservation, schedule)
-    else:
-        install(guard, schedule, _reserve(schedule, meeting))
-
-
-def _connect_carrier(schedule: Schedule, meeting: Rendezvous | None, timeout: timedelta) -> None:
-    """A module that joins alone takes the carrier of its original."""
-    if meeting is not None and schedule.emitter != "native" and schedule.links():
-        _carriers[_fingerprint_of(schedule)] = carriers.connect(meeting, schedule, timeout)
-        eager.cores[eager.ANY_PEERS] = EagerCore()
-
-
-def _reserve(schedule: Schedule, meeting: Rendezvous | None) -> int:
-    if schedule.emitter == "native":
-        return buffers.NO_RESERVATION
-    reservation = buffers.reserve(schedule, meeting)
-    _attach_carrier(reservation, schedule)
-    return reservation
-
-
-def _attach_carrier(reservation: int, schedule: Schedule) -> None:
-    if schedule.emitter != "native" and schedule.links():
-        carriers.attach(reservation, schedule, _carriers[_fingerprint_of(schedule)])
-
-
-def _only_links(schedule: Schedule) -> set[Ranks]:
-    return {link.ranks for link in schedule.links()} - schedule.whole_groups()
-
-
-def _fingerprint_of(schedule: Schedule) -> str:
-    return fingerprint(schedule.to_plain())
-
-
-def _assigned(schedule: Schedule) -> dict[Ranks, Ranks]:
-    return {group.ranks: actual_ranks(group.ranks) for group in schedule.groups()}
+def _replace(close_core: Callable[[], None]) -> None:
+    global _current
+    _current.close(close_core)
+    _current = Connection()

@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from trt_collectives.errors import CollectiveError
-from trt_collectives.ops.groups import Ranks
+from trt_collectives.integrations import device
+from trt_collectives.ops.dtypes import Trait, dtype_name, dtypes_with
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS, EXCHANGE, REDUCTIONS, Collective
-from trt_collectives.runtime import c10d
+from trt_collectives.runtime import c10d, connection
+from trt_collectives.runtime.core import cpp
 
-
-class Core(Protocol):
-    """The C++ core of a connected group."""
-
-    def takes(self, call: Collective, inputs: Sequence[torch.Tensor]) -> bool: ...
-
-    def run(
-        self, call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor] = ()
-    ) -> list[torch.Tensor]: ...
-
-
-# By compiled ranks, or under ANY_PEERS for all exchanges. Filled by connect().
-ANY_PEERS: Ranks = ()
-cores: dict[Ranks, Core] = {}
+_IN_NCCL = dtypes_with(Trait.NCCL)
 
 
 class _Started(threading.local):
@@ -50,9 +40,8 @@ class _InPyTorch:
 
 def run(call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
     _check(call, inputs)
-    core = cores.get(ANY_PEERS if call.kind is EXCHANGE else call.group.ranks)
-    if core is not None and core.takes(call, inputs):
-        return core.run(call, inputs, extras)
+    if _is_for_core(call, inputs):
+        return _run_in_core(call, inputs, extras)
     if call.phase == "wait":
         if call.slot not in _started.by_slot:
             raise CollectiveError(f"{call.kind} waits on slot {call.slot}, where nothing was started")
@@ -73,6 +62,49 @@ def run(call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch
         results = finish()
         _started.by_slot[call.slot] = lambda: results
     return []
+
+
+def _is_for_core(call: Collective, inputs: Sequence[torch.Tensor]) -> bool:
+    """From the arguments alone, so that all ranks choose alike."""
+    current = connection.current()
+    if call.kind is EXCHANGE:
+        is_connected = current.has_p2p and cpp.carries_exchanges()
+    else:
+        is_connected = call.group.ranks in current.in_core
+    is_known = not call.kind.reduces or (call.reduction in REDUCTIONS and all(x.dtype in _IN_NCCL for x in inputs))
+    return is_connected and is_known and all(map(device.holds, inputs))
+
+
+def _run_in_core(
+    call: Collective, inputs: Sequence[torch.Tensor], extras: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    if any(extra.device != inputs[0].device for extra in extras):
+        raise CollectiveError(f"the tensors of an epilogue must be on the sum's device, {inputs[0].device}")
+    # A wait needs only the shapes of its inputs, and a start has no results.
+    sources = inputs if call.phase == "wait" else list(map(_in_plain_memory, inputs))
+    extras = list(map(_in_plain_memory, extras))
+    results = [inputs[i].new_empty(call.result_shape(inputs[i].shape)) for i in call.result_sources(len(inputs))]
+    addresses = [result.data_ptr() for result in results]
+    # Those without a result come first.
+    addresses = [0] * (len(inputs) - len(addresses)) + addresses
+    operands = []
+    for source, address in zip(sources, addresses[: len(inputs)], strict=True):
+        rows, *row_shape = source.shape or (1,)
+        dtype, width = (dtype_name(source.dtype), 1) if call.kind.reduces else ("uint8", source.dtype.itemsize)
+        operands.append((source.data_ptr(), address, dtype, rows, math.prod(row_shape) * width))
+    cpp.launch(
+        operands,
+        device.stream_for(inputs[0]),
+        width=inputs[0].shape[-1] if inputs[0].dim() else 1,
+        extras=[(x.data_ptr(), dtype_name(x.dtype), x.numel()) for x in extras],
+        kept=addresses[len(inputs) :],
+        **call.fields(),
+    )
+    return results
+
+
+def _in_plain_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()
 
 
 def _check(call: Collective, inputs: Sequence[torch.Tensor]) -> None:

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from typing import Any
-from unittest import mock
-
 import torch
 import torch.distributed as dist
 from torch import fx
 
 from trt_collectives import options
-from trt_collectives.distributed.attendance import has_peers
+from trt_collectives.distributed.aborts import has_peers
+from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.errors import CollectiveError
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import is_site
+from trt_collectives.integrations import device
 from trt_collectives.integrations import torch_tensorrt as upstream
-from trt_collectives.ops.groups import Group, Ranks, actual_ranks
+from trt_collectives.ops.groups import Group, Ranks
 from trt_collectives.ops.ordering import FINISH
-from trt_collectives.runtime import connection, device, joining, native_communicator
+from trt_collectives.runtime import connection, native_communicator
 from trt_collectives.runtime.call_guard import CallGuard
 from trt_collectives.schedule import Schedule, compiled_schedule
 
@@ -33,12 +30,12 @@ class EngineGuard(CallGuard):
     def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
         assert isinstance(module, fx.GraphModule)
         super()._take_over(module, schedule)
+        _guard_copies_of(module)
         self.connects_itself = True
-        self._schedule = schedule
-        self._is_native = native_communicator.is_needed_by(schedule)
+        self._is_native = schedule.has_native_layers
         self._native_engines: list[native_communicator.Place] | None = None
         if self._is_native and device.is_available():
-            native_communicator.watch(module)
+            connection.current().native.watch(module)
         self._pinned_group: Ranks | None = None
         launches = sum(2 if collective.overlapped else 1 for collective in schedule.collectives)
         self._plugins = launches - sum(map(is_site, queries.all_nodes(module)))
@@ -51,28 +48,26 @@ class EngineGuard(CallGuard):
             self._require_own_group(self._pinned_group, "set_distributed_mode")
         if (chosen := upstream.group_of_distributed_context()) is not None:
             self._require_own_group(Group.of(chosen).ranks, "distributed_context")
-        if self.generation < 0 and self.connects_itself:
+        if self.attachment is None and self.connects_itself:
             self._connect()
         if self._is_native and device.is_available():
             if self._native_engines is None:
                 self._native_engines = native_communicator.places_in(self._module)
-            native_communicator.bind(self._module, self._native_engines)
+            connection.current().native.bind(self._module, self._native_engines)
 
     def _connect(self) -> None:
-        enabled = options.enabled()
-        if (enabled is not None and not enabled.connect) or not (device.is_available() and has_peers()):
+        chosen = options.with_defaults({})
+        if not (chosen.connect and device.is_available() and has_peers()):
             return
-        connection.forget_destroyed_world()
-        timeout = options.timeout_or_default(None)
-        if connection.can_join_alone(self._schedule):
-            connection.give_buffers(self, self._schedule, None, timeout)
-            return
-        with joining.verified_and_connected(self._schedule, timeout) as meeting:
-            connection.give_buffers(self, self._schedule, meeting, timeout)
+        current = connection.in_this_world()
+        if current.can_attach_alone(self.schedule):
+            self.attachment = current.attach(Rendezvous([], chosen.timeout, "connect"), self.schedule)
+        else:
+            current.connect([self], chosen.timeout)
 
     def _require_own_group(self, chosen: Ranks, how: str) -> None:
         """Stock engines run on whatever group is chosen. Ours run on those that the model named."""
-        own = {ranks: actual_ranks(ranks) for ranks in self._collectives}
+        own = {ranks: connection.current().ranks[ranks] for ranks in self._collectives}
         if chosen == tuple(range(dist.get_world_size())):
             return
         if not self._is_native and (chosen in own.values() or all(set(each) < set(chosen) for each in own.values())):
@@ -83,7 +78,7 @@ class EngineGuard(CallGuard):
             cure += f", or move the module there with trt_collectives.connect(module, groups={{{alike[0]}: group}})"
         raise CollectiveError(
             f"{how} chose the group {list(chosen)}, but the module's collectives, such as "
-            f"{self._schedule.collectives[0]}, run on {', '.join(str(list(each)) for each in own.values())}; {cure}"
+            f"{self.schedule.collectives[0]}, run on {', '.join(str(list(each)) for each in own.values())}; {cure}"
         )
 
     def _check_plugins(self, count: int) -> None:
@@ -100,17 +95,18 @@ def guard_of(module: fx.GraphModule, schedule: Schedule) -> CallGuard:
     return (EngineGuard if _is_compiled(module.graph) else CallGuard).of(module, schedule)
 
 
-def guarding_new_modules() -> contextlib.AbstractContextManager[object]:
-    """Loading, unpickling and copying each make a new graph module from a graph, and keep none of its hooks."""
-    stock = fx.GraphModule.__init__
+def guarded(module: fx.GraphModule) -> fx.GraphModule:
+    """Gives a compiled module its guard back. Loading and copying make a new one from its graph, with no hooks."""
+    if _is_compiled(module.graph) and (schedule := compiled_schedule(module)) is not None:
+        EngineGuard.of(module, schedule)
+    return module
 
-    @functools.wraps(stock)
-    def initialize(module: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
-        stock(module, *args, **kwargs)
-        if _is_compiled(module.graph) and (schedule := compiled_schedule(module)) is not None:
-            EngineGuard.of(module, schedule)
 
-    return mock.patch.object(fx.GraphModule, "__init__", initialize)
+def _guard_copies_of(module: fx.GraphModule) -> None:
+    """Each graph module has a class of its own."""
+    for name in ("__copy__", "__deepcopy__"):
+        stock = getattr(type(module).__base__, name)
+        setattr(type(module), name, lambda *args, stock=stock: guarded(stock(*args)))
 
 
 def _is_compiled(graph: fx.Graph) -> bool:

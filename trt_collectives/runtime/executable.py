@@ -15,10 +15,10 @@ from typing import Any, cast
 import torch
 from torch import cuda
 
-from trt_collectives.compiler import availability
 from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations import tensorrt
 from trt_collectives.integrations import torch_tensorrt as upstream
-from trt_collectives.runtime import native_communicator
+from trt_collectives.runtime import connection
 
 # What TensorRT asks of each address.
 _ALIGNMENT = 256
@@ -47,7 +47,7 @@ class Engine(torch.nn.Module):
         self._outputs: dict[str, torch.Tensor] = {}
 
     def load(self, device: torch.device) -> None:
-        trt = availability.tensorrt()
+        trt = tensorrt.bindings()
         self.device, self._stream = device, cuda.Stream(device)
         self._runtime = trt.Runtime(upstream.LOGGER.get())
         self.cuda_engine = engine = self._runtime.deserialize_cuda_engine(self.plan)
@@ -60,7 +60,7 @@ class Engine(torch.nn.Module):
             engine.weight_streaming_budget_v2 = engine.get_weight_streaming_automatic_budget()
         self._config = engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        if availability.is_rtx():
+        if tensorrt.is_rtx():
             # It compiles kernels as it runs. The contexts share them.
             self._kernels = self._config.create_runtime_cache()
             self._config.set_runtime_cache(self._kernels)
@@ -101,8 +101,8 @@ class Engine(torch.nn.Module):
         return self._outputs[output]
 
     def _new_context(self, profile: int, activations: torch.Tensor) -> Any:
-        if availability.is_rtx() and upstream.ENGINES_REPLAY_GRAPHS.get()():
-            self._config.cuda_graph_strategy = availability.tensorrt().CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        if tensorrt.is_rtx() and upstream.ENGINES_REPLAY_GRAPHS.get()():
+            self._config.cuda_graph_strategy = tensorrt.bindings().CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         context = self.cuda_engine.create_execution_context(self._config)
         _require(context is not None, "make an execution context")
         # An engine between two ops in PyTorch may have only static inputs, and so one profile.
@@ -113,7 +113,7 @@ class Engine(torch.nn.Module):
             self._stream.synchronize()
         context.set_device_memory(activations.data_ptr(), activations.nbytes)
         if self.bindings.has_native_collectives:
-            _require(native_communicator.give_to(context, self), "take the NCCL communicator")
+            _require(connection.current().native.give_to(context, self), "take the NCCL communicator")
         return context
 
 
@@ -186,7 +186,7 @@ def _is_same(value: Any, bound: torch.Tensor | None) -> bool:
 
 
 def _allocator_for(owner: Engine) -> Any:
-    class Allocator(availability.tensorrt().IOutputAllocator):  # type: ignore[misc]
+    class Allocator(tensorrt.bindings().IOutputAllocator):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self.results: dict[str, torch.Tensor] = {}

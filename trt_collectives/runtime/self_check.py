@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
+
+import torch.distributed as dist
 
 from trt_collectives import options
 from trt_collectives.distributed.launch import ranks_on_this_gpu
+from trt_collectives.distributed.rendezvous import Rendezvous
+from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks
 from trt_collectives.runtime.core import cpp
 
@@ -39,7 +44,36 @@ class SelfTest:
     seconds: float | None = None
 
 
-def of_mailboxes(reservation: int, slot: int, size: int, ranks: Ranks) -> SelfTest:
+def open_mailboxes(
+    rendezvous: Rendezvous, reservation: int, windows: Mapping[Ranks, tuple[int, int]]
+) -> dict[Ranks, SelfTest]:
+    """``windows`` has each group's slot and its size."""
+    opened = {ranks: _why_not_opened(reservation, slot) for ranks, (slot, _) in windows.items()}
+    # After this step every member is here, so that no self-test waits for a rank that has raised.
+    replies = rendezvous.all_gather("mailboxes", opened)
+    tests: dict[Ranks, SelfTest] = {}
+    errors = []
+    # In one order on all ranks, and to the end even after an error, since each test waits for its group.
+    for ranks, (slot, size) in sorted(windows.items()):
+        tests[ranks] = SelfTest(ranks, next(filter(None, replies[ranks].values()), ""))
+        try:
+            if not tests[ranks].fallback:
+                tests[ranks] = _test(reservation, slot, size, ranks)
+        except CollectiveError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return tests
+
+
+def _why_not_opened(reservation: int, slot: int) -> str:
+    try:
+        return "" if cpp.open_mailboxes(reservation, slot) else "it has too many ranks for the fused kernel"
+    except CollectiveError as error:
+        return f"rank {dist.get_rank()} could not prepare the fused kernel: {error}"
+
+
+def _test(reservation: int, slot: int, size: int, ranks: Ranks) -> SelfTest:
     """Collective, once all members have opened them."""
     choice = options.with_defaults({}).fused_all_reduce_rule
     cpp.choose_rule(reservation, choice if isinstance(choice, str) else ",".join(map(str, choice)))

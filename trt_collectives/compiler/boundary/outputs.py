@@ -1,96 +1,62 @@
-"""Makes a module return what its model does, though an engine returns only distinct, real, non-empty tensors."""
+"""Makes a module return what its model does, and run all its collectives, whatever Torch-TensorRT's passes keep."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import fx
 
-from trt_collectives.compiler import bare_engine
-from trt_collectives.compiler.boundary.requirements import InputRequirements
-from trt_collectives.converters import kv_cache
-from trt_collectives.converters.layers import Layers, trt
-from trt_collectives.graph import queries
-from trt_collectives.graph.editor import Editor
+from trt_collectives.compiler.boundary.context import EngineContext, OuterGraph
+from trt_collectives.graph import editor, queries
 from trt_collectives.graph.shapes import tensor_of
-from trt_collectives.graph.state import is_in_place
+from trt_collectives.graph.sites import holds_collectives, is_site
 from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.ops.ordering import FINISH
 
-# In a module's meta. Torch-TensorRT makes these complex again only if the engine has no other output.
-_COMPLEX_OUTPUTS = "complex_output_indices"
+_LAST_TOKEN = "one float that orders the collectives"
 
 
-class Returned:
-    """Takes constants such as None out of a graph's outputs, and puts them back once the engines are built."""
+def drop_constant_outputs(module: fx.GraphModule, context: EngineContext) -> None:
+    """An engine returns no None or number."""
+    outputs = context.outputs.get(module.graph)
+    constants = {name: each for name, each in outputs.items() if not isinstance(each, fx.Node)}
+    context.outputs.set(module.graph, {name: each for name, each in outputs.items() if name not in constants})
+    context.finishers.append(lambda outer: outer.set_outputs(constants))
 
-    def __init__(self, graph: fx.Graph) -> None:
-        outputs = queries.outputs(graph)
-        self._constants = {index: each for index, each in enumerate(outputs) if not isinstance(each, fx.Node)}
-        nodes = [each for each in outputs if isinstance(each, fx.Node)]
-        self._values = list(map(tensor_of, nodes))
-        self._in_pairs: list[int] = []
-        queries.set_outputs(graph, nodes)
 
-    def note_lowered(self, module: fx.GraphModule) -> None:
-        """Lowering turns a complex tensor into pairs of real numbers."""
-        module.meta.pop(_COMPLEX_OUTPUTS, None)
-        pairs = zip(self._values, map(tensor_of, queries.outputs(module.graph)), strict=False)
-        self._in_pairs = [index for index, (old, new) in enumerate(pairs) if _is_complex(old) and not _is_complex(new)]
+def torch_tensorrt_passes(module: fx.GraphModule, context: EngineContext) -> fx.GraphModule:
+    """Runs them while a result of each collective is an output, so that they drop none."""
+    outputs, graph = context.outputs, module.graph
+    before = {name: tensor_of(node) for name, node in outputs.get(graph).items()}
+    holders = [node for node in graph.nodes if is_site(node) or holds_collectives(node)]
+    outputs.set(graph, outputs.get(graph) | {f"a result of {node.name}": editor.output(node, 0) for node in holders})
+    module = context.stock_lowering(module)
+    after = outputs.get(module.graph)
+    outputs.set(module.graph, {name: after[name] for name in before})
+    queries.erase_if_unused([node for name, node in after.items() if name not in before])
 
-    def restore_in(self, outer: fx.Graph) -> None:
-        outputs, editor = queries.outputs(outer), Editor(outer.output_node())
-        for index in self._in_pairs:
+    # They turn a complex tensor into pairs of reals, and turn it back only if the engine has no other output.
+    module.meta.pop(upstream.COMPLEX_OUTPUTS, None)
+    in_pairs = [name for name in before if _is_complex(before[name]) and not _is_complex(tensor_of(after[name]))]
+
+    def make_complex(outer: OuterGraph) -> None:
+        for name in in_pairs:
             as_complex = torch.ops.aten.view_as_complex.default
-            outputs[index] = editor.add(as_complex, (outputs[index],), {}, self._values[index])
-        for index, constant in self._constants.items():
-            outputs.insert(index, constant)
-        queries.set_outputs(outer, outputs)
+            outer.set_outputs({name: outer.end.add(as_complex, (outer.output(name),), {}, before[name])})
+
+    context.finishers.append(make_complex)
+    return module
 
 
-def mark_outputs(
-    requirements: InputRequirements,
-    stock: Callable[..., Any],
-    interpreter: Any,
-    target: str,
-    args: Sequence[Any],
-    kwargs: Any,
-) -> Any:
-    """Goes around the step of Torch-TensorRT that marks a network's outputs."""
-    requirements.add_profile(interpreter.module, interpreter.input_specs)
-    layers, nodes = Layers(interpreter.ctx, target), queries.outputs(interpreter.module.graph)
-    marked, values = _with_scalars(layers, nodes, args), list(map(tensor_of, nodes))
-    caches = {id(each.output_tensor) for each in interpreter.ctx.aliased_outputs}
-    for index, (tensor, node) in enumerate(zip(marked, nodes, strict=True)):
-        if not isinstance(tensor, trt.ITensor) or tensor_of(node) is None or is_in_place(node):
-            continue
-        # Converters answer a clone with its source, which may be an input, a cache or marked already.
-        if tensor.is_network_input or id(tensor) in caches or any(tensor is each for each in marked[:index]):
-            marked[index] = layers.named(layers.network.add_identity(tensor)).get_output(0)
-    # Torch-TensorRT's module drops the aliased outputs that follow the last other one, though the graph reads them.
-    if nodes and is_in_place(nodes[-1]) and not all(map(is_in_place, nodes)) and not bare_engine.is_being_built.get():
-        marked.append(kv_cache.small_output(layers))
-        interpreter.output_dtypes = [*interpreter.output_dtypes, upstream.DTYPE.get().i32]
-    # An empty tensor has a null address, with which TensorRT does not run. An allocator is asked for a byte at least.
-    if any(value is not None and requirements.may_be_empty(value) for value in values):
-        interpreter.ctx.requires_output_allocator = True
-    return stock(interpreter, target, (tuple(marked),), kwargs)
+def return_last_token(module: fx.GraphModule, context: EngineContext) -> None:
+    """So that the collectives run, whether or not their results are used. Those on a single rank leave none."""
 
+    def keep_alive(outer: OuterGraph) -> None:
+        outer.end.add(FINISH, (outer.output(_LAST_TOKEN), context.schedule.to_manifest()), {}, None)
 
-def mark_scalars(stock: Callable[..., Any], interpreter: Any, target: str, args: Sequence[Any], kwargs: Any) -> Any:
-    """The same for any other graph. Under ``torch.compile`` it may return a counter that the model then keeps."""
-    marked = _with_scalars(Layers(interpreter.ctx, target), queries.outputs(interpreter.module.graph), args)
-    return stock(interpreter, target, (tuple(marked),), kwargs)
-
-
-def _with_scalars(layers: Layers, nodes: Sequence[fx.Node], args: Sequence[Any]) -> list[Any]:
-    """The tensors to mark. Converters give a scalar one dimension."""
-    marked = list(args[0] if isinstance(args[0], Sequence) else args)
-    for index, (tensor, value) in enumerate(zip(marked, map(tensor_of, nodes), strict=True)):
-        if isinstance(tensor, trt.ITensor) and value is not None and value.dim() == 0 and len(tensor.shape) > 0:
-            marked[index] = layers.reshape(tensor, ())
-    return marked
+    for finish in module.graph.find_nodes(op="call_function", target=FINISH):
+        context.outputs.add(module.graph, _LAST_TOKEN, queries.operand(finish))
+        editor.erase(finish)
+        context.finishers.append(keep_alive)
 
 
 def _is_complex(value: torch.Tensor | None) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, cast
-from unittest import mock
 
 import torch
 from torch._ops import OpOverload
@@ -16,6 +15,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_t
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from trt_collectives.integrations import patches
 
 
 def is_tracing() -> bool:
@@ -51,21 +52,12 @@ def first_op_of(call: Callable[[], object]) -> tuple[OpOverload, dict[str, Any]]
     raise AssertionError("the call dispatched no operator")
 
 
-@contextlib.contextmanager
-def seeing_untraced_ops(see: Callable[[OpOverload], None]) -> Iterator[None]:
+def seeing_untraced_ops(see: Callable[[OpOverload], None]) -> contextlib.AbstractContextManager[None]:
     """Reports the ops that reach a traced tensor itself. All do on a thread that lacks the trace's modes."""
 
-    def reporting(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def dispatch(owner: Any, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-            if op.namespace != "prim" and op not in FunctionalTensor.metadata_fns:
-                see(op)
-            return stock(owner, op, *args, **kwargs)
+    def dispatch(stock: Callable[..., Any], owner: Any, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        if op.namespace != "prim" and op not in FunctionalTensor.metadata_fns:
+            see(op)
+        return stock(owner, op, *args, **kwargs)
 
-        return dispatch
-
-    name = "__torch_dispatch__"
-    with (
-        mock.patch.object(FakeTensor, name, classmethod(reporting(vars(FakeTensor)[name].__func__))),
-        mock.patch.object(FunctionalTensor, name, reporting(vars(FunctionalTensor)[name])),
-    ):
-        yield
+    return patches.TENSOR_DISPATCH.wrapped(dispatch)

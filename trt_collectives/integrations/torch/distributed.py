@@ -3,39 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, cast
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch._C._distributed_c10d import Store as Store
-from torch._C._distributed_c10d import _dump_fr_trace, _resolve_process_group  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import distributed_c10d
+
+from trt_collectives.integrations import patches
 
 
 def default_store() -> Store:
     return distributed_c10d._get_default_store()
-
-
-def collectives_issued() -> int:
-    """On the default group, by ``torch.distributed``. Always 0 on a backend that does not count them."""
-    world: Any = default_group()
-    if world._get_backend_name() == "gloo":
-        # Its sequence number includes sends and receives, in which ranks differ. Its flight recorder leaves them out.
-        recorded = pickle.loads(_dump_fr_trace(includeStackTraces=False)).get("entries", [])
-        counts = [entry["collective_seq_id"] for entry in recorded if entry["process_group"][0] == world.group_name]
-        may_have_forgotten = bool(recorded) and recorded[0]["record_id"] > 0
-        if counts or not may_have_forgotten:
-            return int(counts[-1]) if counts else 0
-    with contextlib.suppress(RuntimeError):
-        return int(world._get_sequence_number_for_group())
-    return 0
 
 
 def default_group() -> dist.ProcessGroup:
@@ -65,30 +50,25 @@ def device_types(group: dist.ProcessGroup) -> list[str]:
 
 def seeing_c10d_calls(see: Callable[[str], None]) -> contextlib.AbstractContextManager[object]:
     """Reports each function of ``torch.distributed`` by name, as it begins by finding that this rank is a member."""
-    is_outsider = distributed_c10d._rank_not_in_group
 
-    def reporting(group: Any) -> bool:
+    def reporting(is_outsider: Callable[[Any], bool], group: Any) -> bool:
         if is_outsider(group):
             return True
-        see(sys._getframe(1).f_code.co_name)
+        see(sys._getframe(2).f_code.co_name)
         return False
 
-    return mock.patch.object(distributed_c10d, "_rank_not_in_group", reporting)
+    return patches.MEMBERSHIP_TEST.wrapped(reporting)
 
 
 @contextlib.contextmanager
 def allowing_autograd_collectives() -> Iterator[None]:
-    """``torch.distributed.nn.functional`` refuses any trace, though it only wraps calls of ``torch.distributed``."""
-    from torch.distributed.nn import functional
-
-    # For gloo, torch spells this one as scatters.
     def all_to_all(group: Any, outputs: list[torch.Tensor], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         dist.all_to_all(outputs, list(inputs), group=group)
         return tuple(outputs)
 
     with (
-        mock.patch.object(functional, "_not_supported_under_compile", lambda *_, **__: None),
-        mock.patch.object(functional._AlltoAll, "apply", all_to_all),
+        patches.AUTOGRAD_REFUSAL.wrapped(lambda *_, **__: None),
+        patches.AUTOGRAD_ALL_TO_ALL.replaced(lambda _: all_to_all),
     ):
         yield
 
@@ -101,14 +81,13 @@ def enclosing_batch() -> object | None:
 
 def batches_without_coalescing(work_for: Callable[[object], object]) -> contextlib.AbstractContextManager[object]:
     """Under NCCL, ``batch_isend_irecv`` returns the backend's work for the batch. In this, it returns ours."""
-    stock = distributed_c10d._coalescing_manager
 
-    def manager(*args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[object]:
+    def manager(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (batch := enclosing_batch()) is None:
             return stock(*args, **kwargs)
         return contextlib.nullcontext(SimpleNamespace(works=[work_for(batch)]))
 
-    return mock.patch.object(distributed_c10d, "_coalescing_manager", manager)
+    return patches.COALESCING.wrapped(manager)
 
 
 def is_in_wait_for_tracing() -> bool:

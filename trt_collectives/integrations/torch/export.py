@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._export.verifier import TrainingIRVerifier as TrainingIRVerifier
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_flatten
 
+from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.sizes import size_hint, size_oblivious
 
 
@@ -21,11 +20,6 @@ def renaming_outputs_of(program: ExportedProgram) -> Iterator[None]:
     """Keeps the program's signature in step while nodes of its graph are replaced."""
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
         yield
-
-
-def without_exports_watch_of_buffers() -> contextlib.AbstractContextManager[object]:
-    """Export notes each assignment to a buffer, to append a copy to its graph."""
-    return mock.patch.object(torch.nn.modules.module, "_global_buffer_registration_hooks", {})
 
 
 def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[..., Any]]:
@@ -39,16 +33,12 @@ def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[
 
 
 def remembering_placements() -> contextlib.AbstractContextManager[object]:
-    """For one trace. DTensor finds the rule for ``linear`` by trying each placement, and caches nothing while tracing.
-
-    With dynamic shapes that is half of a trace's time, though each layer of a model asks the same questions.
-    """
-    from torch.distributed.tensor._decompositions import DecompShardingStrategy
+    """For one trace. DTensor finds the rule for ``linear`` by trying each placement, and each layer asks again."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
-    stock, answers = DecompShardingStrategy._propagate_through_decomp, dict[object, Any]()
+    answers: dict[object, Any] = {}
 
-    def propagate(strategy: Any, schema: Any, placements: Any, mesh: Any) -> Any:
+    def propagate(stock: Callable[..., Any], strategy: Any, schema: Any, placements: Any, mesh: Any) -> Any:
         arguments, structure = tree_flatten((schema.args_schema, schema.kwargs_schema))
         if any(isinstance(each, torch.Tensor) for each in arguments):
             return stock(strategy, schema, placements, mesh)
@@ -64,50 +54,23 @@ def remembering_placements() -> contextlib.AbstractContextManager[object]:
             raise RuntimeError(answers[key])
         return answers[key]
 
-    return mock.patch.object(DecompShardingStrategy, "_propagate_through_decomp", propagate)
-
-
-def around_export(wrapper: Callable[..., ExportedProgram]) -> contextlib.AbstractContextManager[object]:
-    """Sends ``torch.export.export``, even where it was imported by name, to ``wrapper(stock, model, args, ...)``."""
-    from torch.export import _trace
-
-    stock = _trace._export
-
-    def export(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = None, **options: Any) -> Any:
-        run = functools.partial(wrapper, stock) if options.get("pre_dispatch") else stock
-        return run(model, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
-
-    return mock.patch.object(_trace, "_export", export)
-
-
-def pickling_constants_of_any_size() -> contextlib.AbstractContextManager[object]:
-    """The default protocol takes no string above 4 GiB. For the whole file, protocol 4 would make each load warn."""
-    from torch.export.pt2_archive import _package
-
-    stock = _package._package_constants
-
-    def package(name: str, program: ExportedProgram, archive: Any, protocol: int) -> Any:
-        return stock(name, program, archive, max(protocol, 4))
-
-    return mock.patch.object(_package, "_package_constants", package)
+    return patches.SHARDING_SEARCH.wrapped(propagate)
 
 
 def export_below_subclasses(
     model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, composites: dict[Any, Callable[..., Any]]
 ) -> ExportedProgram:
     """Like ``torch.export.export``, but records the ops that tensor subclasses run on their inner tensors."""
-    from torch.distributed.tensor._ops import utils as layouts
     from torch.export._trace import _export
     from torch.export.exported_program import _override_composite_implicit_decomp
 
-    # DTensor asks this of every layout that it considers, which would rule out sizes below that of the mesh.
-    def is_shardable(shape: Any, *args: Any, stock: Any = layouts.is_tensor_shardable, **kwargs: Any) -> Any:
+    def is_shardable(stock: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Any:
         return stock([size if (hint := size_hint(size)) is None else hint for size in shape], *args, **kwargs)
 
     with (
         _override_composite_implicit_decomp(composites),
         size_oblivious(),
-        mock.patch.object(layouts, "is_tensor_shardable", is_shardable),
+        patches.SHARDABLE_TEST.wrapped(is_shardable),
     ):
         program: ExportedProgram = _export(
             model,

@@ -6,7 +6,6 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import (
@@ -16,11 +15,13 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from trt_collectives.integrations import patches
 
 # What ``tensor.item()`` decomposes to.
 ITEM = torch.ops.aten._local_scalar_dense.default
@@ -80,14 +81,15 @@ def guards_of(shape_env: Any) -> list[Any]:
 
 def watching_guards(watch: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[object]:
     """Calls ``watch(shape_env, condition)`` for each new guard, on the stack that asked for it."""
-    stock = ShapeEnv._log_guard
 
-    def log_guard(shape_env: Any, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
+    def log_guard(
+        stock: Callable[..., None], shape_env: Any, prefix: str, guard: Any, *args: Any, **kwargs: Any
+    ) -> None:
         if "suppressed" not in prefix:
             watch(shape_env, guard)
         stock(shape_env, prefix, guard, *args, **kwargs)
 
-    return mock.patch.object(ShapeEnv, "_log_guard", log_guard)
+    return patches.NEW_GUARD.wrapped(log_guard)
 
 
 def saved_guards(program: ExportedProgram, texts: Mapping[str, str]) -> list[str]:

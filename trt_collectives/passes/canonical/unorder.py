@@ -18,12 +18,14 @@ from __future__ import annotations
 
 from torch import fx
 
+from trt_collectives.formats.versions import PROGRAM_FORMAT, require_readable
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import EPILOGUE_REASON, OVERLAPS
 from trt_collectives.graph.sites import Site, result_index, sites, waits_by_start
 from trt_collectives.ops.epilogue import NO_EPILOGUE
-from trt_collectives.ops.ordering import FINISH, TIE, TOKEN, require_known_format
+from trt_collectives.ops.kinds import DIRECT
+from trt_collectives.ops.ordering import FINISH, TIE, TOKEN
 from trt_collectives.passes.context import Context
 
 
@@ -33,7 +35,7 @@ def unorder(module: fx.GraphModule, context: Context) -> None:
     if not tokens:
         return
     for token in tokens:
-        require_known_format(queries.named_arguments(token)["format"])
+        require_readable("the program", queries.named_arguments(token)["format"], PROGRAM_FORMAT)
     for node in graph.find_nodes(op="call_function", target=FINISH):
         if queries.named_arguments(node)["manifest"]:
             raise ValueError("the module is already compiled")
@@ -50,7 +52,7 @@ def unorder(module: fx.GraphModule, context: Context) -> None:
     for start, wait in waits.items():
         editor.replace(wait.node, start)
     for site in sites(graph):
-        site.update(phase="whole", strategy="direct", slot=-1, staging_bytes=0, source="")
+        site.update(phase="whole", strategy=DIRECT, slot=-1, staging_bytes=0, source="")
         editor.refresh(site.node)
         # Where shapes are not recorded, no pass touches the site, so it can keep its epilogue.
         if site.call.epilogue and site.tensors() is not None:

@@ -48,11 +48,15 @@ class _Bucket:
 
 
 def bucket(module: fx.GraphModule, context: Context) -> None:
-    graph = module.graph
+    form_buckets(module.graph, context, only_in_a_row=False)
+
+
+def form_buckets(graph: fx.Graph, context: Context, *, only_in_a_row: bool) -> None:
     is_functional = queries.is_functional(graph)
     if not is_functional:
         context.skip(graph.output_node(), "the graph writes in place")
-    buckets = [found.members for found in _plan(graph, context) if len(found.members) > 1] if is_functional else []
+    planned = _plan(graph, context, only_in_a_row) if is_functional else []
+    buckets = [found.members for found in planned if len(found.members) > 1]
     for members in context.agreed("buckets", graph, buckets, list):
         _coalesce([Site.of(site.node) for site in members])
         context.changed("buckets formed")
@@ -62,7 +66,7 @@ def _signature(site: Site) -> Hashable:
     return site.call, frozenset((tensor.dtype, tensor.device) for tensor in site.tensors() or ())
 
 
-def _plan(graph: fx.Graph, context: Context) -> list[_Bucket]:
+def _plan(graph: fx.Graph, context: Context, only_in_a_row: bool) -> list[_Bucket]:
     limit = context.options.bucket_bytes
     buckets: list[_Bucket] = []
     open_buckets: dict[Hashable, _Bucket] = {}
@@ -82,7 +86,7 @@ def _plan(graph: fx.Graph, context: Context) -> list[_Bucket]:
         _, size = site.byte_bounds()
         kind = site.call.kind
         if not kind.uniform or not kind.answers_all or site.call.phase != "whole" or size is None or size > limit:
-            if context.target.buckets_only_in_a_row:
+            if only_in_a_row:
                 open_buckets.clear()
             continue
 
@@ -96,7 +100,7 @@ def _plan(graph: fx.Graph, context: Context) -> list[_Bucket]:
         if current is None:
             buckets.append(current := _Bucket())
         current.add(site, size)
-        if context.target.buckets_only_in_a_row:
+        if only_in_a_row:
             open_buckets.clear()
         if CLOSES_BUCKET not in node.meta:
             open_buckets[signature] = current

@@ -17,6 +17,7 @@ the two all-reduces do, and ``bucket`` already gives those one call.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -34,7 +35,7 @@ aten = torch.ops.aten
 
 
 @dataclass
-class _Sum:
+class Sum:
     """A tree of additions, and those of its terms that come from all-reduces on one group."""
 
     root: fx.Node
@@ -46,14 +47,15 @@ class _Sum:
 
 
 def merge_reductions(module: fx.GraphModule, context: Context) -> None:
-    graph = module.graph
-    is_functional = queries.is_functional(graph)
-    if not is_functional:
-        context.skip(graph.output_node(), "the graph writes in place")
+    if not queries.is_functional(module.graph):
+        context.skip(module.graph.output_node(), "the graph writes in place")
+    merge_round_trips(module.graph, context)
+    merge_sums(module.graph, context, least_bits=32, rebuild=_without_earlier_terms)
 
-    for scatter, gather in context.agreed(
-        "round trips", graph, _round_trips(graph, context) if is_functional else [], list
-    ):
+
+def merge_round_trips(graph: fx.Graph, context: Context) -> None:
+    pairs = _round_trips(graph, context) if queries.is_functional(graph) else []
+    for scatter, gather in context.agreed("round trips", graph, pairs, list):
         [gathered] = editor.results(gather)
         editor.replace(gathered, editor.output(scatter.node, 0))
         editor.erase(gather.node)
@@ -61,14 +63,14 @@ def merge_reductions(module: fx.GraphModule, context: Context) -> None:
         editor.refresh(scatter.node)
         context.changed("scatter and gather pairs merged")
 
+
+def merge_sums(graph: fx.Graph, context: Context, *, least_bits: int, rebuild: Callable[[Sum], fx.Node]) -> None:
+    """For integers, and floats of ``least_bits`` or more. ``rebuild`` adds the merged all-reduce to the other terms."""
+    sums = _sums(graph, context, least_bits) if queries.is_functional(graph) else []
     # A later rewrite may replace a term of an earlier one, but never the other way round.
-    sums = context.agreed("sums", graph, _sums(graph, context) if is_functional else [], _Sum.sites)
-    rebuilt: dict[fx.Node, fx.Node] = {}
-    for candidate in sums:
+    for candidate in context.agreed("sums", graph, sums, Sum.sites):
         _sum_inputs(candidate)
-        total = _flattened(candidate, rebuilt) if context.target.flattens_sums else _without_earlier_terms(candidate)
-        editor.replace(candidate.root, total)
-        rebuilt[candidate.root] = total
+        editor.replace(candidate.root, rebuild(candidate))
         for site in candidate.sites()[:-1]:
             editor.erase(site.node)
         context.changed("sums of all-reduces merged")
@@ -113,7 +115,7 @@ def _terms(root: fx.Node) -> list[fx.Node]:
     return terms
 
 
-def _sums(graph: fx.Graph, context: Context) -> list[_Sum]:
+def _sums(graph: fx.Graph, context: Context, least_bits: int) -> list[Sum]:
     sums = []
     for root in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         if not _is_addition(root) or _is_inner_addition(root):
@@ -126,15 +128,12 @@ def _sums(graph: fx.Graph, context: Context) -> list[_Sum]:
         reduced = max(by_group.values(), key=len, default=[])
         if len(reduced) < 2:
             continue
-        if _is_half_precision(root.meta["val"].dtype) and not context.target.flattens_sums:
+        dtype = root.meta["val"].dtype
+        if (dtype.is_floating_point or dtype.is_complex) and torch.finfo(dtype).bits < least_bits:
             context.skip(root, "in half precision, another order of summing could overflow or cancel")
         else:
-            sums.append(_Sum(root, terms, sorted(reduced, key=lambda pair: pair[1].node)))
+            sums.append(Sum(root, terms, sorted(reduced, key=lambda pair: pair[1].node)))
     return sums
-
-
-def _is_half_precision(dtype: torch.dtype) -> bool:
-    return (dtype.is_floating_point or dtype.is_complex) and torch.finfo(dtype).bits < 32
 
 
 def _summing_site(term: fx.Node, root: fx.Node, context: Context) -> Site | None:
@@ -155,7 +154,7 @@ def _summing_site(term: fx.Node, root: fx.Node, context: Context) -> Site | None
     return None
 
 
-def _sum_inputs(candidate: _Sum) -> None:
+def _sum_inputs(candidate: Sum) -> None:
     """Gives the last all-reduce, by which time every input exists, the sum of them all."""
     kept = candidate.sites()[-1]
     edit = Editor(kept.node)
@@ -164,7 +163,7 @@ def _sum_inputs(candidate: _Sum) -> None:
     kept.update(inputs=[functools.reduce(functools.partial(edit.call, aten.add.Tensor), [*addends, own])])
 
 
-def _without_earlier_terms(candidate: _Sum) -> fx.Node:
+def _without_earlier_terms(candidate: Sum) -> fx.Node:
     """The same tree of additions, less the terms that the last all-reduce now includes."""
     *earlier, kept = (term for term, _ in candidate.reduced)
     # What is left of each addition that loses a term or has the kept one; None for nothing.
@@ -184,9 +183,3 @@ def _without_earlier_terms(candidate: _Sum) -> fx.Node:
     total = left[candidate.root]
     assert total is not None
     return total
-
-
-def _flattened(candidate: _Sum, rebuilt: dict[fx.Node, fx.Node]) -> fx.Node:
-    merged = [term for term, _ in candidate.reduced]
-    rest = [rebuilt.get(term, term) for term in candidate.terms if term not in merged]
-    return functools.reduce(functools.partial(Editor(candidate.root).call, aten.add.Tensor), rest, merged[-1])

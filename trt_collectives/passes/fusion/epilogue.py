@@ -30,9 +30,10 @@ from trt_collectives.graph.norms import norm_of
 from trt_collectives.graph.queries import reshapes_above
 from trt_collectives.graph.shapes import is_contiguous, same_size, same_type, tensor_of
 from trt_collectives.graph.sites import Site, issued
+from trt_collectives.ops.emitters import NATIVE
 from trt_collectives.ops.epilogue import KEEP, MAX_STEPS, Epilogue, Step
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.schedule.fused_kernel import is_too_large, obstacle_to_fusing
+from trt_collectives.passes.strategies import Fused
 
 # Each may need a keep before it.
 _MAX_LINKS = MAX_STEPS // 2
@@ -83,17 +84,17 @@ def _drop_reads_of_dtypes(graph: fx.Graph) -> None:
 
 
 def _obstacle(site: Site, context: Context) -> str | None:
-    if reason := obstacle_to_fusing(site):
+    if reason := Fused.why_not_fusable(site):
         return reason
     if context.target.emitter is not None and site.placement == IN_PYTORCH:
         return "it runs in PyTorch"
-    if (context.options.overlap or context.options.copy_engine) and is_too_large(site, context):
+    if (context.options.overlap or context.options.copy_engine) and Fused.is_too_large(site, context.options):
         return "it exceeds fused_all_reduce_max_bytes, and is left to overlap"
     return None
 
 
 def _remark(links: Sequence[_Link], why_not_more: str, context: Context) -> str:
-    if context.target.emitter == "native":
+    if context.target.emitter is NATIVE:
         return "the native emitter builds it from TensorRT's own layers, which saves no launch"
     return "it follows the sum" if any(link.step.is_norm for link in links) else f"no norm is fused: {why_not_more}"
 

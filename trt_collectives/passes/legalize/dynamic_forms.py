@@ -33,12 +33,11 @@ from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import PLACEMENT
 from trt_collectives.graph.shapes import is_contiguous, same_shape, same_size, tensor_of, value_of
 from trt_collectives.integrations.torch.sizes import size_hint
+from trt_collectives.ops.dtypes import Trait, dtypes_with
 from trt_collectives.ops.ordering import UNWRITTEN
 from trt_collectives.passes.context import Context
 
 aten = torch.ops.aten
-# Those of which every TensorRT takes a constant.
-_BUFFER_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
 
 
 def dynamic_forms(module: fx.GraphModule, context: Context) -> None:
@@ -48,7 +47,7 @@ def dynamic_forms(module: fx.GraphModule, context: Context) -> None:
         # They give the length of a slice that may be clipped. Between engines they would get a tensor for a size.
         is_extreme = node.target in (torch.sym_max, torch.sym_min) and isinstance(value_of(node), torch.SymInt)
         if is_extreme and not symbols_from_data(node, *node.all_input_nodes):
-            node.meta[PLACEMENT] = context.target.emitter
+            node.meta[PLACEMENT] = str(context.target.emitter)
     for node in [node for node in module.graph.nodes if node.target in _FORMS]:
         tensor = tensor_of(node)
         if tensor is None or symbols_from_data(node, *node.all_input_nodes):
@@ -63,12 +62,12 @@ def _is_static(*sizes: Any) -> bool:
 
 
 def _buffer(node: fx.Node, tensor: torch.Tensor, context: Context) -> fx.Node | None:
-    if _is_static(*tensor.shape) or tensor.dtype not in _BUFFER_DTYPES or not is_contiguous(node):
+    if _is_static(*tensor.shape) or tensor.dtype not in dtypes_with(Trait.CONSTANT) or not is_contiguous(node):
         return None
     # Without an index, the device is the current one of whichever rank runs the program.
     arguments = (queries.named_arguments(node)["size"], tensor.dtype, torch.device(tensor.device.type))
     buffer = Editor(node).add(UNWRITTEN, arguments, {}, tensor)
-    buffer.meta[PLACEMENT] = context.target.emitter
+    buffer.meta[PLACEMENT] = str(context.target.emitter)
     return buffer
 
 

@@ -24,16 +24,17 @@ import os
 import torch
 from torch import fx
 
+from trt_collectives.formats.versions import PROGRAM_FORMAT
 from trt_collectives.graph import cost, editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import IN_PYTORCH, OVERLAPS, PLACEMENT, SERIAL
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, holds_collectives, is_site, waits_by_start
 from trt_collectives.graph.state import is_in_place
-from trt_collectives.ops.ordering import FINISH, PROGRAM_FORMAT, TIE, TOKEN
+from trt_collectives.ops.dtypes import FLOATS
+from trt_collectives.ops.emitters import NATIVE
+from trt_collectives.ops.ordering import FINISH, TIE, TOKEN
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.schedule.place import ENGINE_DTYPES
-from trt_collectives.passes.schedule.staging import SUMMABLE_DTYPES
 
 
 def order(module: fx.GraphModule, context: Context) -> None:
@@ -42,7 +43,7 @@ def order(module: fx.GraphModule, context: Context) -> None:
         return
     is_functional = queries.is_functional(graph)
     # Starting from an input stops TensorRT from taking a collective of weights for a constant.
-    bindable = tuple(set(ENGINE_DTYPES["native"]) - set(context.target.unbindable_dtypes))
+    bindable = tuple(set(NATIVE.dtypes) - set(context.target.unbindable_dtypes))
     inputs = [node for node in graph.find_nodes(op="placeholder") if not any(map(is_in_place, node.users))]
     anchors = [node for node in inputs if _has_dtype(node, bindable)][:1]
     token: fx.Node | None = None
@@ -99,7 +100,7 @@ def _tensor_outputs(node: fx.Node) -> list[int]:
 
 def _token_after(anchors: list[fx.Node], user: fx.Node) -> fx.Node:
     token: fx.Node = Editor(user).call(TOKEN, anchors, PROGRAM_FORMAT)
-    if all(_has_dtype(anchor, ENGINE_DTYPES["native"]) for anchor in anchors):
+    if all(_has_dtype(anchor, NATIVE.dtypes) for anchor in anchors):
         token.meta[PLACEMENT] = user.meta.get(PLACEMENT, IN_PYTORCH)
     return token
 
@@ -121,7 +122,7 @@ def _hold(between: list[fx.Node], token: fx.Node, previous: fx.Node | None, plac
         is_compute = node in beside and cost.compute_seconds(node) > 0
         if any(source in following for source in sources):
             following.add(node)
-        elif is_compute and (tiable := [x for x in sources if _has_dtype(x, SUMMABLE_DTYPES)]):
+        elif is_compute and (tiable := [x for x in sources if _has_dtype(x, FLOATS)]):
             # Tying a weight would turn it into an activation.
             _tie(node, min(tiable, key=lambda x: queries.view_root(x).op == "get_attr"), token, placement)
             following.add(node)
@@ -131,11 +132,7 @@ def _hold(between: list[fx.Node], token: fx.Node, previous: fx.Node | None, plac
     held: list[fx.Node] = []
     covered: set[fx.Node] = set()
     for node in reversed(between):
-        if (
-            node in compute
-            and node not in covered
-            and _has_dtype(last := _with_epilogue(node, beside), SUMMABLE_DTYPES)
-        ):
+        if node in compute and node not in covered and _has_dtype(last := _with_epilogue(node, beside), FLOATS):
             held.append(last)
             covered.add(node)
         if node in covered:
@@ -154,7 +151,7 @@ def _with_epilogue(node: fx.Node, beside: set[fx.Node]) -> fx.Node:
     while len(node.users) == 1:
         [user] = node.users
         is_pointwise = user.target is not operator.getitem and torch.Tag.pointwise in getattr(user.target, "tags", ())
-        if user not in beside or not is_pointwise or not _has_dtype(user, SUMMABLE_DTYPES):
+        if user not in beside or not is_pointwise or not _has_dtype(user, FLOATS):
             break
         node = user
     return node

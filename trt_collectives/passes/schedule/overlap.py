@@ -26,7 +26,8 @@ from trt_collectives.graph.meta import OVERLAPS, PLACEMENT, STRATEGY_REASON
 from trt_collectives.graph.sites import Site, holds_collectives, issued
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.schedule.scheduler import Flight, Scheduler
-from trt_collectives.passes.schedule.staging import obstacle_to_staging, staged_bytes
+from trt_collectives.passes.slots import staged_bytes, why_not_staged
+from trt_collectives.passes.strategies import Fused
 
 # Less compute than this share of the transfer is not worth the copies of a split.
 MIN_HIDDEN_SHARE = 0.1
@@ -61,10 +62,10 @@ def overlap(module: fx.GraphModule, context: Context) -> None:
 
 
 def _size_if_splittable(site: Site, context: Context) -> int | None:
-    if site.call.strategy == "fused" or site.call.epilogue:
+    if site.call.strategy == Fused.name or site.call.epilogue:
         context.skip(site.node, "it is fused")
         return None
-    reason = obstacle_to_staging(site, context)
+    reason = why_not_staged(site, context)
     size = None if reason else staged_bytes(site)
     if size is not None and size <= context.options.prefetch_bytes:
         return size

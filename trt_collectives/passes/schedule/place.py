@@ -11,19 +11,15 @@ from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH, OBSTACLE, PLACEMENT, PLACEMENT_REASON
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_result, is_site, issued
+from trt_collectives.ops.dtypes import WIDENED, Trait, dtypes_with
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS, EXCHANGE
 from trt_collectives.ops.ordering import UNWRITTEN
 from trt_collectives.passes.context import Context, Target
 
 aten = torch.ops.aten
 
-# Both emitters cast these to int32 around the layer.
-WIDENED_DTYPES = (torch.bool, torch.uint8)
-_COMMON_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int32, torch.int64, *WIDENED_DTYPES)
-ENGINE_DTYPES = {"native": _COMMON_DTYPES, "plugin": (*_COMMON_DTYPES, torch.float8_e4m3fn)}
 _MAX_DIMENSIONS = 8
-# TensorRT cannot make the input that stands for such a tensor to receive.
-_NEVER_EXCHANGED = (torch.uint8, torch.float8_e4m3fn)
+_STORAGE_ONLY, _P2P, _ONLY_AT_EDGES = map(dtypes_with, (Trait.STORAGE_ONLY, Trait.P2P, Trait.ONLY_AT_EDGES))
 _MOVES = queries.RESHAPES | {aten.permute.default, aten.cat.default, aten.clone.default, aten.sym_size.int}
 
 
@@ -62,8 +58,9 @@ def place(module: fx.GraphModule, context: Context) -> None:
 
 def _computes_on_float8(node: fx.Node) -> bool:
     """As the cast of a gathered weight does. Torch-TensorRT would convert it, and the build would then fail."""
-    dtypes = [x.dtype for x in map(tensor_of, node.all_input_nodes) if x is not None]
-    return torch.float8_e4m3fn in dtypes and queries.name_of(node).startswith("aten::") and node.target not in _MOVES
+    dtypes = {x.dtype for x in map(tensor_of, node.all_input_nodes) if x is not None}
+    is_storage = not dtypes.isdisjoint(_STORAGE_ONLY)
+    return is_storage and queries.name_of(node).startswith("aten::") and node.target not in _MOVES
 
 
 def _exposed(graph: fx.Graph, target: Target, is_split: bool) -> dict[fx.Node, str]:
@@ -102,35 +99,26 @@ def _obstacle(site: Site, target: Target) -> str | None:
     if call.reduction in BITWISE_REDUCTIONS:
         return f"NCCL has no {call.reduction} reduction"
     for tensor in tensors:
-        if tensor.dtype not in ENGINE_DTYPES[emitter]:
+        if tensor.dtype not in emitter.dtypes:
             return f"the {emitter} emitter does not take {tensor.dtype}"
         if tensor.dim() > _MAX_DIMENSIONS:
             return f"TensorRT takes at most {_MAX_DIMENSIONS} dimensions"
-    if (
-        call.kind.reduces
-        and len({tensor.dtype for tensor in tensors}) > 1
-        and any(t.dtype in WIDENED_DTYPES for t in tensors)
-    ):
+    dtypes = {tensor.dtype for tensor in tensors}
+    if call.kind.reduces and len(dtypes) > 1 and dtypes.intersection(WIDENED):
         return "it mixes bool or uint8 with other dtypes, which need different reductions"
-    if emitter == "native" and call.kind.native_operation is None:
-        return f"TensorRT has no layer for {call.kind}"
-    if call.kind is EXCHANGE and any(x.dtype in _NEVER_EXCHANGED or x.dim() == _MAX_DIMENSIONS for x in tensors):
+    if reason := emitter.unsupported_reason(call, has_even_splits=site.has_even_splits(), world_size=target.world_size):
+        return reason
+    if call.kind is EXCHANGE and any(x.dtype not in _P2P or x.dim() == _MAX_DIMENSIONS for x in tensors):
         return f"an engine sends and receives neither uint8, float8 nor {_MAX_DIMENSIONS} dimensions"
-    if not site.has_even_splits():
-        if emitter == "native":
-            return "the native emitter takes only even splits"
-        if site.call_in_engine() is None:
-            return "its uneven splits are not known when the engine is built"
-    if emitter == "native" and call.group.ranks != tuple(range(target.world_size or call.group.size)):
-        return "the native emitter takes only the whole world, in rank order"
-    if any(tensor.dtype == torch.uint8 for tensor in tensors) and not _is_at_the_edges(site):
+    if site.call_in_engine() is None:
+        return "its uneven splits are not known when the engine is built"
+    if dtypes.intersection(_ONLY_AT_EDGES) and not _is_at_the_edges(site):
         return "TensorRT allows uint8 only in an engine's own inputs and outputs"
     # A peer whose splits are uneven might run it in PyTorch, which would not cast these for the wire.
-    recast = WIDENED_DTYPES + ((torch.int8, torch.int64) if emitter == "native" else ())
-    if call.send_splits and target.agree is None and any(tensor.dtype in recast for tensor in tensors):
+    if call.send_splits and target.agree is None and dtypes.intersection(emitter.recast_dtypes):
         return "without verify, its peers might send this dtype in another form"
     # The converters' validators read the placement.
-    site.node.meta[PLACEMENT] = emitter
+    site.node.meta[PLACEMENT] = emitter.name
     if not all(map(target.converts, [site.node, *site.node.users])):
         return "Torch-TensorRT or its settings, such as torch_executed_ops, keep it out"
     return None

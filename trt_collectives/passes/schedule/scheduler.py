@@ -15,7 +15,7 @@ from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_site
 from trt_collectives.ops.ordering import UNWRITTEN
 from trt_collectives.passes.context import Context
-from trt_collectives.passes.schedule.staging import MAX_IN_FLIGHT
+from trt_collectives.passes.slots import MAX_IN_FLIGHT
 
 
 @dataclasses.dataclass(eq=False)

@@ -23,10 +23,10 @@ from trt_collectives.graph.runs import WRITES, NotARun, Run, run_written_by
 from trt_collectives.graph.shapes import is_contiguous, same_shape, same_type, tensor_of, value_of
 from trt_collectives.graph.state import is_in_place, new_value, set_in_place
 from trt_collectives.ops.cache import BATCH, WRITE_CACHE
+from trt_collectives.ops.dtypes import FLOATS
 from trt_collectives.passes.context import Context
 
 aten = torch.ops.aten
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def cache_writes(module: fx.GraphModule, context: Context) -> None:
@@ -70,7 +70,7 @@ def _run_into(write_back: fx.Node) -> Run:
         raise NotARun("it is no cache of four dimensions")
     if not all(isinstance(size, int) for size in tensor.shape):
         raise NotARun("its shape is dynamic")
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in FLOATS:
         raise NotARun(f"TensorRT writes no {tensor.dtype} in place")
     if not is_contiguous(cache):
         raise NotARun("it is not contiguous")

@@ -1,6 +1,6 @@
 """Tells every rank what the others know, along the links over which they send and receive.
 
-A rank knows only its own peers. Together those links join the ranks into *circles*, and no rank outside one is asked.
+A rank knows only its own peers. Those links join the ranks into connected components, and no one else is asked.
 """
 
 from __future__ import annotations
@@ -14,21 +14,23 @@ from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.ops.groups import Ranks
 
 
-def spread(meeting: Rendezvous, links: Collection[Ranks], subject: str, own: Any) -> dict[int, Any]:
-    """What each rank of this one's circle passes as ``own``. Empty for a rank without links.
+def flood(rendezvous: Rendezvous, links: Collection[Ranks], subject: str, own: Any) -> dict[int, Any]:
+    """What each rank of this one's component passes as ``own``. Empty for a rank without links.
 
     In each round, neighbours tell each other what is new to them. A link closes once both its ends know of everyone.
     """
     if not links:
         return {}
-    known: dict[int, tuple[list[int], Any]] = {meeting.rank: (sorted({rank for link in links for rank in link}), own)}
+    known: dict[int, tuple[list[int], Any]] = {
+        rendezvous.rank: (sorted({rank for link in links for rank in link}), own)
+    }
     told: dict[Ranks, set[int]] = {link: set() for link in links}
 
     def tell(channel: Channel, is_complete: bool, snapshot: Collection[int]) -> Waiting[None]:
         if channel.ranks not in told:
             return
         news = [[rank, *known[rank]] for rank in set(snapshot) - told[channel.ranks]]
-        replies = (yield from channel.exchange(subject, [is_complete, news])).values()
+        replies = (yield from channel.all_gather(subject, [is_complete, news])).values()
         for rank, peers, value in (entry for _, entries in replies for entry in entries):
             known[rank] = peers, value
             told[channel.ranks].add(rank)
@@ -37,5 +39,5 @@ def spread(meeting: Rendezvous, links: Collection[Ranks], subject: str, own: Any
 
     while told:
         is_complete = all(peer in known for peers, _ in known.values() for peer in peers)
-        meeting.in_each_group(functools.partial(tell, is_complete=is_complete, snapshot=list(known)))
+        rendezvous.in_each_group(functools.partial(tell, is_complete=is_complete, snapshot=list(known)))
     return {rank: value for rank, (_, value) in sorted(known.items())}

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 
+from trt_collectives.compiler.boundary.context import EngineContext
 from trt_collectives.graph import assumptions
 from trt_collectives.graph.assumptions import Fact, Inputs, expression_of
 from trt_collectives.graph.editor import Editor
@@ -23,6 +24,13 @@ from trt_collectives.ops.input_checks import CHECK_CONSTANT, CHECK_INPUTS, Assum
 _BEYOND = "the input is beyond the shapes that were compiled for; compile with a wider range"
 # How far above its lower bound to look for the least size that a call may have.
 _SEARCHED_SIZES = 1024
+
+
+def check_inputs(module: fx.GraphModule, context: EngineContext) -> None:
+    requirements = context.requirements = InputRequirements(module, is_guarded=context.mode.is_guarded)
+    context.finishers.append(
+        lambda outer: requirements.check_in(outer.module.graph, [write.input_index for write in context.writes])
+    )
 
 
 class InputRequirements:

@@ -8,28 +8,28 @@ from __future__ import annotations
 import functools
 import operator
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
+from trt_collectives.compiler.boundary.context import EngineContext, OuterGraph
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, replace
 from trt_collectives.graph.runs import wrap_negative
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.state import is_in_place
-from trt_collectives.ops.cache import POSITIONS, WRITE_CACHE, outside
+from trt_collectives.ops.cache import POSITIONS, REQUIRE, WRITE_CACHE, outside
 
 aten = torch.ops.aten
 
 
-class PositionCheck(NamedTuple):
-    holds: fx.Node
-    message: str
+_HOLDS = "one bool that is false after a write out of bounds"
 
 
-def check_positions(graph: fx.Graph) -> PositionCheck | None:
+def check_positions(module: fx.GraphModule, context: EngineContext) -> None:
     """Also turns the writes that are not in place into scatters, which Torch-TensorRT converts for any shape."""
+    graph = module.graph
     bounds, write_backs = _Bounds(), queries.write_backs(graph)
     # The written tensors, and what is computed from one as a first operand, such as its views and later values.
     state = set(map(queries.operand, write_backs))
@@ -41,18 +41,24 @@ def check_positions(graph: fx.Graph) -> PositionCheck | None:
     for node in list(graph.nodes):
         if node.target is WRITE_CACHE or (node in state and node.target in _CHECKS):
             _CHECKS[node.target](node, bounds, *queries.named_arguments(node).values())
-    return bounds.check(Editor(next(iter(write_backs), graph.output_node())))
+    if (holds := bounds.all_hold(Editor(next(iter(write_backs), graph.output_node())))) is not None:
+        context.outputs.add(graph, _HOLDS, holds)
+
+        def require(outer: OuterGraph) -> None:
+            outer.end.add(REQUIRE, (outer.output(_HOLDS), "; or ".join(bounds.problems)), {}, None)
+
+        context.finishers.append(require)
 
 
 class _Bounds:
     def __init__(self) -> None:
         # Layers that write to the same positions share the nodes: the confined index, and where it was outside.
         self._checked: dict[object, tuple[fx.Node, fx.Node]] = {}
-        self._problems: dict[str, None] = {}
+        self.problems: dict[str, None] = {}
 
     def confine(self, write: fx.Node, index: fx.Node, size: Any, *, count: Any = 1, otherwise: Any = 0) -> fx.Node:
         """The index, with ``otherwise`` for each element from which ``count`` positions do not fit into ``size``."""
-        self._problems[f"the model at {os.path.basename(queries.source_line(write))} {outside(value_of(size))}"] = None
+        self.problems[f"the model at {os.path.basename(queries.source_line(write))} {outside(value_of(size))}"] = None
         key = (index, *(str(value_of(each)) for each in (size, count, otherwise)))
         if key not in self._checked:
             edit = Editor(write)
@@ -62,12 +68,13 @@ class _Bounds:
             self._checked[key] = edit.call(aten.where.self, is_outside, spare, index), is_outside
         return self._checked[key][0]
 
-    def check(self, edit: Editor) -> PositionCheck | None:
+    def all_hold(self, edit: Editor) -> fx.Node | None:
         if not self._checked:
             return None
         failures = [edit.call(aten.any.default, is_outside) for _, is_outside in self._checked.values()]
         has_failed = functools.reduce(functools.partial(edit.call, aten.logical_or.default), failures)
-        return PositionCheck(edit.call(aten.logical_not.default, has_failed), "; or ".join(self._problems))
+        holds: fx.Node = edit.call(aten.logical_not.default, has_failed)
+        return holds
 
 
 def _check_run(write: fx.Node, bounds: _Bounds, cache: fx.Node, update: fx.Node, at: fx.Node, _: bool) -> None:

@@ -1,7 +1,8 @@
-"""Meetings that go wrong, and those after them, on simulated ranks."""
+"""Rendezvous that go wrong, and those after them, on simulated ranks."""
 
 import contextlib
 import dataclasses
+import gc
 import random
 import threading
 import time
@@ -13,31 +14,40 @@ import torch.distributed as dist
 
 from tests.support.programs import all_reduce, all_to_all, data, fake_world, trace
 from tests.support.simulated_ranks import Job
-from trt_collectives import CollectiveError, Options, ScheduleMismatch, verify
-from trt_collectives.distributed import channel, compile_call
-from trt_collectives.distributed.attendance import Failure
+from trt_collectives import CollectiveError, ScheduleMismatch, verify
+from trt_collectives.distributed import calls, channel
+from trt_collectives.distributed.aborts import Call, Failure
 from trt_collectives.distributed.differences import difference_in_group
 from trt_collectives.distributed.digest import add_up, digest
 from trt_collectives.schedule import schedule_of
 
 PAIR, SHORT = (0, 1), 0.05
+lines = threading.local()
 either = pytest.mark.parametrize("odd", PAIR)
 
 
-def meet(rank, word="", seconds=20, group=PAIR, purpose="verify"):
+def meet(rank, word="", seconds=20, group=PAIR, purpose="verify", line="job.py:1"):
     """What the members said."""
-    with rank.meeting([group], seconds, purpose) as meeting:
-        return list(meeting.exchange("words", {group: word})[group].values())
+    lines.own = line
+    with rank.rendezvous([group], seconds, purpose) as rendezvous:
+        return list(rendezvous.all_gather("words", {group: word})[group].values())
 
 
 def meet_by_own_line(rank, *arguments, **options):
-    if rank.rank == 0:
-        return meet(rank, *arguments, **options)
-    return meet(rank, *arguments, **options)
+    return meet(rank, *arguments, **options, line=f"job.py:{10 + rank.rank}")
 
 
-def fail_in_capture(rank, call):
-    rank.attendance.give_up(call, Failure.of(rank.rank, "compile", KeyError("lost")), None, timedelta(seconds=1))
+def fail_in_capture(rank, line="job.py:2"):
+    rank.log.begin(Call("compile", line))
+    rank.log.abort(Failure.of(rank.rank, "compile", KeyError("lost")), None, timedelta(seconds=1))
+
+
+@pytest.fixture(autouse=True)
+def calls_from_the_given_lines():
+    with mock.patch("trt_collectives.distributed.rendezvous.users_line", lambda: getattr(lines, "own", "job.py:1")):
+        yield
+    # Ends the patch of the barrier, which ranks hold for as long as they have records.
+    gc.collect()
 
 
 def kinds(results):
@@ -51,7 +61,7 @@ def examples():
 
 
 @either
-def test_a_late_rank_never_joins_a_later_meeting(odd):
+def test_a_late_rank_never_joins_a_later_rendezvous(odd):
     gave_up = threading.Event()
 
     def loop(rank):
@@ -77,6 +87,57 @@ def test_a_rank_that_left_out_a_turn_of_a_loop_is_in_step_after_a_barrier(odd):
 
 
 @either
+def test_a_rank_that_left_out_a_call_on_another_line_joins_the_next(odd):
+    job = Job(2)
+    assert kinds(job.run(lambda rank: meet(rank, "", SHORT, line="job.py:2"), only=[1 - odd])) == [TimeoutError]
+    assert job.run(lambda rank: meet(rank, "a")) == [["a", "a"]] * 2
+
+
+@either
+def test_a_late_rank_on_a_line_of_its_own_raises_and_then_joins(odd):
+    def program(rank):
+        if rank.rank == odd:
+            with pytest.raises(TimeoutError, match=f"rank {odd} of group .* did not arrive"):
+                meet_by_own_line(rank, "late")
+        return meet_by_own_line(rank, "a")
+
+    job = Job(2)
+    job.run(lambda rank: meet_by_own_line(rank, "", SHORT), only=[1 - odd])
+    assert job.run(program) == [["a", "a"]] * 2
+
+
+@either
+def test_a_rank_that_leaves_a_barrier_first_waits_for_its_peer_to_drop_the_records(odd):
+    job, is_in_barrier = Job(2), threading.Event()
+
+    def program(rank):
+        if rank.rank != odd:
+            with rank.log.in_barrier():
+                is_in_barrier.set()
+                time.sleep(4 * SHORT)
+        is_in_barrier.wait()
+        return meet(rank, "a")
+
+    job.run(lambda rank: meet(rank, "", SHORT), only=[1 - odd])
+    assert job.run(program) == [["a", "a"]] * 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ranks_that_come_at_random_times_never_pair_different_calls(seed):
+    def program(rank):
+        generator, heard = random.Random(10 * seed + rank.rank), []
+        for turn in range(25):
+            time.sleep(generator.choice([0, 0, 0, SHORT * generator.uniform(0.7, 1.3)]))
+            with contextlib.suppress(TimeoutError):
+                heard.append(meet(rank, turn, SHORT, job.world))
+        return [*heard, meet(rank, "last", group=job.world)]
+
+    job = Job(3)
+    for heard in job.run(program):
+        assert heard[-1] == ["last"] * 3 and all(len(set(words)) == 1 for words in heard)
+
+
+@either
 def test_ranks_on_different_lines_are_in_step_after_an_error_and_a_barrier(odd):
     job = Job(2)
     job.run(lambda rank: meet_by_own_line(rank, "", SHORT), only=[1 - odd])
@@ -91,8 +152,8 @@ def test_ranks_on_different_lines_are_in_step_after_an_error_and_a_barrier(odd):
 def test_a_restarted_job_inherits_nothing(odd):
     before = Job(2)
     before.run(lambda rank: meet(rank, "", SHORT), only=[odd])
-    # A rank that dies while it waits leaves its message, or its room, behind.
-    next(before.ranks[odd].meeting([PAIR])._channels[0].exchange("words", "old"))
+    # A rank that dies while it waits leaves its message, or its id, behind.
+    next(before.ranks[odd].rendezvous([PAIR])._channels[0].all_gather("words", "old"))
     time.sleep(2 * SHORT)
     assert Job(2, before.store).run(lambda rank: meet(rank, "new")) == [["new", "new"]] * 2
 
@@ -100,7 +161,7 @@ def test_a_restarted_job_inherits_nothing(odd):
 @either
 def test_a_failure_before_the_peer_has_begun_reaches_it_on_another_line(odd):
     job = Job(2)
-    job.run(lambda rank: fail_in_capture(rank, rank.attendance.begin("compile")), only=[odd])
+    job.run(fail_in_capture, only=[odd])
     [error] = job.run(lambda rank: meet(rank, purpose="compile"), only=[1 - odd])
     assert isinstance(error, CollectiveError)
     assert f"rank {odd} of group [0, 1] failed in compile: KeyError" in str(error)
@@ -108,32 +169,31 @@ def test_a_failure_before_the_peer_has_begun_reaches_it_on_another_line(odd):
 
 
 @either
-def test_a_failure_in_a_model_of_its_own_spares_the_next_meeting(odd):
+def test_a_failure_in_a_model_of_its_own_spares_the_next_rendezvous(odd):
     def program(rank):
         if rank.rank == odd:
-            fail_in_capture(rank, rank.attendance.begin("compile"))
+            fail_in_capture(rank)
             time.sleep(SHORT)
-        call = rank.attendance.begin("compile")
+        rank.log.begin(Call("compile", "job.py:1"))
         # A capture that takes longer than the peer's doubt.
         time.sleep(0.5 * (rank.rank == odd))
-        return meet(rank, "a", purpose=call)
+        return meet(rank, "a", purpose="compile")
 
     with mock.patch.object(channel, "_DOUBT_SECONDS", 0.3):
         assert Job(2).run(program) == [["a", "a"]] * 2
 
 
-def test_a_failure_in_one_group_spares_the_next_meeting_of_a_larger_one():
+def test_a_failure_in_one_group_spares_the_next_rendezvous_of_a_larger_one():
     job, is_waiting = Job(3), threading.Event()
 
     def program(rank):
-        call = rank.attendance.begin("compile")
         if rank.rank == 2:
             is_waiting.wait()
             time.sleep(SHORT)
-            fail_in_capture(rank, call)
+            fail_in_capture(rank)
             time.sleep(4 * SHORT)
         else:
-            meet(rank, purpose=call)
+            meet(rank, purpose="compile", line="job.py:2")
             is_waiting.set()
         return meet(rank, "a", group=job.world, purpose="compile")
 
@@ -143,10 +203,10 @@ def test_a_failure_in_one_group_spares_the_next_meeting_of_a_larger_one():
 @either
 def test_long_work_is_awaited_only_while_the_rank_lives(odd):
     def work(rank, dies):
-        meeting = rank.meeting([PAIR], 0.5)
-        meeting.exchange("start", {})
+        rendezvous = rank.rendezvous([PAIR], 0.5)
+        rendezvous.all_gather("start", {})
         if not (dies and rank.rank == odd):
-            with meeting, meeting.long_work():
+            with rendezvous, rendezvous.long_work():
                 time.sleep(1.3 * (rank.rank == odd))
 
     assert Job(2).run(lambda rank: work(rank, dies=False)) == [None, None]
@@ -211,11 +271,11 @@ def test_a_compile_may_begin_after_the_store_has_gone():
     server = dist.TCPStore("127.0.0.1", 0, is_master=True)
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", server.port), rank=0, world_size=1)
     try:
-        with compile_call.compiling(Options()):
-            assert compile_call.current() is not None
+        with calls.open_call("compile", is_collective=True):
+            pass
         del server
-        with compile_call.compiling(Options()):
-            assert compile_call.current() is None
+        with pytest.raises(KeyError), calls.open_call("compile", is_collective=True):
+            raise KeyError
     finally:
         dist.destroy_process_group()
 
