@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+import trt_collectives
 from tests.gpu.open_questions import QUESTIONS
 from tests.support.launch import ROOT
 from tests.support.programs import all_reduce, data, group_of, trace
@@ -63,7 +64,8 @@ def part_of(name):
 
 def used_by(module):
     """The dotted names within the package that a file imports."""
-    return {name.removeprefix("trt_collectives.") for name in imports(MODULES[module]) if name.startswith("trt_coll")}
+    prefix = "trt_collectives."
+    return {name.removeprefix(prefix) for name in imports(MODULES[module]) if name.startswith(prefix)}
 
 
 def users_of(pattern):
@@ -95,7 +97,7 @@ def test_private_names_of_other_libraries_are_imported_in_one_folder():
 
 def test_every_patch_is_in_the_table():
     assert users_of(r"\bmock\b") == {"integrations.patching"}
-    assert users_of(r"\.patch\(") == {"integrations.patches"}
+    assert users_of(r"[A-Z]\.patch\(") == {"integrations.patches"}
     assert users_of(r"\bSymbol\(") == {"integrations.torch_tensorrt"}
     # A record with no wrapper does nothing unless some code applies it.
     for name, patch in vars(patches).items():

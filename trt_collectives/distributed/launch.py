@@ -31,8 +31,12 @@ def is_launched() -> bool:
 def init_distributed(backend: str | None = None, *, timeout: timedelta | float | None = None) -> torch.device:
     """Reads the launcher's environment, sets this rank's device, starts the process group, and returns the device.
 
-    The backend is NCCL with GPUs, else gloo. Ranks share GPUs if a host has more ranks than GPUs.
-    With GPUs, ``LOCAL_RANK`` becomes the device's index, which is what other libraries take it for.
+    Ranks share GPUs if a host has more ranks than GPUs. With GPUs, ``LOCAL_RANK`` becomes the device's index, which is
+    what other libraries take it for.
+
+    Args:
+        backend: Of the process group. By default NCCL with GPUs, else gloo.
+        timeout: Of the process group, as a ``timedelta`` or in seconds. By default torch's.
     """
     if not is_launched():
         raise RuntimeError(

@@ -19,9 +19,10 @@ BATCH, HEADS, POSITIONS, WIDTH = range(4)
 def write_cache(cache: torch.Tensor, update: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
     """Does ``cache[i, :, at[i] : at[i] + tokens] = update[i]`` for each sequence ``i``, and returns the cache.
 
-    ``cache`` is ``[max_batch, heads, length, width]``, ``update`` is ``[batch, heads, tokens, width]``, and ``at``
-    is ``[batch]``. An engine writes in place to a cache that is an input or a buffer. A position outside the cache
-    is an error: on a GPU a device-side assertion, as it is for ``index_copy_``.
+    Args:
+        cache: ``[max_batch, heads, length, head_dim]``. An engine writes in place to an input or a buffer.
+        update: ``[batch, heads, tokens, head_dim]``, of the cache's dtype.
+        at: ``[batch]``. A position outside the cache is an error: on a GPU, a device-side assertion.
     """
     if torch.compiler.is_compiling() or is_fake(cache):
         return cache.copy_(WRITE_CACHE(cache, update, at))

@@ -114,7 +114,11 @@ class Report:
 def explain(program: ExportedProgram | torch.nn.Module, **options: Any) -> Report:
     """Says what ``compile`` would do with these options, or what it did, for each graph that the program holds.
 
-    Nothing is communicated, so peers are taken to propose the same rewrites. A ``backend`` need not be installed.
+    Nothing is communicated, so peers are taken to propose the same rewrites.
+
+    Args:
+        program: An exported, lowered or compiled program, or a module that holds some.
+        options: Fields of ``Options``, on top of those of ``enable``. A ``backend`` need not be installed.
     """
     chosen = with_defaults(options)
     graphs = [
