@@ -22,7 +22,7 @@ ROUNDS = 15
 
 
 def without_graphs():
-    return mock.patch.object(stepping, "obstacle_to_capture", lambda: "the benchmark has turned it off")
+    return mock.patch.object(stepping, "why_no_cuda_graph", lambda: "the benchmark has turned it off")
 
 
 def generate(model, tokens):

@@ -69,7 +69,7 @@ def test_the_demo_shows_what_an_import_wrote_if_it_fails(capfd):
     assert capfd.readouterr().err == "the cause"
 
 
-def test_full_tensorrt_with_too_old_a_driver_gets_the_cure(monkeypatch, capsys):
+def test_full_tensorrt_with_too_old_a_driver_gets_a_hint(monkeypatch, capsys):
     monkeypatch.setattr(tensorrt, "installed_version", {"torch-tensorrt": Version("2.14.0")}.get)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["demo"]) == 2 and "install a driver for CUDA 13" in capsys.readouterr().err

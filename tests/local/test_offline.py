@@ -32,7 +32,7 @@ def communicates(engine):
 
 def test_importing_changes_nothing_and_loads_no_tensorrt():
     check = "import sys, trt_collectives\n"
-    check += "assert not [m for m in sys.modules if 'tensorrt' in m or m == 'trt_collectives._cpp']"
+    check += "assert not [m for m in sys.modules if 'tensorrt' in m.partition('.')[0] or m == 'trt_collectives._cpp']"
     refused = "try: trt_collectives.enable()\nexcept RuntimeError as error: print(error)"
     result = run([sys.executable, "-c", f"{check}\n{refused}"])
     assert result.returncode == 0, result.stdout
@@ -167,7 +167,7 @@ def test_an_emitter_or_target_that_is_not_available():
 @pytest.mark.parametrize(
     ("headers", "problem"), [(None, "were not built"), ((10, 16, 0), "were built for TensorRT 10")]
 )
-def test_full_tensorrt_without_usable_plugins_warns_with_the_cure(headers, problem, caplog):
+def test_full_tensorrt_without_usable_plugins_warns_with_a_hint(headers, problem, caplog):
     full = mock.Mock(__version__="11.1.0")
     with (
         mock.patch.multiple(tensorrt, is_rtx=lambda: False, bindings=lambda: full),

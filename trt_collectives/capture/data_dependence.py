@@ -16,7 +16,7 @@ from trt_collectives.integrations.torch.sizes import DATA_DEPENDENT_ERRORS
 from trt_collectives.integrations.torch.tensors import around_calls
 from trt_collectives.ops.routing import COUNT
 
-_CURE = (
+_HINT = (
     "Pad to a fixed capacity and mask the padding, choose with torch.where or torch.cond, or state what always holds "
     "with torch._check. Sizes from tolist() may be the splits of all_to_all_single, if nothing tests them"
 )
@@ -40,7 +40,7 @@ def explained() -> Iterator[None]:
         is_hugging_faces = line.rpartition(":")[0].endswith(_EXPERTS_IN_TRANSFORMERS)
         raise CaptureError(
             f"a size or a branch at {line} depends on the values in a tensor, which a trace does not know. "
-            + ("For a mixture of experts, use trt_collectives.compile_causal_lm" if is_hugging_faces else _CURE)
+            + ("For a mixture of experts, use trt_collectives.compile_causal_lm" if is_hugging_faces else _HINT)
         ) from error
 
 

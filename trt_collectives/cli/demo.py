@@ -61,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("the demo needs transformers; install this package with the extra `demo`")
-    if (obstacle := availability.why_cannot_compile()) is not None:
-        raise UsageError(obstacle)
+    if (reason := availability.why_cannot_compile()) is not None:
+        raise UsageError(reason)
     if arguments.tokens < 1 or not arguments.prompt:
         raise UsageError("--tokens must be 1 or more, and --prompt must not be empty")
     if not is_launched():

@@ -1,4 +1,4 @@
-"""Check this installation, and give the cure for each problem."""
+"""Check this installation, and give the hint for each problem."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ _USUAL_ATTENTION = DecodeAttention(
 class Finding(NamedTuple):
     subject: str
     state: str
-    cure: str = ""
-    # Whether nothing can be compiled or run until it is cured.
+    hint: str = ""
+    # Whether nothing can be compiled or run until it is fixed.
     is_fatal: bool = False
 
 
@@ -56,9 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
     # In this order, since a launched rank has its own GPU only once it has joined its peers.
     findings = [*_versions(), *_emitters(), *_patches(), *_with_peers(), _attention_kernel()]
     is_healthy = not any(finding.is_fatal for finding in findings)
-    if os.environ.get("RANK", "0") == "0" or not is_healthy or findings[-1].cure:
+    if os.environ.get("RANK", "0") == "0" or not is_healthy or findings[-1].hint:
         for finding in findings:
-            lines = [*finding.state.splitlines(), *([f"-> {finding.cure}"] if finding.cure else [])]
+            lines = [*finding.state.splitlines(), *([f"-> {finding.hint}"] if finding.hint else [])]
             print(f"{finding.subject:<15} " + f"\n{'':<15} ".join(lines))
     return 0 if is_healthy else 1
 
@@ -75,8 +75,8 @@ def _versions() -> Iterator[Finding]:
         yield Finding("Torch-TensorRT", "not installed", availability.INSTALL_HINT, is_fatal=True)
     else:
         is_tested = version.release[:2] == availability.TESTED_RELEASE
-        cure = "" if is_tested else f"this release is untested; install {_dotted(availability.TESTED_RELEASE)}"
-        yield Finding("Torch-TensorRT", f"{version}{flavour}", cure)
+        hint = "" if is_tested else f"this release is untested; install {_dotted(availability.TESTED_RELEASE)}"
+        yield Finding("Torch-TensorRT", f"{version}{flavour}", hint)
     trt = tensorrt.bindings()
     yield Finding("TensorRT", f"{trt.__version__}{flavour}" if trt else "not installed")
 
@@ -85,21 +85,21 @@ def _versions() -> Iterator[Finding]:
     except CollectiveError as error:
         yield Finding("NCCL", "unknown", str(error), is_fatal=True)
     yield _driver()
-    if version is not None and (obstacle := availability.why_cannot_compile()) is not None:
-        yield Finding("builder", "cannot run", obstacle, is_fatal=True)
+    if version is not None and (reason := availability.why_cannot_compile()) is not None:
+        yield Finding("builder", "cannot run", reason, is_fatal=True)
 
 
 def _driver() -> Finding:
-    cure = "to run engines, use a GPU whose driver supports CUDA 13; offline() and lower() work without one"
+    hint = "to run engines, use a GPU whose driver supports CUDA 13; offline() and lower() work without one"
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return Finding("driver", "none", cure)
+        return Finding("driver", "none", hint)
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return Finding(
-        "driver", f"CUDA {version.value // 1000}.{version.value % 1000 // 10}, {count} GPU(s)", "" if count else cure
+        "driver", f"CUDA {version.value // 1000}.{version.value % 1000 // 10}, {count} GPU(s)", "" if count else hint
     )
 
 
@@ -108,18 +108,18 @@ def _emitters() -> Iterator[Finding]:
         headers = core.plugin_headers_version()
     except CollectiveError:
         headers = None
-    obstacle = availability.why_unavailable(PLUGIN)
+    reason = availability.why_unavailable(PLUGIN)
     if headers is None:
         yield Finding("plugins", "not built", availability.REBUILD_HINT)
     else:
-        match = "usable with the loaded TensorRT" if obstacle is None else "not usable here"
-        yield Finding("plugins", f"built for TensorRT {_dotted(headers)}; {match}", obstacle or "")
+        match = "usable with the loaded TensorRT" if reason is None else "not usable here"
+        yield Finding("plugins", f"built for TensorRT {_dotted(headers)}; {match}", reason or "")
 
-    obstacle_to_native = availability.why_unavailable(NATIVE)
-    if obstacle is None or obstacle_to_native is None:
-        yield Finding("emitter", f"auto picks {'plugin' if obstacle is None else 'native'}")
+    why_not_native = availability.why_unavailable(NATIVE)
+    if reason is None or why_not_native is None:
+        yield Finding("emitter", f"auto picks {'plugin' if reason is None else 'native'}")
     else:
-        yield Finding("emitter", "none is available", obstacle_to_native, is_fatal=True)
+        yield Finding("emitter", "none is available", why_not_native, is_fatal=True)
 
 
 def _patches() -> Iterator[Finding]:
@@ -159,8 +159,8 @@ def _with_peers() -> Iterator[Finding]:
         disconnect()
         dist.destroy_process_group()
     except (RuntimeError, TimeoutError) as error:
-        cure = "run again with NCCL_DEBUG=INFO; in a container, allow shared memory with --ipc=host"
-        yield Finding("all-reduce", f"failed: {error}", cure, is_fatal=True)
+        hint = "run again with NCCL_DEBUG=INFO; in a container, allow shared memory with --ipc=host"
+        yield Finding("all-reduce", f"failed: {error}", hint, is_fatal=True)
 
 
 def _all_reduce(own_device: torch.device) -> Finding:
@@ -190,7 +190,7 @@ def _fused_kernel(own_device: torch.device) -> Finding:
     except CollectiveError as error:
         return Finding("fused kernel", f"failed: {error}", "leave fused_all_reduce off")
     for test in self_check.self_tests_of(module):
-        cure = "sums take NCCL, which is right but may be slower" if test.fallback else ""
-        return Finding("fused kernel", "\n".join(self_check.describe(test)), cure)
+        hint = "sums take NCCL, which is right but may be slower" if test.fallback else ""
+        return Finding("fused kernel", "\n".join(self_check.describe(test)), hint)
     reasons = [collective.strategy_reason for collective in schedule_of(module).collectives]
     return Finding("fused kernel", f"not tried; {', '.join(reasons) or 'there is nothing to sum'}")

@@ -68,7 +68,7 @@ def engines_in(module: torch.nn.Module) -> list[Engine]:
     return [each for each in module.modules() if isinstance(each, Engine)]
 
 
-def obstacle_to_capture() -> str | None:
+def why_no_cuda_graph() -> str | None:
     """Why a CUDA graph must not be captured around an engine."""
     if swaps_kernels():
         return "TensorRT-RTX swaps kernels while it runs; torch_tensorrt.runtime.set_cudagraphs_mode(True) uses its own"

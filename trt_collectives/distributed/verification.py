@@ -116,8 +116,8 @@ def _require_same_settings(ranks: Ranks, by_rank: Mapping[int, Mapping[str, Any]
         first = next(iter(known.values()))
         if any(value != first for value in known.values()):
             values = ", ".join(f"rank {rank} has {value}" for rank, value in known.items())
-            cure = "; give each rank its file from one and the same compile" if name == _COMPILATION else ""
-            raise ScheduleMismatch(f"the ranks of group {list(ranks)} differ in {name}: {values}{cure}")
+            hint = "; give each rank its file from one and the same compile" if name == _COMPILATION else ""
+            raise ScheduleMismatch(f"the ranks of group {list(ranks)} differ in {name}: {values}{hint}")
 
 
 def _raise_if(difference: str | None) -> None:

@@ -16,7 +16,7 @@ OVERLAPS = "trt_collectives.overlaps"
 # a bucket of its own, so without the mark a second run of the pass would form other buckets than the first.
 CLOSES_BUCKET = "trt_collectives.closes_bucket"
 # On a site: why no engine may take it, from a pass before ``place``.
-OBSTACLE = "trt_collectives.obstacle"
+UNSUPPORTED_REASON = "trt_collectives.unsupported_reason"
 # On an all-to-all whose splits come from the data: the most rows that it can receive.
 MOST_ROWS = "trt_collectives.most_rows"
 # TensorRT may compute the node without its inputs, so it carries no order.

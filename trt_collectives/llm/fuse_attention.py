@@ -40,10 +40,10 @@ def fuse_attention(graph: fx.Graph, layout: Layout) -> tuple[list[DecodeAttentio
     The graph is right only for one token afterwards, and must be traced again: its new nodes have no shapes.
     """
     inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    obstacles = {node: _obstacle(node, inputs) for node in graph.find_nodes(op="call_function", target=ATTEND)}
+    reasons = {node: _unsupported_reason(node, inputs) for node in graph.find_nodes(op="call_function", target=ATTEND)}
     # The order of a write by address and a read by TensorRT would be nobody's to keep.
-    fused = [node for node, obstacle in obstacles.items() if obstacle is None and _has_caches_alone(node, obstacles)]
-    reasons = [obstacles[node] or "other layers read its caches" for node in obstacles if node not in fused]
+    fused = [node for node, reason in reasons.items() if reason is None and _has_caches_alone(node, reasons)]
+    reasons = [reasons[node] or "other layers read its caches" for node in reasons if node not in fused]
     with graph.inserting_after(inputs["past_len"]):
         shared = [graph.placeholder(name) for name in layout.kernel_inputs()]
     calls = [_fuse(node, shared, layout, value_of(inputs["input_ids"]).shape[1]) for node in fused]
@@ -57,7 +57,7 @@ def _cache_index(write: fx.Node) -> int:
     return int(queries.operand(write).name.removeprefix("caches_"))
 
 
-def _obstacle(node: fx.Node, inputs: Mapping[str, fx.Node]) -> str | None:
+def _unsupported_reason(node: fx.Node, inputs: Mapping[str, fx.Node]) -> str | None:
     query, keys, values, mask, *_ = queries.named_arguments(node).values()
     if keys.target is not WRITE_CACHE or values.target is not WRITE_CACHE:
         return "the model changes its keys or values between the cache and attention"
@@ -74,10 +74,10 @@ def _obstacle(node: fx.Node, inputs: Mapping[str, fx.Node]) -> str | None:
     return None
 
 
-def _has_caches_alone(node: fx.Node, obstacles: Mapping[fx.Node, str | None]) -> bool:
+def _has_caches_alone(node: fx.Node, reasons: Mapping[fx.Node, str | None]) -> bool:
     """Layers that share a cache each write the same token to it, which does no harm."""
     readers = [user for write in node.all_input_nodes if write.target is WRITE_CACHE for user in write.users]
-    return all(user.target is aten.copy_.default or obstacles.get(user, "") is None for user in readers)
+    return all(user.target is aten.copy_.default or reasons.get(user, "") is None for user in readers)
 
 
 def _fuse(node: fx.Node, shared: Sequence[fx.Node], layout: Layout, tokens: Any) -> DecodeAttention:

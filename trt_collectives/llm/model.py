@@ -162,10 +162,10 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
             )
         if total > layout.max_length:
             room = layout.max_length - length
-            cure = f"pass max_new_tokens={room} or less" if room > 0 else "shorten the prompt"
+            hint = f"pass max_new_tokens={room} or less" if room > 0 else "shorten the prompt"
             raise ValueError(
                 f"the request is for {length} tokens of prompt and {total - length} new ones, but the model was "
-                f"compiled with max_length={layout.max_length}; {cure}, or compile for a greater length"
+                f"compiled with max_length={layout.max_length}; {hint}, or compile for a greater length"
             )
         if mask is not None and mask.shape != input_ids.shape:
             raise ValueError(f"attention_mask has shape {list(mask.shape)}, but input_ids has {[batch, length]}")

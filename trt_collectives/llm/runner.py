@@ -155,7 +155,7 @@ class Runner:
         is_inside = all(each.placement != "pytorch" for each in schedule_of(self._decode_stage.module).collectives)
         # Between engines, a size travels through the host.
         is_one_engine = partition.engines == 1 and not partition.in_pytorch and is_inside
-        obstacle = stepping.obstacle_to_capture() if is_one_engine else "it is not one engine"
-        if obstacle is not None:
-            logger.info("decode is not captured as a CUDA graph: %s", obstacle)
-        return obstacle is None
+        reason = stepping.why_no_cuda_graph() if is_one_engine else "it is not one engine"
+        if reason is not None:
+            logger.info("decode is not captured as a CUDA graph: %s", reason)
+        return reason is None

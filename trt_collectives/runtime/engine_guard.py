@@ -73,12 +73,12 @@ class EngineGuard(CallGuard):
         if not self._is_native and (chosen in own.values() or all(set(each) < set(chosen) for each in own.values())):
             return
         alike = [ranks for ranks in own if len(ranks) == len(chosen)]
-        cure = "leave that out"
+        hint = "leave that out"
         if alike and not self._is_native:
-            cure += f", or move the module there with trt_collectives.connect(module, groups={{{alike[0]}: group}})"
+            hint += f", or move the module there with trt_collectives.connect(module, groups={{{alike[0]}: group}})"
         raise CollectiveError(
             f"{how} chose the group {list(chosen)}, but the module's collectives, such as "
-            f"{self.schedule.collectives[0]}, run on {', '.join(str(list(each)) for each in own.values())}; {cure}"
+            f"{self.schedule.collectives[0]}, run on {', '.join(str(list(each)) for each in own.values())}; {hint}"
         )
 
     def _check_plugins(self, count: int) -> None:

@@ -25,7 +25,7 @@ ENVIRONMENTS = {
 }
 
 
-def obstacle(team, machine, ranks):
+def unsupported_reason(team, machine, ranks):
     """Why a peer cannot run here, if that is known without trying."""
     if team in PACKAGES and not importlib.util.find_spec(team):
         return "it is not installed"
@@ -66,7 +66,7 @@ class TimingJobs:
             self._run(name, team, setting, 1, "attention_worker")
 
     def _run(self, name, team, setting, ranks, worker="worker"):
-        if team in PEERS and (reason := obstacle(team, self._machine, ranks)):
+        if team in PEERS and (reason := unsupported_reason(team, self._machine, ranks)):
             self._runner.note(name, Outcome.SKIPPED, reason)
             return
         if not self._programs.shim:

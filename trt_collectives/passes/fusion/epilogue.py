@@ -61,7 +61,7 @@ def epilogue(module: fx.GraphModule, context: Context) -> None:
         site = Site.of(node)
         if site.call.epilogue:
             continue
-        reason = _obstacle(site, context) or (None if is_functional else "the graph writes in place")
+        reason = _unsupported_reason(site, context) or (None if is_functional else "the graph writes in place")
         links, reason = ([], reason) if reason else _follow(site, context)
         if links:
             site = _fuse(site, links)
@@ -83,7 +83,7 @@ def _drop_reads_of_dtypes(graph: fx.Graph) -> None:
             )
 
 
-def _obstacle(site: Site, context: Context) -> str | None:
+def _unsupported_reason(site: Site, context: Context) -> str | None:
     if reason := Fused.why_not_fusable(site):
         return reason
     if context.target.emitter is not None and site.placement == IN_PYTORCH:
@@ -107,13 +107,13 @@ def _follow(site: Site, context: Context) -> tuple[list[_Link], str]:
     for size in [user for user in value.users if user.target is queries.aten.sym_size.int]:
         size.replace_input_with(value, site.inputs[0])
     while len(links) < _MAX_LINKS:
-        obstacles = []
+        reasons = []
         for link in _candidates(value):
-            if (obstacle := _obstacle_to_link(site, links, link, context)) is None:
+            if (reason := _why_not_linked(site, links, link, context)) is None:
                 break
-            obstacles.append(obstacle)
+            reasons.append(reason)
         else:
-            return links, next(iter(obstacles), _nothing_follows(value))
+            return links, next(iter(reasons), _nothing_follows(value))
         links.append(link)
         value = link.result
     return links, f"an epilogue has at most {_MAX_LINKS} steps"
@@ -151,7 +151,7 @@ def _candidates(value: fx.Node) -> Iterator[_Link]:
                 yield _Link(Step("bias"), [addend], approach, user, {user})
 
 
-def _obstacle_to_link(site: Site, links: Sequence[_Link], link: _Link, context: Context) -> str | None:
+def _why_not_linked(site: Site, links: Sequence[_Link], link: _Link, context: Context) -> str | None:
     name = link.step.name
     if _to_move_before(site.node, link.extras) is None:
         return f"the {name} that follows needs this collective's result, a later one's, or an op with effects"

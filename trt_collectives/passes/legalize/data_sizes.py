@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from trt_collectives.graph.data_sizes import is_routed, symbols_from_data
-from trt_collectives.graph.meta import IN_PYTORCH, MOST_ROWS, OBSTACLE, PLACEMENT, PLACEMENT_REASON
+from trt_collectives.graph.meta import IN_PYTORCH, MOST_ROWS, PLACEMENT, PLACEMENT_REASON, UNSUPPORTED_REASON
 from trt_collectives.graph.shapes import same_size, value_of
 from trt_collectives.graph.sites import Site, is_result, is_site, issued
 from trt_collectives.integrations.torch.sizes import ITEM, size_bounds
@@ -43,7 +43,7 @@ def data_sizes(module: fx.GraphModule, context: Context) -> None:
         if node.op != "call_function" or not used or is_result(node):
             continue
         if is_site(node):
-            node.meta[OBSTACLE] = (
+            node.meta[UNSUPPORTED_REASON] = (
                 _ROUTED if is_routed(Site.of(node)) else f"{_SIZED}; pad to a fixed size to avoid that"
             )
         elif not any(_is_row_wise(node, rows) for rows in bounded) and PLACEMENT not in node.meta:

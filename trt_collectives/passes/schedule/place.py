@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.graph.meta import IN_PYTORCH, OBSTACLE, PLACEMENT, PLACEMENT_REASON
+from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON, UNSUPPORTED_REASON
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_result, is_site, issued
 from trt_collectives.ops.dtypes import WIDENED, Trait, dtypes_with
@@ -31,11 +31,11 @@ def place(module: fx.GraphModule, context: Context) -> None:
 
     for node in filter(_computes_on_float8, module.graph.nodes):
         _assign(node, IN_PYTORCH, "TensorRT only reshapes, joins or dequantizes float8")
-    obstacles = {site.node: _obstacle(site, target) for site in issued(module.graph)}
-    exposed = _exposed(module.graph, target, any(obstacles.values()))
+    reasons = {site.node: _unsupported_reason(site, target) for site in issued(module.graph)}
+    exposed = _exposed(module.graph, target, any(reasons.values()))
     candidates = []
     for site in issued(module.graph):
-        reason = obstacles[site.node] or exposed.get(site.node)
+        reason = reasons[site.node] or exposed.get(site.node)
         _assign(site.node, IN_PYTORCH, reason or "another rank cannot put it into its engine")
         if reason is None:
             candidates.append(site)
@@ -88,14 +88,14 @@ def _assign(node: fx.Node, placement: str, reason: str) -> None:
     node.meta.update({PLACEMENT: placement, PLACEMENT_REASON: reason})
 
 
-def _obstacle(site: Site, target: Target) -> str | None:
+def _unsupported_reason(site: Site, target: Target) -> str | None:
     emitter, call, tensors = target.emitter, site.call, site.tensors()
     if emitter is None:
         return "no TensorRT emitter is in use"
     if tensors is None:
         return "its shapes are not recorded"
-    if OBSTACLE in site.node.meta:
-        return str(site.node.meta[OBSTACLE])
+    if UNSUPPORTED_REASON in site.node.meta:
+        return str(site.node.meta[UNSUPPORTED_REASON])
     if call.reduction in BITWISE_REDUCTIONS:
         return f"NCCL has no {call.reduction} reduction"
     for tensor in tensors:
