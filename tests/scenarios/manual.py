@@ -24,8 +24,8 @@ with torch.device(trt_collectives.init_distributed()), running_engines(), torch.
     if dist.get_rank() == 0:
         causal_lms.save_checkpoint(whole, names["checkpoint"])
     dist.barrier()
-    names |= {"sharded_causal_lm": causal_lms.sharded(whole), "input_ids": causal_lms.prompts(3)["input_ids"]}
+    names["input_ids"] = causal_lms.prompts(3)["input_ids"]
     exec(compile(samples.read_text(), samples, "exec"), names)
-    assert_same(names["y"], model(x))
+    assert_same(names["y"], names["sharded_model"](names["x"]))
     assert_same(names["tokens"], whole.generate(**names["prompts"], max_new_tokens=16))
 dist.destroy_process_group()

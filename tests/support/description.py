@@ -15,10 +15,10 @@ import torch
 
 from tests.support.collective_layers import PluginLayer
 from tests.support.layers import EVALUATORS, trt
+from trt_collectives.integrations.patching import Symbol
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
-from trt_collectives.integrations.torch_tensorrt import Name
 
-RECORD_WEIGHT = Name("dynamo.conversion._ConversionContext", "ConversionContext.record_weight")
+RECORD_WEIGHT = Symbol("torch_tensorrt.dynamo.conversion._ConversionContext:ConversionContext.record_weight")
 
 
 class Recorder:

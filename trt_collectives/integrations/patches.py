@@ -1,6 +1,8 @@
 """Every patch of another library: its scope, targets, leading parameters, reason and wrapper.
 
-Give a new one the shortest scope that will do. ``enable`` checks the targets, and ``doctor`` prints this list.
+Give a new one the shortest scope that will do. Its wrapper is called as ``wrapper(stock, *args, **kwargs)``. One that
+names none is applied by the code that needs it, as ``with patches.NAME.wrapped(wrapper)``. ``enable`` checks the
+targets, and ``doctor`` prints this list.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The table of collectives. A new kind needs a row here and a case in ``csrc/core``."""
+"""The table of collectives. A row defines a kind's ops, their shapes and their eager body, so no pass changes.
+
+A new kind also needs torch's calls for it, in ops/functional.py or in capture/in_place.py, distributed_calls.py and
+raw_c10d.py; and a member of ``Kind`` in csrc/core/collective.h, for which the compiler then asks for the cases. If it
+reduces, has a root or takes several NCCL calls, see ``Collective::reduces``, ``validate`` and ``Communicator::issue``.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,13 @@
 """Every rewrite of a graph, in the order in which they run.
 
-A pass is a function ``(module: fx.GraphModule, context: Context)`` that edits the module in place. The table imports
-none of them, so that ``Options`` can check names against it.
+A pass is a function ``(module: fx.GraphModule, context: Context)`` that edits the module in place. Its docstring
+shows before and after. It makes nodes with ``Editor``, compares sizes with graph/shapes.py, and reports through
+``context.changed`` and ``context.skip``. Test it with ``run_passes``, and against eager in tests/ranks.
+
+A rewrite at the engine's boundary goes into compiler/boundary/. It adds named outputs through ``context.outputs``, and
+leaves what the outer graph must do with them in ``context.finishers``.
+
+The table imports no pass, so that ``Options`` can check names against it.
 """
 
 from __future__ import annotations
@@ -33,7 +39,6 @@ _BOUNDARY = "compiler.boundary."
 
 
 def _at_boundary(path: str) -> Pass:
-    """A rewrite that only an engine needs. Its context is an ``EngineContext``, with the graph's outputs by name."""
     return Pass(_BOUNDARY + path, is_optional=False)
 
 
