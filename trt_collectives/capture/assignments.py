@@ -18,6 +18,7 @@ from trt_collectives.errors import CaptureError
 from trt_collectives.graph.shapes import same_shape
 from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.tensors import shares_storage, tree_leaves, tree_map, wrapping_calls
+from trt_collectives.ops.dtypes import dtype_name
 
 _READS_OF_METADATA = ("__get__", "__len__", "size", "dim", "numel")
 
@@ -82,9 +83,8 @@ class Assignments:
         return result
 
     def _held(self) -> dict[str, torch.Tensor]:
-        return dict(self._model.named_buffers(remove_duplicate=False)) | _tensors_in(
-            model_state.attributes(self._model)
-        )
+        buffers = dict(self._model.named_buffers(remove_duplicate=False))
+        return buffers | _tensors_in(model_state.attributes(self._model))
 
     def _refuse_new_state(self, before: Container[str]) -> None:
         """In such a model, a new tensor in an object is taken for a cache that the first call allocates."""
@@ -122,4 +122,4 @@ def _require_writable(name: str, old: torch.Tensor, new: torch.Tensor | None, *,
 
 
 def _describe(tensor: torch.Tensor | None) -> str:
-    return "no tensor" if tensor is None else f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+    return "no tensor" if tensor is None else f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"

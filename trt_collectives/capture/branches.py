@@ -71,11 +71,8 @@ def _line_of(frame: FrameType) -> str:
 
 
 def _is_test_for_one(condition: Any) -> bool:
-    return bool(condition.is_Relational and {0, 1} & {condition.lhs, condition.rhs} and not _has_remainder(condition))
-
-
-def _has_remainder(condition: Any) -> bool:
-    return any(each.func.__name__.endswith("Mod") for each in sympy.preorder_traversal(condition))
+    has_remainder = any(each.func.__name__.endswith("Mod") for each in sympy.preorder_traversal(condition))
+    return bool(condition.is_Relational and {0, 1} & {condition.lhs, condition.rhs} and not has_remainder)
 
 
 def _is_a_branch(frame: FrameType, condition: Any) -> bool:

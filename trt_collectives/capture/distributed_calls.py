@@ -154,9 +154,9 @@ def _trace_other_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def _collectives_of(process_group: dist.ProcessGroup | None, work: _Work | None) -> InPlace:
-    point_to_point.before_collective(Group.of(process_group))
+    point_to_point.before_collective(group := Group.of(process_group))
     until = "return" if work is None else work.number
-    return InPlace(Tracing((process_group_of(process_group).group_name, until)), Group.of(process_group))
+    return InPlace(Tracing((process_group_of(process_group).group_name, until)), group)
 
 
 def _listed(tensors: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:

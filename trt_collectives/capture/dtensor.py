@@ -72,12 +72,9 @@ def with_local_shards(model: torch.nn.Module) -> Iterator[None]:
     # By identity, so that tied weights stay tied.
     shards = {id(value): _shard(value) for _, _, value in attributes}
 
-    def wrapped() -> contextlib.AbstractContextManager[None]:
-        return _replaced(attributes, with_local_tensor)
-
     with (
         _replaced(attributes, lambda value, _: shards[id(value)]),
-        around_calls(model, wrapped),
+        around_calls(model, lambda: _replaced(attributes, with_local_tensor)),
         model.register_forward_hook(lambda _model, _args, outputs: refuse_at_boundary("outputs", outputs)),
     ):
         yield

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from trt_collectives.capture.messages import Builder, Message, Value, exchange
+from trt_collectives.graph.shapes import same_shape, value_of
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import (
     ALL_GATHER,
@@ -158,7 +159,7 @@ class InPlace:
         exchange(self._builder, messages)
 
     def _write(self, output: Value, result: Value) -> None:
-        if not self._builder.same_shape(output, result):
+        if not self._alike([output, result]):
             result = self._builder.call(aten.view.default, result, self._builder.shape(output))
         self._builder.call(aten.copy_.default, output, result)
 
@@ -176,7 +177,7 @@ class InPlace:
         return self._builder.call(aten.cat.default, list(tensors))
 
     def _alike(self, tensors: Sequence[Value]) -> bool:
-        return all(self._builder.same_shape(tensors[0], tensor) for tensor in tensors[1:])
+        return all(same_shape(value_of(tensors[0]).shape, value_of(tensor).shape) for tensor in tensors[1:])
 
     def _element_count(self, tensor: Value) -> Size:
         return functools.reduce(functools.partial(self._builder.call, operator.mul), self._builder.shape(tensor) or [1])

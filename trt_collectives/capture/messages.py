@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
+from trt_collectives.graph.shapes import value_of
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import EXCHANGE, Collective, Size
 from trt_collectives.ops.ordering import UNWRITTEN
@@ -30,10 +31,6 @@ class Builder(Protocol):
     def collective(self, call: Collective, inputs: Sequence[Value]) -> list[Value]: ...
 
     def shape(self, tensor: Value) -> list[Size]: ...
-
-    def same_shape(self, first: Value, second: Value) -> bool: ...
-
-    def traced(self, tensor: Value) -> torch.Tensor: ...
 
     def source_line(self) -> str: ...
 
@@ -83,7 +80,7 @@ def exchange(build: Builder, messages: Sequence[Message]) -> None:
 
 def _unwritten_like(build: Builder, tensor: Value) -> Value:
     """So that the exchange does not depend on the buffer, which Torch-TensorRT might have to make in PyTorch."""
-    traced = build.traced(tensor)
+    traced = value_of(tensor)
     # Without an index, the device is the current one of whichever rank runs the program.
     return build.call(UNWRITTEN, build.shape(tensor), traced.dtype, torch.device(traced.device.type))
 

@@ -12,6 +12,7 @@ from trt_collectives.capture.interception import users_line
 from trt_collectives.capture.messages import Message, Postponed
 from trt_collectives.capture.tracing import TracedWork, Tracing
 from trt_collectives.errors import CaptureError
+from trt_collectives.integrations.patching import set_to
 from trt_collectives.integrations.torch.distributed import enclosing_batch
 from trt_collectives.ops.groups import Group
 
@@ -31,13 +32,10 @@ class MessageWork(TracedWork):
 @contextlib.contextmanager
 def following_messages() -> Iterator[None]:
     """Around a call of the model. What it never waits for is exchanged at its end."""
-    before = _postponed.set(Postponed())
-    try:
+    with set_to(_postponed, Postponed()):
         yield
         with _refusing():
             _postponed.get().finish(Tracing())
-    finally:
-        _postponed.reset(before)
 
 
 def start(group: Group, position: int, tensor: torch.Tensor, tag: int, *, is_sent: bool) -> MessageWork:

@@ -12,7 +12,6 @@ from torch.fx.traceback import annotate, preserve_node_meta
 from trt_collectives.capture.interception import users_line
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.meta import STARTED
-from trt_collectives.graph.shapes import same_shape
 from trt_collectives.ops import library
 from trt_collectives.ops.kinds import EXCHANGE, Collective
 
@@ -49,12 +48,6 @@ class Tracing:
 
     def shape(self, tensor: torch.Tensor) -> list[Any]:
         return list(tensor.shape)
-
-    def same_shape(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        return same_shape(first.shape, second.shape)
-
-    def traced(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
 
     def source_line(self) -> str:
         return users_line()

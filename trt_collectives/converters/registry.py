@@ -91,7 +91,7 @@ def _convert_collective(layers: Layers, node: fx.Node, *args: Any) -> list[Tenso
             f"the partitioner put the start and the wait of {site.call.kind} at {source_line(node)} into different "
             "engines; use the fast partitioner, or turn overlap off"
         )
-    given = (*library.unpack(node.target, args)[1:], library.extras_in(node.target, args))
+    given = library.unpack(node.target, args)[1:]
     inputs, after, extras = (list(map(layers.tensor, tensors)) for tensors in given)
     call = site.call_in_engine()
     assert call is not None
@@ -117,9 +117,8 @@ def _for_exchange(layers: Layers, tensor: Tensor, traced: torch.Tensor, is_sent:
 
 
 def _is_awaited_in_this_engine(start: Site) -> bool:
-    candidates = start.node.graph.find_nodes(
-        op="call_function", target=library.op_for(start.call.kind, "wait"), sort=False
-    )
+    op = library.op_for(start.call.kind, "wait")
+    candidates = start.node.graph.find_nodes(op="call_function", target=op, sort=False)
     return any(wait.meta[SERIAL] == start.node.meta[SERIAL] for wait in candidates)
 
 
@@ -136,7 +135,6 @@ def _narrow(layers: Layers, call: Collective, result: Tensor, dtype: Any) -> Ten
         excess = layers.elementwise("PROD", layers.elementwise("FLOOR_DIV", result, modulus), modulus)
         result = layers.elementwise("SUB", result, excess)
         if call.reduction == "avg":
-            result = layers.elementwise(
-                "FLOOR_DIV", result, layers.constant(call.group.size, torch.int32, len(result.shape))
-            )
+            world_size = layers.constant(call.group.size, torch.int32, len(result.shape))
+            result = layers.elementwise("FLOOR_DIV", result, world_size)
     return layers.cast(layers.cast(result, trt.int32) if dtype == trt.bool else result, dtype)

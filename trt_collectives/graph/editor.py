@@ -29,7 +29,7 @@ class Editor:
         self._before = before
         self._origin = origin or before
 
-    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node | Size:
         """A node for the call; or its result, for arithmetic on plain numbers."""
         if not isinstance(op, OpOverload) and not _nodes_in(args):
             return op(*args)
@@ -55,8 +55,7 @@ class Editor:
         """The node's op and arguments, with another first argument."""
         assert callable(node.target)
         _, *rest = queries.named_arguments(node).values()
-        repeated: fx.Node = self.call(node.target, on, *rest)
-        return repeated
+        return self.call(node.target, on, *rest)
 
     def shape(self, tensor: fx.Node) -> list[Size]:
         """Numbers for the static sizes, and nodes for the others."""
@@ -65,13 +64,6 @@ class Editor:
     def size(self, tensor: fx.Node, dim: int) -> Size:
         size = tensor.meta["val"].shape[dim]
         return size if isinstance(size, int) else self.add(aten.sym_size.int, (tensor, dim), {}, size)
-
-    def same_shape(self, first: fx.Node, second: fx.Node) -> bool:
-        return shapes.same_shape(first.meta["val"].shape, second.meta["val"].shape)
-
-    def traced(self, tensor: fx.Node) -> torch.Tensor:
-        value: torch.Tensor = tensor.meta["val"]
-        return value
 
     def source_line(self) -> str:
         return queries.source_line(self._origin)
@@ -114,8 +106,7 @@ def output(node: fx.Node, index: int) -> fx.Node:
     """The one getitem for an output of the node, made if need be."""
     existing = sorted(user for user in node.users if user.target is operator.getitem and result_index(user) == index)
     if not existing:
-        item: fx.Node = Editor(node.next, node).call(operator.getitem, node, index)
-        return item
+        return Editor(node.next, node).call(operator.getitem, node, index)
     for duplicate in existing[1:]:
         replace(duplicate, existing[0])
     return existing[0]

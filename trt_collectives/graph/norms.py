@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import pointwise, queries
-from trt_collectives.graph.shapes import same_shape, tensor_of
+from trt_collectives.graph.shapes import dtype_of, same_shape, shape_of, tensor_of
 from trt_collectives.ops.epilogue import Step
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
@@ -102,7 +102,7 @@ def _term_of(node: fx.Node, terms: Mapping[fx.Node, _Term], value: fx.Node) -> _
     term = terms.get(source) if isinstance(source, fx.Node) else None
     if name == "var_mean":
         return _variance(node, term, value)
-    if pointwise.dtype_of(node) != torch.float32:
+    if dtype_of(node) != torch.float32:
         return None
     if name in ("add", "sub", "mul", "div"):
         return _combine(name, node, terms, value)
@@ -123,14 +123,14 @@ def _term_of(node: fx.Node, terms: Mapping[fx.Node, _Term], value: fx.Node) -> _
 
 def _is_over_rows(reduction: fx.Node, value: fx.Node) -> bool:
     arguments = queries.named_arguments(reduction)
-    last = len(pointwise.shape_of(value)) - 1
+    last = len(shape_of(value)) - 1
     return last >= 0 and arguments.get("dim", arguments.get("dims")) in ([-1], [last], (-1,), (last,))
 
 
 def _variance(node: fx.Node, term: _Term | None, value: fx.Node) -> _Term | None:
     arguments = queries.named_arguments(node)
     is_biased = arguments.get("correction") == 0 or arguments.get("unbiased") is False
-    is_wide = pointwise.dtype_of(queries.operand(node)) == torch.float32
+    is_wide = dtype_of(queries.operand(node)) == torch.float32
     if term == _Term("value") and is_biased and is_wide and _is_over_rows(node, value):
         return _Term("variance", is_centered=True)
     return None
@@ -154,18 +154,14 @@ def _combine(name: str, node: fx.Node, terms: Mapping[fx.Node, _Term], value: fx
         left, right = (terms.get(x) if isinstance(x, fx.Node) else None for x in (first, second))
         if left is not None and right is not None:
             # A row's statistic must be shaped so that it broadcasts along its own row.
-            is_aligned = not right.is_per_row or same_shape(
-                pointwise.shape_of(second), [*pointwise.shape_of(value)[:-1], 1]
-            )
+            is_aligned = not right.is_per_row or same_shape(shape_of(second), [*shape_of(value)[:-1], 1])
             term = _of_two_terms(name, left, right) if is_aligned else None
         elif left is not None and pointwise.is_number(second):
-            term = _with_number(name, left, second, pointwise.shape_of(value))
+            term = _with_number(name, left, second, shape_of(value))
+        elif right is not None and name == "div" and pointwise.is_number(first) and first == 1:
+            term = _raised(right, -1)
         else:
-            term = (
-                _raised(right, -1)
-                if right is not None and name == "div" and pointwise.is_number(first) and first == 1
-                else None
-            )
+            term = None
         if term is not None:
             return term
     return None
@@ -199,9 +195,9 @@ def _with_number(name: str, term: _Term, number: float, shape: torch.Size) -> _T
 
 def _with_what_follows(norm: Norm, value: fx.Node) -> Norm | None:
     """The longest run of rounding, weight and shift that leaves the value's dtype; None if there is none."""
-    dtype, longest = pointwise.dtype_of(value), None
+    dtype, longest = dtype_of(value), None
     while True:
-        if pointwise.dtype_of(norm.result) == dtype:
+        if dtype_of(norm.result) == dtype:
             longest = norm
         readers = pointwise.readers(norm.result)
         if len(readers) != 1 or (longer := _extended(norm, readers[0], value)) is None:
@@ -210,40 +206,33 @@ def _with_what_follows(norm: Norm, value: fx.Node) -> Norm | None:
 
 
 def _extended(norm: Norm, node: fx.Node, value: fx.Node) -> Norm | None:
-    step, dtype = norm.step, pointwise.dtype_of(value)
-    is_wide, stays_wide = (pointwise.dtype_of(x) == torch.float32 for x in (norm.result, node))
+    step, dtype = norm.step, dtype_of(value)
+    is_wide, stays_wide = (dtype_of(x) == torch.float32 for x in (norm.result, node))
 
     def longer(*extras: fx.Node, **fields: Any) -> Norm:
         return Norm(dataclasses.replace(step, **fields), [*norm.extras, *extras], node, norm.nodes | {node})
 
     if pointwise.is_cast_or_copy(node) and node.args[0] is norm.result:
         # Once it is rounded, widening it again would hide that.
-        return longer() if pointwise.dtype_of(node) == dtype or (is_wide and stays_wide) else None
+        return longer() if dtype_of(node) == dtype or (is_wide and stays_wide) else None
     name = "mul" if pointwise.short_name(node) == "mul" else "add"
     row = pointwise.other_operand(node, name, norm.result)
-    if (
-        row is None
-        or step.shifts
-        or is_wide != stays_wide
-        or not pointwise.is_row_of(row, value, may_be_float32=is_wide)
-    ):
+    if row is None or step.shifts or is_wide != stays_wide:
+        return None
+    if not pointwise.is_row_of(row, value, may_be_float32=is_wide):
         return None
     if name == "mul" and not step.weight:
         base = _without_one_added(row, value)
         weight = pointwise.before_widening(base or row, value)
         return longer(weight, weight="weight" if base is None else "1+weight", rounds_first=not is_wide)
     # A row that is added after the last rounding, or that could be a residual, is a step of its own.
-    is_shift = (
-        name == "add"
-        and is_wide
-        and (dtype != torch.float32 or not same_shape(pointwise.shape_of(row), pointwise.shape_of(value)))
-    )
+    is_shift = name == "add" and is_wide and (dtype != torch.float32 or not same_shape(shape_of(row), shape_of(value)))
     return longer(pointwise.before_widening(row, value), shifts=True) if is_shift else None
 
 
 def _without_one_added(row: fx.Node, value: fx.Node) -> fx.Node | None:
     """The weight in Gemma's ``1 + weight``, if that sum is in float32."""
-    operands = pointwise.operands(row, "add") if pointwise.dtype_of(row) == torch.float32 else None
+    operands = pointwise.operands(row, "add") if dtype_of(row) == torch.float32 else None
     if operands is None or not pointwise.is_number(operands[1]) or operands[1] != 1:
         return None
     weight: fx.Node = operands[0]

@@ -42,7 +42,8 @@ def from_plain(nodes: list[dict[str, Any]], device: torch.device) -> fx.Graph:
     graph, made = fx.Graph(), dict[str, fx.Node]()
     for node in nodes:
         # Names become Python source.
-        if not all(name.isidentifier() for name in (node["name"], *node["kwargs"], *_words_of(node))):
+        words = [word for word in node["target"].split(".") if not word.isdigit()]
+        if not all(name.isidentifier() for name in (node["name"], *node["kwargs"], *words)):
             raise ValueError(f"the graph has a node with a name that is none: {node}")
         made[node["name"]] = graph.create_node(
             node["op"],
@@ -52,10 +53,6 @@ def from_plain(nodes: list[dict[str, Any]], device: torch.device) -> fx.Graph:
             node["name"],
         )
     return graph
-
-
-def _words_of(node: Mapping[str, Any]) -> list[str]:
-    return [word for word in node["target"].split(".") if not word.isdigit()]
 
 
 def _name_of_function(node: fx.Node) -> str:

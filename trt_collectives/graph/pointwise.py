@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.graph.shapes import same_size, tensor_of
+from trt_collectives.graph.shapes import dtype_of, same_size, tensor_of
 
 _CASTS_AND_COPIES = ("to", "_to_copy", "type_as", "convert_element_type", "clone", "contiguous", "detach", "alias")
 
@@ -18,16 +18,6 @@ def short_name(node: fx.Node) -> str:
     """Such as ``add``, for an op of aten or prims; empty for any other node."""
     namespace, _, name = queries.name_of(node).partition("::")
     return name if namespace in ("aten", "prims") else ""
-
-
-def dtype_of(node: fx.Node) -> torch.dtype | None:
-    tensor = tensor_of(node)
-    return None if tensor is None else tensor.dtype
-
-
-def shape_of(node: fx.Node) -> torch.Size:
-    shape: torch.Size = node.meta["val"].shape
-    return shape
 
 
 def is_number(argument: object) -> bool:

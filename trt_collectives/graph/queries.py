@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -146,6 +146,16 @@ def copy_module(module: fx.GraphModule) -> fx.GraphModule:
         if isinstance(child, fx.GraphModule):
             setattr(copied, name, copy_module(child))
     return copied
+
+
+def ancestors(nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """The nodes and what they are computed from, up to but excluding any node that is not ``within``."""
+    pending, found = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) not in found and within(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
 
 
 def erase_if_unused(nodes: Iterable[fx.Node]) -> None:

@@ -58,7 +58,8 @@ def _of_copy(node: fx.Node, target: fx.Node, source: Any, non_blocking: bool) ->
 
 
 def _of_index_copy(node: fx.Node, cache: fx.Node, dim: int, index: fx.Node, source: fx.Node) -> Run:
-    _require_positions(dim)
+    if dim % 4 != POSITIONS:
+        raise NotARun("it is not written along its third dimension alone")
     return Run(cache, lambda _: source, _first_of(index), index)
 
 
@@ -70,10 +71,10 @@ def _of_index_put(node: fx.Node, cache: fx.Node, indices: list[Any], values: fx.
         raise NotARun("its positions are not provably consecutive")
     batch, head_count, length, width = value_of(cache).shape
     [count] = value_of(index).shape
-    wrapped = functools.partial(_from_the_end, lambda _: index, length)
+    wrapped = functools.partial(wrap_negative, index=index, length=length)
 
     if sequences is not None:
-        if not _counts_from_zero(sequences) or not same_shape(value_of(sequences).shape, [count]):
+        if not same_size(_start_of_range(sequences), 0) or not same_shape(value_of(sequences).shape, [count]):
             raise NotARun("its sequences are not provably the first ones")
         rows = _fitted(values, cache, [count, head_count, width])
         return Run(
@@ -108,7 +109,7 @@ def _of_slice_scatter(node: fx.Node, cache: fx.Node, source: fx.Node, dim: int, 
     if _is_never_negative(start):
         return Run(cache, update, starts, start)
     if same_size(part[POSITIONS], 1):
-        return Run(cache, update, functools.partial(_from_the_end, starts, length), (start, length))
+        return Run(cache, update, lambda edit: wrap_negative(edit, starts(edit), length), (start, length))
     raise NotARun("its slice may start at a negative position")
 
 
@@ -120,11 +121,6 @@ _READERS: dict[Any, Callable[..., Run]] = {
     aten.slice_scatter.default: _of_slice_scatter,
 }
 WRITES = frozenset(_READERS)
-
-
-def _require_positions(dim: int) -> None:
-    if dim % 4 != POSITIONS:
-        raise NotARun("it is not written along its third dimension alone")
 
 
 def _is_same_part(first: fx.Node, second: fx.Node) -> bool:
@@ -161,10 +157,8 @@ def _fitted(values: Any, cache: fx.Node, shape: Any) -> _Make:
         raise NotARun("what is written to it is broadcast to a dynamic size")
 
     def make(edit: Editor) -> Any:
-        fitted = (
-            values if tensor.dtype == target.dtype else edit.call(aten._to_copy.default, values, dtype=target.dtype)
-        )
-        return fitted if set(sizes) == {-1} else edit.call(aten.expand.default, fitted, sizes)
+        cast = values if tensor.dtype == target.dtype else edit.call(aten._to_copy.default, values, dtype=target.dtype)
+        return cast if set(sizes) == {-1} else edit.call(aten.expand.default, cast, sizes)
 
     return make
 
@@ -190,10 +184,6 @@ def _start_of_range(node: fx.Node) -> Any:
     return arguments.get("start", 0) if same_size(arguments.get("step", 1), 1) else None
 
 
-def _counts_from_zero(node: fx.Node) -> bool:
-    return (start := _start_of_range(node)) is not None and same_size(start, 0)
-
-
 def _is_single(argument: Any) -> bool:
     return not isinstance(value := value_of(argument), torch.Tensor) or same_size(value.numel(), 1)
 
@@ -213,12 +203,7 @@ def _as_tensor(number: Any, device: torch.device, edit: Editor) -> Any:
     return edit.call(aten.add.Tensor, edit.call(aten.arange.start_step, 0, 1, 1, device=device), number)
 
 
-def _from_the_end(starts: _Make, length: int, edit: Editor) -> Any:
-    return wrap_negative(edit, starts(edit), length)
-
-
 def wrap_negative(edit: Editor, index: fx.Node, length: Any) -> Any:
     """As indexing counts a negative position from the end."""
-    return edit.call(
-        aten.where.self, edit.call(aten.lt.Scalar, index, 0), edit.call(aten.add.Tensor, index, length), index
-    )
+    is_negative = edit.call(aten.lt.Scalar, index, 0)
+    return edit.call(aten.where.self, is_negative, edit.call(aten.add.Tensor, index, length), index)

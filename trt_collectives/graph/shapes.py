@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -12,6 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trt_collectives.integrations.torch.sizes import size_bounds, size_hint
 from trt_collectives.ops.kinds import Size
+
+# TensorRT's limit on the rank of a tensor.
+MAX_DIMENSIONS = 8
 
 
 def value_of(argument: Any) -> Any:
@@ -22,6 +25,15 @@ def value_of(argument: Any) -> Any:
 def tensor_of(argument: Any) -> torch.Tensor | None:
     value = value_of(argument)
     return value if isinstance(value, torch.Tensor) else None
+
+
+def dtype_of(argument: Any) -> torch.dtype | None:
+    tensor = tensor_of(argument)
+    return None if tensor is None else tensor.dtype
+
+
+def shape_of(node: fx.Node) -> torch.Size:
+    return cast(torch.Size, node.meta["val"].shape)
 
 
 def same_size(first: Size, second: Size) -> bool:

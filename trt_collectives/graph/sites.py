@@ -28,12 +28,12 @@ class Site:
     inputs: list[fx.Node]
     after: list[fx.Node]
     # The tensors that only the epilogue reads.
-    extras: list[fx.Node] = dataclasses.field(default_factory=list)
+    extras: list[fx.Node]
 
     @staticmethod
     def of(node: fx.Node) -> Site:
         arguments = list(queries.named_arguments(node).values()) if node.kwargs else node.args
-        return Site(node, *library.unpack(node.target, arguments), library.extras_in(node.target, arguments))
+        return Site(node, *library.unpack(node.target, arguments))
 
     def update(
         self,

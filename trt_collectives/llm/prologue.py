@@ -12,7 +12,7 @@ from torch import fx
 
 from trt_collectives.graph import pointwise, queries
 from trt_collectives.graph.norms import norm_of
-from trt_collectives.graph.shapes import same_shape, same_size, tensor_of, value_of
+from trt_collectives.graph.shapes import dtype_of, same_shape, same_size, tensor_of, value_of
 from trt_collectives.ops.kinds import Size
 
 aten = torch.ops.aten
@@ -114,7 +114,7 @@ def _keeps_elements(node: fx.Node, tokens: Size) -> bool:
         moved = [dim for dim in order if not same_size(sizes[dim], tokens) and not same_size(sizes[dim], 1)]
         return moved == sorted(moved)
     is_copy = node.target in queries.RESHAPES or pointwise.is_cast_or_copy(node)
-    return is_copy and pointwise.dtype_of(node) == pointwise.dtype_of(queries.operand(node))
+    return is_copy and dtype_of(node) == dtype_of(queries.operand(node))
 
 
 def _is_rotated_half(node: fx.Node, source: fx.Node) -> bool:

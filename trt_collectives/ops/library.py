@@ -75,13 +75,9 @@ def pack(
     return _ops[call.kind, call.phase], (*arguments, *optional)
 
 
-def unpack(op: object, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any]]:
-    """The call, its inputs and ``after``. With ``extras_in``, the inverse of ``pack``."""
-    return _unpack(*_meanings[op], arguments)[:3]
-
-
-def extras_in(op: object, arguments: Sequence[Any]) -> list[Any]:
-    return _unpack(*_meanings[op], arguments)[3]
+def unpack(op: object, arguments: Sequence[Any]) -> tuple[Collective, list[Any], list[Any], list[Any]]:
+    """The call, its inputs, ``after`` and ``extras``: the inverse of ``pack``."""
+    return _unpack(*_meanings[op], arguments)
 
 
 def new_token(like: torch.Tensor) -> torch.Tensor:
@@ -122,11 +118,8 @@ def _define_collective(kind: Kind, phase: str) -> None:
     attributes = ", ".join(f"{type_} {name}" for name, type_ in (kind.attributes | _STAGING).items())
     since_format_2 = 'Tensor[]? extras=None, str epilogue="none", str source=""'
     schema = f"(Tensor[] inputs, int[] ranks, int position, {attributes}, Tensor[] after, {since_format_2}) -> Tensor[]"
-    op = _ops[kind, phase] = define(
-        kind.name + _OVERLOADS[phase] + schema,
-        None,
-        functools.partial(_kernel, _fake_results, kind, phase),
-    )
+    fake = functools.partial(_kernel, _fake_results, kind, phase)
+    op = _ops[kind, phase] = define(kind.name + _OVERLOADS[phase] + schema, None, fake)
     _meanings[op] = kind, phase
 
 

@@ -19,10 +19,6 @@ def _empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     return torch.empty(size, dtype=dtype, device=device)
 
 
-def _nothing(*_: object) -> None:
-    return None
-
-
 # A token that follows the anchors.
 TOKEN = define("token(Tensor[] anchors, int format) -> Tensor", _token, _token)
 # A copy of x that follows the token.
@@ -34,4 +30,4 @@ EMPTY = define("empty(int[] size, ScalarType dtype, Device device) -> Tensor", _
 # A tensor whose values nothing may count on, such as the one that stands for what an exchange receives.
 UNWRITTEN = define("unwritten(SymInt[] size, ScalarType dtype, Device device) -> Tensor", _empty, _empty)
 # Keeps the last token alive. In a compiled module the manifest says what the engines hold.
-FINISH = define("finish(Tensor token, str manifest) -> ()", _nothing, _nothing)
+FINISH = define("finish(Tensor token, str manifest) -> ()", lambda *_: None, lambda *_: None)

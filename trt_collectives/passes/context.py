@@ -117,9 +117,7 @@ class Context:
 
 def _new_dump_folder(root: Path) -> Path:
     """One for each rank and each lowering, so that no dump replaces another."""
-    for number in itertools.count():
-        folder = root / f"rank{dist.get_rank() if dist.is_initialized() else 0}-{number}"
-        if not folder.exists():
-            break
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    folder = next(path for number in itertools.count() if not (path := root / f"rank{rank}-{number}").exists())
     folder.mkdir(parents=True)
     return folder

@@ -166,9 +166,8 @@ def _describe(graph: _Graph) -> str:
         if "root" in KINDS[c.kind].attributes:
             details.append(f"{'to' if KINDS[c.kind].reduces else 'from'} {c.ranks[c.root]}")
         for direction, peers in (("to", c.sends_to), ("from", c.receives_from)):
-            details += (
-                [f"{direction} {', '.join(str(c.ranks[peer]) for peer in dict.fromkeys(peers))}"] if peers else []
-            )
+            if peers:
+                details.append(f"{direction} {', '.join(str(c.ranks[peer]) for peer in dict.fromkeys(peers))}")
         rows.append(
             [
                 str(serial),

@@ -32,7 +32,7 @@ from trt_collectives.graph.stock import is_in_place_collective, is_stock_collect
 from trt_collectives.integrations.torch.graphs import OpOverload, is_erased, schema_of
 from trt_collectives.integrations.torch.tensors import tree_leaves
 from trt_collectives.passes.canonical import group_arguments
-from trt_collectives.passes.canonical.group_arguments import refusal
+from trt_collectives.passes.canonical.group_arguments import NO_SHAPES, refusal
 from trt_collectives.passes.context import Context
 
 
@@ -88,7 +88,7 @@ def _rewrite(node: fx.Node, postponed: Postponed) -> None:
     if "reduce_op" in arguments:
         arguments["reduce_op"] = group_arguments.reduction_of(node, arguments["reduce_op"])
     if any(isinstance(leaf, fx.Node) and tensor_of(leaf) is None for leaf in tree_leaves(list(arguments.values())[:1])):
-        raise refusal(node, "the graph does not record its shapes; trace it with make_fx or torch.export")
+        raise refusal(node, NO_SHAPES)
 
     _bypass_outputs(node)
     if name in RECIPES:

@@ -29,7 +29,7 @@ from trt_collectives.graph.stock import SHARD_DIM_ALL_TO_ALL, WAITS, functional_
 from trt_collectives.ops import functional
 from trt_collectives.ops.kinds import ALL_TO_ALL, Collective
 from trt_collectives.passes.canonical import group_arguments
-from trt_collectives.passes.canonical.group_arguments import refusal
+from trt_collectives.passes.canonical.group_arguments import NO_SHAPES, refusal
 from trt_collectives.passes.context import Context
 
 aten = torch.ops.aten
@@ -88,7 +88,7 @@ def _reshard(node: fx.Node, edit: Editor, arguments: dict[str, Any]) -> fx.Node:
     source = arguments["input"]
     tensor = tensor_of(source)
     if tensor is None:
-        raise refusal(node, "the graph does not record its shapes; trace it with make_fx or torch.export")
+        raise refusal(node, NO_SHAPES)
     group = group_arguments.group_of(node, arguments["group_name"])
     pieces = regroup(edit, source, group.size, arguments["shard_dim"] % tensor.dim(), 0)
     [received] = edit.collective(Collective(ALL_TO_ALL, group), [pieces])
@@ -99,15 +99,13 @@ def with_traced_strides(edit: Editor, source: fx.Node, result: fx.Node, traced: 
     """Some ops are traced with the strides of their inputs, and later views may count on them."""
     if is_contiguous(traced) or not same_type(source, result):
         return result
-    copied: fx.Node = edit.call(aten.copy.default, source, result)
-    return copied
+    return edit.call(aten.copy.default, source, result)
 
 
 def _write(edit: Editor, target: fx.Node, result: fx.Node) -> fx.Node:
     if tensor_of(target) is not None and tensor_of(result) is not None:
         result = edit.reshape(result, edit.shape(target))
-    written: fx.Node = edit.call(aten.copy_.default, target, result)
-    return written
+    return edit.call(aten.copy_.default, target, result)
 
 
 def _replace_outputs(node: fx.Node, new: fx.Node | list[fx.Node]) -> None:

@@ -16,6 +16,8 @@ from trt_collectives.graph.shapes import value_of
 from trt_collectives.integrations.torch.graphs import unwrap_script_object
 from trt_collectives.ops.groups import Group, process_group_of
 
+NO_SHAPES = "the graph does not record its shapes; trace it with make_fx or torch.export"
+
 
 def refusal(node: fx.Node, problem: str) -> CaptureError:
     return CaptureError(f"{queries.name_of(node)} at {queries.source_line(node)}: {problem}")

@@ -32,7 +32,7 @@ from trt_collectives.ops.groups import Group
 from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, REDUCE_SCATTER, Collective
 from trt_collectives.passes.canonical import group_arguments
 from trt_collectives.passes.canonical.fuse import with_traced_strides
-from trt_collectives.passes.canonical.group_arguments import refusal
+from trt_collectives.passes.canonical.group_arguments import NO_SHAPES, refusal
 from trt_collectives.passes.context import Context
 
 _KINDS = {
@@ -50,7 +50,7 @@ def take_over(module: fx.GraphModule, context: Context) -> None:
         name, arguments, edit = torch_tensorrt_name(node), queries.named_arguments(node), Editor(node)
         source, traced = arguments["inp"], tensor_of(node)
         if traced is None:
-            raise refusal(node, "the graph does not record its shapes; trace it with make_fx or torch.export")
+            raise refusal(node, NO_SHAPES)
         call = _describe(node, name, arguments)
         [result] = edit.collective(call, [source])
         if name == "scatter":
@@ -86,5 +86,4 @@ def _describe(node: fx.Node, name: str, arguments: dict[str, Any]) -> Collective
 def _own_rows(edit: Editor, whole: fx.Node, group: Group) -> fx.Node:
     rows, rank = edit.call(operator.floordiv, edit.shape(whole)[0], group.size), group.ranks[group.position]
     bounds = [edit.call(operator.mul, rows, index) for index in (rank, rank + 1)]
-    piece: fx.Node = edit.call(torch.ops.aten.slice.Tensor, whole, 0, *bounds)
-    return piece
+    return edit.call(torch.ops.aten.slice.Tensor, whole, 0, *bounds)

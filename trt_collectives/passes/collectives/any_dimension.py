@@ -25,7 +25,7 @@ from torch import fx
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, replace
 from trt_collectives.graph.regroup import regroup
-from trt_collectives.graph.shapes import is_contiguous, same_shape, same_size, tensor_of, value_of
+from trt_collectives.graph.shapes import MAX_DIMENSIONS, is_contiguous, same_shape, same_size, tensor_of, value_of
 from trt_collectives.graph.sites import is_result, is_site, result_index
 from trt_collectives.ops.kinds import Size
 from trt_collectives.passes.context import Context
@@ -33,8 +33,6 @@ from trt_collectives.passes.context import Context
 aten = torch.ops.aten
 _SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default)
 _SAME_VALUES = (aten.clone.default, aten.contiguous.default, aten.alias.default)
-# TensorRT's limit, and regrouping needs one more dimension than the pieces have.
-_MAX_DIMENSIONS = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,8 @@ def any_dimension(module: fx.GraphModule, context: Context) -> None:
             context.skip(cat, "the graph writes in place")
         elif not _tile_their_source(parts, first):
             context.skip(cat, "its inputs are not the equal pieces of one tensor, in order")
-        elif joined.dim() >= _MAX_DIMENSIONS:
+        elif joined.dim() >= MAX_DIMENSIONS:
+            # Regrouping needs one more dimension than the pieces have.
             context.skip(cat, "it has too many dimensions")
         elif not is_contiguous(cat):
             context.skip(cat, "its result is not contiguous")
@@ -95,9 +94,8 @@ def _zero_padding(node: fx.Node) -> list[Size] | None:
     if node.target not in (aten.constant_pad_nd.default, aten.pad.default):
         return None
     arguments = queries.named_arguments(node)
-    return (
-        list(arguments["pad"]) if arguments.get("mode", "constant") == "constant" and not arguments["value"] else None
-    )
+    is_zero = arguments.get("mode", "constant") == "constant" and not arguments["value"]
+    return list(arguments["pad"]) if is_zero else None
 
 
 def _piece(node: fx.Node) -> _Piece | None:
@@ -174,5 +172,4 @@ def _padded(edit: Editor, parts: list[fx.Node], first: _Piece) -> fx.Node:
     source = first.source.meta["val"]
     missing = len(parts) * parts[0].meta["val"].shape[first.dim] - source.shape[first.dim]
     widths = [0] * (2 * (source.dim() - first.dim) - 1) + [missing]
-    padded: fx.Node = edit.call(aten.constant_pad_nd.default, first.source, widths, 0)
-    return padded
+    return edit.call(aten.constant_pad_nd.default, first.source, widths, 0)

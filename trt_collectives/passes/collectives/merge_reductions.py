@@ -26,7 +26,7 @@ from torch import fx
 from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.queries import reshapes_above
-from trt_collectives.graph.shapes import is_contiguous, same_type, tensor_of
+from trt_collectives.graph.shapes import dtype_of, is_contiguous, same_shape, same_type, shape_of
 from trt_collectives.graph.sites import Site, is_result, issued
 from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from trt_collectives.passes.context import Context
@@ -95,8 +95,7 @@ def _is_addition(node: object) -> bool:
     if not isinstance(node, fx.Node) or node.target is not aten.add.Tensor:
         return False
     first, second, alpha = queries.named_arguments(node).values()
-    tensors = [tensor_of(x) for x in (node, first, second)]
-    dtypes = {None if tensor is None else tensor.dtype for tensor in tensors}
+    dtypes = set(map(dtype_of, (node, first, second)))
     return alpha == 1 and first is not second and len(dtypes) == 1 and not dtypes & {None, torch.bool}
 
 
@@ -159,7 +158,7 @@ def _sum_inputs(candidate: Sum) -> None:
     kept = candidate.sites()[-1]
     edit = Editor(kept.node)
     *others, own = [Site.of(site.node).inputs[0] for site in candidate.sites()]
-    addends = [x if edit.same_shape(x, own) else edit.reshape(x, edit.shape(own)) for x in others]
+    addends = [x if same_shape(shape_of(x), shape_of(own)) else edit.reshape(x, edit.shape(own)) for x in others]
     kept.update(inputs=[functools.reduce(functools.partial(edit.call, aten.add.Tensor), [*addends, own])])
 
 

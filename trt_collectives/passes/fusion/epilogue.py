@@ -28,7 +28,7 @@ from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import EPILOGUE_REASON, IN_PYTORCH
 from trt_collectives.graph.norms import norm_of
 from trt_collectives.graph.queries import reshapes_above
-from trt_collectives.graph.shapes import is_contiguous, same_size, same_type, tensor_of
+from trt_collectives.graph.shapes import dtype_of, is_contiguous, same_size, same_type, shape_of, tensor_of
 from trt_collectives.graph.sites import Site, issued
 from trt_collectives.ops.emitters import NATIVE
 from trt_collectives.ops.epilogue import KEEP, MAX_STEPS, Epilogue, Step
@@ -75,12 +75,11 @@ def epilogue(module: fx.GraphModule, context: Context) -> None:
 def _drop_reads_of_dtypes(graph: fx.Graph) -> None:
     """``weight.type_as(total)`` would seem to need the sum."""
     for node in graph.find_nodes(op="call_function", target=queries.aten.type_as.default):
-        source, dtype = queries.operand(node), pointwise.dtype_of(node)
         if pointwise.is_cast_or_copy(node):
-            is_same = pointwise.dtype_of(source) == dtype
-            editor.replace(
-                node, source if is_same else Editor(node).call(queries.aten._to_copy.default, source, dtype=dtype)
-            )
+            source, dtype = queries.operand(node), dtype_of(node)
+            if dtype_of(source) != dtype:
+                source = Editor(node).call(queries.aten._to_copy.default, source, dtype=dtype)
+            editor.replace(node, source)
 
 
 def _unsupported_reason(site: Site, context: Context) -> str | None:
@@ -120,7 +119,7 @@ def _follow(site: Site, context: Context) -> tuple[list[_Link], str]:
 
 
 def _nothing_follows(value: fx.Node) -> str:
-    dtype = str(pointwise.dtype_of(value)).removeprefix("torch.")
+    dtype = str(dtype_of(value)).removeprefix("torch.")
     return (
         f"no {dtype} bias or residual follows, nor a norm over the last dimension that computes in float32 "
         f"and gives {dtype}"
@@ -132,7 +131,7 @@ def _approaches(value: fx.Node) -> Iterator[list[fx.Node]]:
     yield []
     for user in sorted(value.users):
         keeps_elements = user.target in queries.RESHAPES or pointwise.is_cast_or_copy(user)
-        if keeps_elements and user.args[0] is value and pointwise.dtype_of(user) == pointwise.dtype_of(value):
+        if keeps_elements and user.args[0] is value and dtype_of(user) == dtype_of(value):
             yield from ([user, *rest] for rest in _approaches(user))
 
 
@@ -168,11 +167,11 @@ def _why_not_linked(site: Site, links: Sequence[_Link], link: _Link, context: Co
 
 
 def _widths(links: Sequence[_Link]) -> list[int]:
-    return [pointwise.shape_of(link.result)[-1] for link in links if link.step.name != "residual"]
+    return [shape_of(link.result)[-1] for link in links if link.step.name != "residual"]
 
 
 def _has_width(node: fx.Node, width: int) -> bool:
-    return any(same_size(last, width) for last in pointwise.shape_of(node)[-1:])
+    return any(same_size(last, width) for last in shape_of(node)[-1:])
 
 
 def _can_move(node: fx.Node) -> bool:
@@ -181,16 +180,8 @@ def _can_move(node: fx.Node) -> bool:
 
 def _to_move_before(site: fx.Node, wanted: Iterable[fx.Node]) -> list[fx.Node] | None:
     """What the wanted nodes need from behind the site, in order; None if some of that cannot move."""
-    pending, late = list(wanted), set()
-    while pending:
-        node = pending.pop()
-        if node in late or node < site:
-            continue
-        if not _can_move(node):
-            return None
-        late.add(node)
-        pending += node.all_input_nodes
-    return sorted(late)
+    late = queries.ancestors(wanted, lambda node: not node < site)
+    return sorted(late) if all(map(_can_move, late)) else None
 
 
 def _is_read_elsewhere(node: fx.Node, inside: set[fx.Node], results: set[fx.Node]) -> bool:

@@ -55,12 +55,9 @@ def _unbounded_symbols_of(node: fx.Node) -> set[Any]:
     """A bound on what ``item`` returns is only the model's claim, and Torch-TensorRT drops the check of it."""
     if node.target is ITEM:
         return symbols_from_data(node)
-    sizes = [size for x in _tensors_of(node) for size in x.shape if symbols_from_data(size)]
+    tensors = [x for x in tree_leaves(value_of(node)) if isinstance(x, torch.Tensor)]
+    sizes = [size for x in tensors for size in x.shape if symbols_from_data(size)]
     return symbols_from_data(*(size for size in sizes if size_bounds(size)[1] is None))
-
-
-def _tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(value_of(node)) if isinstance(x, torch.Tensor)]
 
 
 def _is_row_wise(node: fx.Node, rows: torch.SymInt) -> bool:

@@ -81,10 +81,7 @@ def _logarithm(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | Non
     correction = edit.call(aten.div.Tensor, x, edit.call(aten.sub.Tensor, total, 1))
     logarithm = edit.call(aten.mul.Tensor, edit.call(aten.log.default, total), correction)
     is_x = edit.call(aten.logical_or.default, *(edit.call(aten.eq.Scalar, total, each) for each in (1.0, math.inf)))
-    result: fx.Node = edit.call(
-        aten._to_copy.default, edit.call(aten.where.self, is_x, x, logarithm), dtype=tensor.dtype
-    )
-    return result
+    return edit.call(aten._to_copy.default, edit.call(aten.where.self, is_x, x, logarithm), dtype=tensor.dtype)
 
 
 def _copy(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | None:
@@ -99,8 +96,7 @@ def _expanded(edit: Editor, tensor: fx.Node, *, like: Any) -> fx.Node:
     """A size that stays is given as -1. Torch-TensorRT repeats the first element for one that only it knows."""
     own = [1] * (value_of(like).dim() - value_of(tensor).dim()) + list(value_of(tensor).shape)
     sizes = [edit.size(like, dim) if same_size(size, 1) else -1 for dim, size in enumerate(own)]
-    expanded: fx.Node = edit.call(aten.expand.default, tensor, sizes)
-    return expanded
+    return edit.call(aten.expand.default, tensor, sizes)
 
 
 def _write(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | None:
@@ -115,8 +111,7 @@ def _write(node: fx.Node, tensor: torch.Tensor, _: Context) -> fx.Node | None:
     steps = edit.call(aten.arange.start_step, 0, edit.size(new, dim), 1, device=tensor.device)
     rows = edit.call(aten.add.Tensor, edit.call(aten.mul.Tensor, steps, step), start)
     index = edit.call(aten.reshape.default, rows, [-1 if each == dim else 1 for each in range(tensor.dim())])
-    write: fx.Node = edit.call(aten.scatter.src, base, dim, _expanded(edit, index, like=new), new)
-    return write
+    return edit.call(aten.scatter.src, base, dim, _expanded(edit, index, like=new), new)
 
 
 _FORMS: dict[Any, Callable[[fx.Node, torch.Tensor, Context], fx.Node | None]] = {

@@ -35,8 +35,7 @@ def empty_results(module: fx.GraphModule, context: Context) -> None:
     is_split = not all(map(context.target.converts, computed))
     # Last first, so that what only an empty tensor needed is gone before its turn.
     for node in reversed(empties):
-        leaves = any(is_split or user.op == "output" for user in node.users)
-        if not leaves:
+        if not any(is_split or user.op == "output" for user in node.users):
             continue
         tensor = node.meta["val"]
         if not all(isinstance(size, int) for size in tensor.shape):

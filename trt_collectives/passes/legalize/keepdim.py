@@ -22,7 +22,7 @@ from torch import fx
 
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, replace
-from trt_collectives.graph.shapes import same_shape, same_size, tensor_of
+from trt_collectives.graph.shapes import dtype_of, same_shape, same_size, tensor_of
 from trt_collectives.passes.context import Context
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -78,6 +78,5 @@ def _reduce_with_keepdim(node: fx.Node, dims: list[int]) -> fx.Node:
         source = edit.call(aten._to_copy.default, source, dtype=dtype)
     traced = tensor_of(node)
     promotes = node.target is prims.sum.default and traced is not None and not traced.is_floating_point()
-    options = {"dtype": traced.dtype} if promotes and traced is not None else {}
-    folded: fx.Node = edit.call(_KEEPDIM_FORMS[node.target], source, dims, True, **options)
-    return folded
+    options = {"dtype": dtype_of(node)} if promotes else {}
+    return edit.call(_KEEPDIM_FORMS[node.target], source, dims, True, **options)

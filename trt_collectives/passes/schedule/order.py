@@ -18,7 +18,6 @@ Each collective also gets the file and line by which profilers show it.
 
 from __future__ import annotations
 
-import operator
 import os
 
 import torch
@@ -28,7 +27,7 @@ from trt_collectives.formats.versions import PROGRAM_FORMAT
 from trt_collectives.graph import cost, editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import IN_PYTORCH, OVERLAPS, PLACEMENT, SERIAL
-from trt_collectives.graph.shapes import tensor_of
+from trt_collectives.graph.shapes import dtype_of, tensor_of
 from trt_collectives.graph.sites import Site, holds_collectives, is_site, waits_by_start
 from trt_collectives.graph.state import is_in_place
 from trt_collectives.ops.dtypes import FLOATS
@@ -43,9 +42,9 @@ def order(module: fx.GraphModule, context: Context) -> None:
         return
     is_functional = queries.is_functional(graph)
     # Starting from an input stops TensorRT from taking a collective of weights for a constant.
-    bindable = tuple(set(NATIVE.dtypes) - set(context.target.unbindable_dtypes))
+    bindable = set(NATIVE.dtypes) - set(context.target.unbindable_dtypes)
     inputs = [node for node in graph.find_nodes(op="placeholder") if not any(map(is_in_place, node.users))]
-    anchors = [node for node in inputs if _has_dtype(node, bindable)][:1]
+    anchors = [node for node in inputs if dtype_of(node) in bindable][:1]
     token: fx.Node | None = None
     previous: fx.Node | None = None
     between: list[fx.Node] = []
@@ -88,19 +87,14 @@ def _number(graph: fx.Graph) -> None:
         serial += sum(is_site(inner) for body in queries.subgraphs(node) for inner in queries.all_nodes(body))
 
 
-def _has_dtype(node: fx.Node, dtypes: tuple[torch.dtype, ...]) -> bool:
-    tensor = tensor_of(node)
-    return tensor is not None and tensor.dtype in dtypes
-
-
 def _tensor_outputs(node: fx.Node) -> list[int]:
     values = node.meta.get("val")
     return [i for i, x in enumerate(values) if isinstance(x, torch.Tensor)] if isinstance(values, list | tuple) else []
 
 
 def _token_after(anchors: list[fx.Node], user: fx.Node) -> fx.Node:
-    token: fx.Node = Editor(user).call(TOKEN, anchors, PROGRAM_FORMAT)
-    if all(_has_dtype(anchor, NATIVE.dtypes) for anchor in anchors):
+    token = Editor(user).call(TOKEN, anchors, PROGRAM_FORMAT)
+    if all(dtype_of(anchor) in NATIVE.dtypes for anchor in anchors):
         token.meta[PLACEMENT] = user.meta.get(PLACEMENT, IN_PYTORCH)
     return token
 
@@ -122,7 +116,7 @@ def _hold(between: list[fx.Node], token: fx.Node, previous: fx.Node | None, plac
         is_compute = node in beside and cost.compute_seconds(node) > 0
         if any(source in following for source in sources):
             following.add(node)
-        elif is_compute and (tiable := [x for x in sources if _has_dtype(x, FLOATS)]):
+        elif is_compute and (tiable := [x for x in sources if dtype_of(x) in FLOATS]):
             # Tying a weight would turn it into an activation.
             _tie(node, min(tiable, key=lambda x: queries.view_root(x).op == "get_attr"), token, placement)
             following.add(node)
@@ -132,7 +126,7 @@ def _hold(between: list[fx.Node], token: fx.Node, previous: fx.Node | None, plac
     held: list[fx.Node] = []
     covered: set[fx.Node] = set()
     for node in reversed(between):
-        if node in compute and node not in covered and _has_dtype(last := _with_epilogue(node, beside), FLOATS):
+        if node in compute and node not in covered and dtype_of(last := _with_epilogue(node, beside)) in FLOATS:
             held.append(last)
             covered.add(node)
         if node in covered:
@@ -150,8 +144,8 @@ def _with_epilogue(node: fx.Node, beside: set[fx.Node]) -> fx.Node:
         node = editor.output(node, 0)
     while len(node.users) == 1:
         [user] = node.users
-        is_pointwise = user.target is not operator.getitem and torch.Tag.pointwise in getattr(user.target, "tags", ())
-        if user not in beside or not is_pointwise or not _has_dtype(user, FLOATS):
+        is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
+        if user not in beside or not is_pointwise or dtype_of(user) not in FLOATS:
             break
         node = user
     return node

@@ -9,7 +9,7 @@ from torch import fx
 
 from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, PLACEMENT_REASON, UNSUPPORTED_REASON
-from trt_collectives.graph.shapes import tensor_of
+from trt_collectives.graph.shapes import MAX_DIMENSIONS, dtype_of, tensor_of
 from trt_collectives.graph.sites import Site, is_result, is_site, issued
 from trt_collectives.ops.dtypes import WIDENED, Trait, dtypes_with
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS, EXCHANGE
@@ -18,7 +18,6 @@ from trt_collectives.passes.context import Context, Target
 
 aten = torch.ops.aten
 
-_MAX_DIMENSIONS = 8
 _STORAGE_ONLY, _P2P, _ONLY_AT_EDGES = map(dtypes_with, (Trait.STORAGE_ONLY, Trait.P2P, Trait.ONLY_AT_EDGES))
 _MOVES = queries.RESHAPES | {aten.permute.default, aten.cat.default, aten.clone.default, aten.sym_size.int}
 
@@ -58,8 +57,7 @@ def place(module: fx.GraphModule, context: Context) -> None:
 
 def _computes_on_float8(node: fx.Node) -> bool:
     """As the cast of a gathered weight does. Torch-TensorRT would convert it, and the build would then fail."""
-    dtypes = {x.dtype for x in map(tensor_of, node.all_input_nodes) if x is not None}
-    is_storage = not dtypes.isdisjoint(_STORAGE_ONLY)
+    is_storage = any(dtype_of(source) in _STORAGE_ONLY for source in node.all_input_nodes)
     return is_storage and queries.name_of(node).startswith("aten::") and node.target not in _MOVES
 
 
@@ -101,15 +99,15 @@ def _unsupported_reason(site: Site, target: Target) -> str | None:
     for tensor in tensors:
         if tensor.dtype not in emitter.dtypes:
             return f"the {emitter} emitter does not take {tensor.dtype}"
-        if tensor.dim() > _MAX_DIMENSIONS:
-            return f"TensorRT takes at most {_MAX_DIMENSIONS} dimensions"
+        if tensor.dim() > MAX_DIMENSIONS:
+            return f"TensorRT takes at most {MAX_DIMENSIONS} dimensions"
     dtypes = {tensor.dtype for tensor in tensors}
     if call.kind.reduces and len(dtypes) > 1 and dtypes.intersection(WIDENED):
         return "it mixes bool or uint8 with other dtypes, which need different reductions"
     if reason := emitter.unsupported_reason(call, has_even_splits=site.has_even_splits(), world_size=target.world_size):
         return reason
-    if call.kind is EXCHANGE and any(x.dtype not in _P2P or x.dim() == _MAX_DIMENSIONS for x in tensors):
-        return f"an engine sends and receives neither uint8, float8 nor {_MAX_DIMENSIONS} dimensions"
+    if call.kind is EXCHANGE and any(x.dtype not in _P2P or x.dim() == MAX_DIMENSIONS for x in tensors):
+        return f"an engine sends and receives neither uint8, float8 nor {MAX_DIMENSIONS} dimensions"
     if site.call_in_engine() is None:
         return "its uneven splits are not known when the engine is built"
     if dtypes.intersection(_ONLY_AT_EDGES) and not _is_at_the_edges(site):

@@ -10,7 +10,7 @@ from collections import deque
 
 from torch import fx
 
-from trt_collectives.graph import cost
+from trt_collectives.graph import cost, queries
 from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import Site, is_site
 from trt_collectives.ops.ordering import UNWRITTEN
@@ -143,13 +143,8 @@ class Scheduler:
         self._steps.append(node)
 
     def _run_constants(self, wanted: list[fx.Node]) -> None:
-        pending, found = list(wanted), []
-        while pending:
-            node = pending.pop()
-            if node in self._unscheduled_constants:
-                self._unscheduled_constants.remove(node)
-                found.append(node)
-                pending += node.all_input_nodes
+        found = queries.ancestors(wanted, lambda node: node in self._unscheduled_constants)
+        self._unscheduled_constants -= found
         self._steps += sorted(found, key=self._index.__getitem__)
 
     def _release(self, node: fx.Node) -> None:
@@ -167,8 +162,5 @@ class Scheduler:
 
 def _standing_for_receives(collectives: list[Site]) -> set[fx.Node]:
     """These inputs and their sizes cost nothing, but are traced at the wait, after the compute that could hide it."""
-    pending, found = [x for site in collectives for x in site.inputs if x.target is UNWRITTEN], set()
-    while pending:
-        found.add(node := pending.pop())
-        pending += [source for source in node.all_input_nodes if tensor_of(source) is None and source not in found]
-    return found
+    buffers = {x for site in collectives for x in site.inputs if x.target is UNWRITTEN}
+    return queries.ancestors(buffers, lambda node: node in buffers or tensor_of(node) is None)

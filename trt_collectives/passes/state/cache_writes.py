@@ -53,13 +53,8 @@ def cache_writes(module: fx.GraphModule, context: Context) -> None:
 def _drop_copies_of_whole_values(cache: fx.Node) -> None:
     """``cache.copy_(new)`` leaves such a copy, which reads nothing of the cache."""
     for copy in sorted(user for user in cache.users if user.target is aten.copy.default):
-        source = copy.args[1]
-        if (
-            copy.args[0] is cache
-            and isinstance(source, fx.Node)
-            and source.target in WRITES
-            and same_type(source, cache)
-        ):
+        target, source = copy.args[:2]
+        if target is cache and isinstance(source, fx.Node) and source.target in WRITES and same_type(source, cache):
             replace(copy, source)
 
 
@@ -90,6 +85,6 @@ def _as_write_cache(new: fx.Node, run: Run, starts: dict[object, fx.Node]) -> fx
         starts[key] = run.starts(edit)
         if not same_shape(value_of(starts[key]).shape, [batch]):
             starts[key] = edit.call(aten.expand.default, starts[key], [edit.size(update, BATCH)])
-    write: fx.Node = edit.call(WRITE_CACHE, run.base, update, starts[key])
+    write = edit.call(WRITE_CACHE, run.base, update, starts[key])
     replace(new, write)
     return write
