@@ -24,7 +24,7 @@ _READS_OF_METADATA = ("__get__", "__len__", "size", "dim", "numel")
 
 
 class Assignments:
-    """Those that forward makes to a model's buffers and tensor attributes."""
+    """Traces the assignments that forward makes to a model's buffers and tensor attributes."""
 
     def __init__(self, model: torch.nn.Module, *, has_state_in_attributes: bool = False) -> None:
         self._model, self._has_state_in_attributes = model, has_state_in_attributes
@@ -60,7 +60,7 @@ class Assignments:
                 )
         if self._has_state_in_attributes:
             self._refuse_new_state(before)
-        # Not otherwise, so that torch still warns of a tensor in an attribute that had none.
+        # Restore only after a change, so that torch still warns of a tensor in an attribute that had none.
         if changed := [name for name, old in before.items() if after.get(name) is not old]:
             restore()
         writes = [(name, before[name], after.get(name)) for name in changed if id(before[name]) in buffers]
@@ -87,7 +87,7 @@ class Assignments:
         return buffers | _tensors_in(model_state.attributes(self._model))
 
     def _refuse_new_state(self, before: Container[str]) -> None:
-        """In such a model, a new tensor in an object is taken for a cache that the first call allocates."""
+        """With state in attributes, a new tensor in an object is taken for a lazily allocated KV cache."""
         objects = [each for each in model_state.attributes(self._model) if not isinstance(each.owner, torch.nn.Module)]
         for name in _tensors_in(objects):
             if name not in before:
@@ -103,7 +103,7 @@ def _tensors_in(attributes: Iterable[model_state.Attribute]) -> dict[str, torch.
 
 
 def _is_another_value(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Not a cast or a view of the old one, which each call would make alike."""
+    """A cast or a view of ``old`` does not count: each call would make the same one."""
     return (
         new is not old and new.dtype == old.dtype and same_shape(new.shape, old.shape) and not shares_storage(new, old)
     )

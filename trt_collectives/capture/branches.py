@@ -34,7 +34,7 @@ def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Ar
         guards: list[tuple[Any, assumptions.Fact]] = []
 
         def decide(stock: Callable[[torch.SymBool], bool], test: torch.SymBool) -> bool:
-            # In this order, because deciding may replace the symbols.
+            # Read the condition first: deciding it may replace its symbols.
             condition, holds = test.node.expr, stock(test)
             if _is_a_branch(frame := next(_callers()), condition):
                 reason = f"only that branch of {_line_of(frame)} was traced; use torch.cond, or {COMPILE_ANOTHER}"
@@ -81,6 +81,6 @@ def _is_a_branch(frame: FrameType, condition: Any) -> bool:
         return _is_users(frame)
     if frame.f_code.co_name != "sdpa_attention_forward":
         return not _is_test_for_one(condition)
-    # Except here: for one token it drops is_causal, which matters if there are earlier keys and no mask.
+    # The exception: for one token, SDPA drops is_causal, which matters with past keys and no mask.
     query, key, mask = (frame.f_locals[name] for name in ("query", "key", "attention_mask"))
     return mask is None and not same_size(query.shape[2], key.shape[2])

@@ -1,4 +1,4 @@
-"""Traces ``DistributedDataParallel`` as what it does in inference: at most, it shares rank 0's buffers."""
+"""Traces ``DistributedDataParallel`` as what it does in inference: at most, it broadcasts rank 0's buffers."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ def unwrapped(model: torch.nn.Module) -> Iterator[None]:
 
 def _forward_of(wrapper: Any) -> Callable[..., Any]:
     # DDP broadcasts buffers until its first no-grad forward.
-    shares_buffers = wrapper.will_sync_module_buffers()
-    if wrapper.mixed_precision is not None or (shares_buffers and hasattr(wrapper, "buffer_hook")):
+    broadcasts_buffers = wrapper.will_sync_module_buffers()
+    if wrapper.mixed_precision is not None or (broadcasts_buffers and hasattr(wrapper, "buffer_hook")):
         raise CaptureError(
             "DistributedDataParallel with mixed_precision or a buffer hook cannot be captured; capture its .module"
         )
@@ -41,9 +41,9 @@ def _forward_of(wrapper: Any) -> Callable[..., Any]:
 
     @functools.wraps(wrapper.module.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if not shares_buffers:
+        if not broadcasts_buffers:
             return wrapper.module(*args, **kwargs)
-        # Copies, so that a buffer which the model only reads stays a weight.
+        # Broadcast clones, so that a buffer which the model only reads stays a weight.
         shared = {name: wrapper.module.get_buffer(name).clone() for name in names}
         for copy in shared.values():
             dist.broadcast(copy, group=wrapper.process_group, group_src=0)

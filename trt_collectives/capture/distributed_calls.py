@@ -25,7 +25,7 @@ from trt_collectives.ops import functional
 from trt_collectives.ops.groups import Group, process_group_of
 from trt_collectives.ops.ordering import TOKEN
 
-# Each takes the call's arguments in order, less the group and async_op, and with the reduce op as a name.
+# A recipe takes the call's arguments in order, less the group and async_op, and with the reduce op as a name.
 _RECIPES: dict[Any, Callable[..., None]] = {
     dist.all_reduce: lambda ops, tensor, op: ops.all_reduce([tensor], op),
     dist.all_reduce_coalesced: lambda ops, tensors, op: ops.all_reduce(_listed(tensors), op),
@@ -44,13 +44,13 @@ _RECIPES: dict[Any, Callable[..., None]] = {
         output, tensor, _splits(send), _splits(recv)
     ),
 }
-# Whether each sends, and whether it returns before the message is through.
+# For each P2P function: whether it sends, and whether it is asynchronous.
 _POINT_TO_POINT = {"send": (True, False), "isend": (True, True), "recv": (False, False), "irecv": (False, True)}
 _work_numbers = itertools.count()
 
 
 class _Work(TracedWork):
-    """Of a collective. The graph has that where it was issued."""
+    """An async collective's handle. The collective is traced where it is issued; ``wait`` leaves only a marker."""
 
     def __init__(self) -> None:
         self.number = next(_work_numbers)
@@ -175,7 +175,7 @@ def _reduction(op: Any) -> str:
 
 
 def _position(group: Group, arguments: Mapping[str, Any], role: str) -> int:
-    """Of the rank that the arguments name as ``src`` or ``dst``."""
+    """The position in the group of the rank that the arguments name as ``src`` or ``dst``."""
     global_rank, position = arguments[role], arguments[f"group_{role}"]
     if position is None and global_rank in group.ranks:
         return group.ranks.index(global_rank)

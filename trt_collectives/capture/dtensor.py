@@ -23,7 +23,7 @@ from trt_collectives.integrations.torch.tensors import (
     with_local_tensor,
 )
 
-# The table that holds it, its name there, and the tensor.
+# A DTensor attribute: the module's table that holds it, its name there, and its value.
 _Attribute = tuple[dict[str, Any], str, DTensor]
 # For each parameter of a program that is a shard, the DTensor whose memory it shares.
 _wholes = WeakTensorKeyDictionary()
@@ -69,7 +69,7 @@ def refuse_at_boundary(what: str, values: Any) -> None:
 def with_local_shards(model: torch.nn.Module) -> Iterator[None]:
     """Export sees plain tensors under the usual names, and forward sees DTensors around them."""
     attributes = dtensor_attributes(model)
-    # By identity, so that tied weights stay tied.
+    # Keyed by identity, so that tied weights stay tied.
     shards = {id(value): _shard(value) for _, _, value in attributes}
 
     with (

@@ -30,7 +30,7 @@ from trt_collectives.ops.kinds import (
 )
 
 aten = torch.ops.aten
-# Of the messages that carry a gather or a scatter. torch's own tags are not negative.
+# The tag of the P2P messages that carry a gather or a scatter. torch's own tags are not negative.
 _ROOTED_TAG = -1
 
 
@@ -40,7 +40,7 @@ def reduction_name(op: Any) -> str | None:
 
 
 def unboxed_reduce_op(boxed: Any) -> Any:
-    """From the form in which a raw ``c10d`` op takes it."""
+    """The ``ReduceOp`` in the script object that a raw ``c10d`` op takes."""
     return dist.ReduceOp.RedOpType(boxed.op())
 
 
@@ -62,7 +62,7 @@ class InPlace:
         self._run(call, [tensors[index] for index in call.answered(len(tensors))], tensors)
 
     def gather(self, outputs: Sequence[Value], tensor: Value, root: int) -> None:
-        """NCCL has it only for pieces in one buffer. As in torch, it is a message from each rank."""
+        """As in torch, a send from each rank: NCCL's gather needs the pieces in one buffer."""
         self._through_root(outputs, tensor, root, towards_root=True)
 
     def gather_into(self, output: Value | None, tensor: Value, root: int) -> None:

@@ -36,7 +36,7 @@ _NOT_FOR_GRAPHS = {
     ),
     "monitored_barrier": "it waits on the host; call it outside forward, or use barrier",
 }
-# Their frames stand between the user's call and ours.
+# Frames of these modules stand between the user's call and ours.
 _WRAPPING_MODULES = sys.stdlib_module_names | {"typing_extensions", "torch_tensorrt"}
 
 
@@ -122,7 +122,7 @@ class _Call:
             ):
                 yield
         finally:
-            # The model or a thread may have swallowed it, and gone on without the collective.
+            # The model or a thread may have swallowed the error, and gone on without the collective.
             if self._refusal is not None:
                 raise self._refusal
 
@@ -137,7 +137,7 @@ class _Call:
         if threading.current_thread() is self._thread:
             return self._on_call(GroupMethod(stock), args, kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        # A thread that was there before and has no traced tensor has business of its own, such as a heartbeat.
+        # An older thread with no traced tensor, such as a heartbeat, is not part of the model.
         if threading.current_thread() not in self._older_threads or any(map(is_fake, tensors)):
             self._refuse_thread(stock.__name__)
         return stock(*args, **kwargs)

@@ -30,9 +30,9 @@ def _attend(
     """Query i sees the keys up to i + ``diagonal``, or all for None. The softmax is in float32, as in the kernels."""
     if dropout:
         raise CaptureError("attention with dropout cannot be compiled; call model.eval(), or pass dropout_p=0")
-    heads, groups = query.shape[1], key.shape[1]
-    if heads != groups:
-        key, value = (x.unsqueeze(2).expand(-1, -1, heads // groups, -1, -1).flatten(1, 2) for x in (key, value))
+    heads, kv_heads = query.shape[1], key.shape[1]
+    if heads != kv_heads:
+        key, value = (x.unsqueeze(2).expand(-1, -1, heads // kv_heads, -1, -1).flatten(1, 2) for x in (key, value))
     scores = query.float() @ key.float().transpose(2, 3) * (query.shape[3] ** -0.5 if scale is None else scale)
     if bias is not None:
         scores = scores + bias.float()
@@ -58,7 +58,7 @@ def _flash(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    # Alone among the kernels, it aligns the last query with the last key.
+    # Only flash attention aligns its causal mask to the bottom right.
     return _attend(query, key, value, None, key.shape[2] - query.shape[2] if is_causal else None, scale, dropout_p)
 
 
@@ -86,12 +86,12 @@ def _efficient(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    output, sums = _attend(query, key, value, attn_bias, 0 if is_causal else None, scale, dropout_p)
+    output, lse = _attend(query, key, value, attn_bias, 0 if is_causal else None, scale, dropout_p)
     rows = query.shape[2]
     padded = (rows + _EFFICIENT_ROWS - 1) // _EFFICIENT_ROWS * _EFFICIENT_ROWS if compute_log_sumexp else 0
-    positions = torch.arange(padded, device=sums.device)
+    positions = torch.arange(padded, device=lse.device)
     is_real = positions < rows
-    return output, sums.index_select(2, positions * is_real).masked_fill(~is_real, math.inf)
+    return output, lse.index_select(2, positions * is_real).masked_fill(~is_real, math.inf)
 
 
 def _cudnn(
@@ -106,11 +106,11 @@ def _cudnn(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    output, sums = _attend(query, key, value, attn_bias, 0 if is_causal else None, scale, dropout_p)
-    return output, sums.unsqueeze(3)
+    output, lse = _attend(query, key, value, attn_bias, 0 if is_causal else None, scale, dropout_p)
+    return output, lse.unsqueeze(3)
 
 
-# Each has its op's signature, and gives the first two of its results.
+# Each decomposition has its op's signature, and returns the output and the log-sum-exp.
 _SPELLED_OUT: dict[Any, Callable[..., tuple[Tensor, Tensor]]] = {
     aten._scaled_dot_product_flash_attention: _flash,
     aten._scaled_dot_product_flash_attention_for_cpu: _flash_for_cpu,
@@ -127,7 +127,7 @@ def readers_in(module: fx.GraphModule) -> list[fx.Node]:
 
 @contextlib.contextmanager
 def spelled_out(module: fx.GraphModule) -> Iterator[None]:
-    """Meanwhile, a trace of the module records plain ops for those nodes."""
+    """In this context, a trace of the module decomposes the attention whose log-sum-exp is used."""
     targets = {node: node.target for node in readers_in(module)}
     for node in targets:
         node.target = _with_all_results(node)
@@ -149,9 +149,9 @@ def _with_all_results(node: fx.Node) -> Callable[..., tuple[Any, ...]]:
     unused = (None,) * max((_index_of(user) or 0 for user in later), default=0)
 
     def attention(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        output, sums = attend(*args, **kwargs)
+        output, lse = attend(*args, **kwargs)
         traced: Any = node.meta.get("val", node.meta.get("example_value"))
-        return _laid_out_like(output, traced[0]), _laid_out_like(sums, traced[1]), *unused
+        return _laid_out_like(output, traced[0]), _laid_out_like(lse, traced[1]), *unused
 
     return attention
 

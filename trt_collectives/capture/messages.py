@@ -1,6 +1,6 @@
-"""Sends and receives, and how they become exchanges.
+"""P2P sends and receives, and how they become the op ``exchange``, a batched send/recv.
 
-An exchange is one call with all the messages that must be under way together. A graph has no call that returns while
+An exchange is one call with all the messages that must be in flight together. A graph has no call that returns while
 its message is still waiting for the peer, so an asynchronous one is postponed until something depends on it.
 """
 
@@ -43,13 +43,13 @@ class Message:
     # Global ranks: this one, and the other end.
     rank: int
     peer: int
-    # Stands for its process group and its tag, which a message must share with its other end.
+    # A hash of the process group and the user's tag. A send and its receive must have the same.
     tag: int
     source: str
 
     @staticmethod
     def on(group: Group, position: int, tensor: Value, *, is_sent: bool, tag: int, source: str) -> Message:
-        """To or from the member at ``position``."""
+        """A message to or from the member at ``position``."""
         if position not in range(group.size):
             raise ValueError(f"group {list(group.ranks)} has no position {position}")
         own, folded = group.ranks[group.position], zlib.crc32(repr((group.ranks, tag)).encode())
@@ -57,7 +57,7 @@ class Message:
 
 
 def exchange(build: Builder, messages: Sequence[Message]) -> None:
-    """Makes one call of the messages, and writes what it receives."""
+    """Issues the messages as one batched send/recv, and copies what arrives into the receive buffers."""
     sent, received = (
         [each for each in messages if each.is_sent == is_sent and each.peer != each.rank] for is_sent in (True, False)
     )
@@ -79,7 +79,7 @@ def exchange(build: Builder, messages: Sequence[Message]) -> None:
 
 
 def _unwritten_like(build: Builder, tensor: Value) -> Value:
-    """So that the exchange does not depend on the buffer, which Torch-TensorRT might have to make in PyTorch."""
+    """A stand-in for a receive buffer, which Torch-TensorRT might have to allocate in PyTorch."""
     traced = value_of(tensor)
     # Without an index, the device is the current one of whichever rank runs the program.
     return build.call(UNWRITTEN, build.shape(tensor), traced.dtype, torch.device(traced.device.type))
@@ -108,7 +108,7 @@ class Postponed:
     def wait(self, build: Builder, ticket: object) -> None:
         """A peer may need any open send to get on, and may not receive before its own sends are taken.
 
-        So with an open send, everything goes. Without one, receives that were started ahead of their time stay open.
+        With an open send, all messages are therefore issued. Without one, receives that were posted early stay open.
         """
         awaited = [message for message, own in self._tickets.items() if own == ticket]
         if awaited and self._has_sends():
@@ -118,7 +118,7 @@ class Postponed:
             self._run(build, [each for each in until_awaited if each.peer in {message.peer for message in awaited}])
 
     def before_collective(self, build: Builder, group: Group) -> None:
-        """A peer may have to receive before it comes to the collective, and so a member sends before it comes."""
+        """Issues the messages that a peer may be blocked on before it reaches the collective."""
         if self._has_sends():
             self.finish(build)
         else:

@@ -33,9 +33,9 @@ SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
 
 
 class Attribute(NamedTuple):
-    """Of a module, other than a parameter, buffer or child; or of an object that one keeps, such as a cache."""
+    """A plain attribute of a module, or of an object that a module keeps, such as a KV cache."""
 
-    # From the model, as in ``cache.layers[0].keys``.
+    # Relative to the model, as in ``cache.layers[0].keys``.
     path: str
     owner: Any
     name: str
@@ -96,7 +96,7 @@ def items_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _may_keep_state(value: Any) -> bool:
-    """Not the objects of torch or of Python, such as a device mesh or a logger."""
+    """Objects of torch or of Python, such as a device mesh or a logger, hold no model state."""
     library = str(type(value).__module__).partition(".")[0]
     is_foreign = library.startswith(("torch", "tensorrt", "trt_collectives")) or library in sys.stdlib_module_names
     has_attributes = hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
@@ -192,7 +192,7 @@ def may_be_written_by(program: ExportedProgram) -> bool:
 
 
 def writes_to_a_constant(program: ExportedProgram) -> bool:
-    """``torch.export.export`` lets that pass, and the next decomposition fails."""
+    """``torch.export.export`` accepts such a write, and the next decomposition fails."""
     writes = (node for node in program.graph.nodes if queries.may_write(node) and node.all_input_nodes)
     targets = {queries.view_root(queries.operand(node)).name for node in writes}
     return not targets.isdisjoint(program.graph_signature.inputs_to_lifted_tensor_constants)
@@ -201,7 +201,7 @@ def writes_to_a_constant(program: ExportedProgram) -> bool:
 @contextlib.contextmanager
 def attributes_as_buffers(model: torch.nn.Module) -> Iterator[None]:
     """Lets forward write to the plain tensors that modules keep, alone or in lists, dicts and other objects."""
-    # By the tensor's identity, so that one which is kept in several places stays one.
+    # Keyed by the tensor's identity, so that one which is kept in several places stays one.
     places = {id(x): (module, name) for module in model.modules() for name, x in module.named_buffers(recurse=False)}
     holders: list[tuple[MutableMapping[str, Any], str]] = []
 

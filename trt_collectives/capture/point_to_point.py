@@ -1,4 +1,4 @@
-"""Traces ``send``, ``recv`` and their asynchronous forms."""
+"""Traces P2P calls: ``send``, ``recv`` and their asynchronous forms."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class MessageWork(TracedWork):
 
 @contextlib.contextmanager
 def following_messages() -> Iterator[None]:
-    """Around a call of the model. What it never waits for is exchanged at its end."""
+    """Wraps a call of the model. Messages that the model never waits for are issued at the end of the call."""
     with set_to(_postponed, Postponed()):
         yield
         with _refusing():

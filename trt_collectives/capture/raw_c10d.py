@@ -21,7 +21,7 @@ def _scatter_lists(ops: InPlace, outputs: list[fx.Node], inputs: list[list[fx.No
         ops.reduce_scatter_list(tensor, pieces, reduction)
 
 
-# Each takes the op's arguments in order, less the group and with the reduce op as a name.
+# A recipe takes the op's arguments in order, less the group and with the reduce op as a name.
 RECIPES: dict[str, Callable[..., None]] = {
     "allreduce_": lambda ops, tensors, op, *_: ops.all_reduce(tensors, op),
     "allreduce_coalesced_": lambda ops, tensors, op, *_: ops.all_reduce(tensors, op),
@@ -41,5 +41,5 @@ RECIPES: dict[str, Callable[..., None]] = {
     "scatter_": lambda ops, outputs, inputs, root, *_: ops.scatter(outputs[0], inputs[0] if inputs else [], root),
     "barrier": lambda ops, tensor, *_: ops.barrier(tensor.meta["val"].device),
 }
-# Whether each sends. Its arguments are the tensors, the other end's position, and the tag.
+# Whether each P2P op sends. Its arguments are the tensors, the peer's position, and the tag.
 POINT_TO_POINT = {"send": True, "recv_": False}

@@ -18,7 +18,7 @@ from trt_collectives.ops.kinds import EXCHANGE, Collective
 
 @contextlib.contextmanager
 def noting(key: str, note: object) -> Iterator[None]:
-    """On the nodes that are traced meanwhile. Entered in the other order, these two leave it on later nodes too."""
+    """Annotates the nodes traced in this context. In the other order, the two managers annotate later nodes too."""
     with annotate({key: note}), preserve_node_meta():
         yield
 
@@ -33,7 +33,7 @@ class TracedWork:
 
 
 class Tracing:
-    """The Builder of ``ops``, for the tensors of a running trace. ``started`` is as in ``graph.meta.STARTED``."""
+    """The ``Builder`` for the tensors of a running trace. ``started`` is as in ``graph.meta.STARTED``."""
 
     def __init__(self, started: tuple[str, str | int] | None = None) -> None:
         self._started = started

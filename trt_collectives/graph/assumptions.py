@@ -19,7 +19,7 @@ from trt_collectives.ops.input_checks import COMPILE_ANOTHER, Assumption
 
 aten = torch.ops.aten
 _TRACED = f"that held while the model was traced; {COMPILE_ANOTHER}"
-# In a module's ``meta["custom"]``, which torch keeps through decompositions and in saved programs.
+# A key in a module's ``meta["custom"]``, which torch keeps through decompositions and in saved programs.
 # A note names an input by its position, as in ``{0}.shape[1] > 2``, since a copy of the graph may rename it.
 _NOTES = "trt_collectives.assumptions"
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -42,7 +42,7 @@ class Inputs:
         symbolic = {text: size.node for text, size in self._sizes.items() if isinstance(size, torch.SymInt)}
         self.shape_env = next((node.shape_env for node in symbolic.values()), None)
         self._texts: dict[sympy.Symbol, str] = {}
-        # A size that is the symbol itself says it best.
+        # Prefer a size that is the bare symbol.
         for text, node in sorted(symbolic.items(), key=lambda item: not item[1].expr.is_Symbol):
             offset, rest = node.expr.as_coeff_Add()
             factor, symbol = rest.as_coeff_Mul()
@@ -56,7 +56,7 @@ class Inputs:
 
     @staticmethod
     def of_program(program: ExportedProgram) -> Inputs:
-        """Named as in a note."""
+        """The user's inputs, named by position as in a note."""
         return Inputs({_position(index): value_of(node) for index, node in enumerate(_user_inputs(program))})
 
     def shapes(self) -> Iterator[Assumption]:
@@ -101,7 +101,7 @@ def note(program: ExportedProgram, branches: Iterable[Fact] = ()) -> None:
     custom = module.meta.get("custom", {})
     notes = [*noted(module, inputs), *inputs.stated([*branches, *_guards(module, inputs)])]
     if _NOTES not in custom and not guards_of(inputs.shape_env):
-        # It was loaded, and torch has kept its guards only as text.
+        # The program was loaded, and torch has kept its guards only as text.
         positions = {node.name: _position(index) for index, node in enumerate(_user_inputs(program))}
         notes += [Assumption(condition, _TRACED) for condition in saved_guards(program, positions)]
     module.meta["custom"] = custom | {_NOTES: [list(each) for each in distinct(notes)]}
@@ -177,7 +177,7 @@ def _guards(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:
 def is_about_values(guard: Any) -> bool:
     """Whether a guard of torch's says that sizes are equal, divisible, or in some order.
 
-    Its others settle strides: that a size is not 1, or that a tensor has two elements. The graph is right where those
+    Other guards settle strides: that a size is not 1, or that a tensor has two elements. The graph is right where those
     fail, as for a batch of one. The model's own branches are recorded apart, and the bounds of a size are its range.
     """
     if not guard.is_Relational or isinstance(guard, sympy.Ne):

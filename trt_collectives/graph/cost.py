@@ -22,7 +22,7 @@ aten = torch.ops.aten
 FLOPS = 1e14
 MEMORY_BYTES_PER_SECOND = 2e12
 LINK_BYTES_PER_SECOND = 2e11
-# Compute below this is not compute, however small the collective beside it.
+# Compute shorter than this hides no collective, however small.
 NEGLIGIBLE_SECONDS = 1e-8
 
 # torch's counter has no formula for these, but counts the ops that they are made of.
@@ -30,14 +30,14 @@ _COMPOSITES = (aten.linear, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d, 
 
 
 class _Operand(NamedTuple):
-    """What stands for a tensor in the key of a cache."""
+    """A hashable stand-in for a tensor, for memoizing FLOP counts."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 def compute_seconds(node: fx.Node) -> float:
-    """For a matrix product, convolution or attention; 0 for anything else, which is too brief to hide behind."""
+    """The time of a matmul, convolution or attention; 0 for any other op, which is too brief to hide behind."""
     op, arguments, keywords = node.target, node.args, node.kwargs
     if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
         op, arguments, keywords = aten._scaled_dot_product_flash_attention.default, arguments[:3], {}

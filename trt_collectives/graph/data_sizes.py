@@ -12,10 +12,10 @@ from trt_collectives.integrations.torch.sizes import unbacked_symbols
 
 
 def symbols_from_data(*arguments: Any) -> set[Any]:
-    """Those in the sizes and the integers that the arguments held when the graph was traced."""
+    """The unbacked symbols in the arguments' traced sizes and integers."""
     return unbacked_symbols(fx.map_arg(arguments, value_of))
 
 
 def is_routed(site: Site) -> bool:
-    """Whether it is an all-to-all whose splits come from the data."""
+    """Whether the site is an all-to-all whose splits come from the data."""
     return bool(symbols_from_data(*site.call.send_splits, *site.call.recv_splits))

@@ -18,7 +18,7 @@ from trt_collectives.ops import library
 from trt_collectives.ops.kinds import Collective, Size
 
 aten = torch.ops.aten
-# What says where a node came from, as opposed to what it holds.
+# The metadata that records a node's provenance, not its value.
 _INHERITED = ("stack_trace", "custom", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
 
 

@@ -27,8 +27,8 @@ BUFFER = "trt_collectives.buffer"
 COPY_REASON = "trt_collectives.copy_reason"
 
 # Capture leaves these two in ``node.meta["custom"]``, and the pass ``twin_groups`` removes them.
-# On a site: its process group's name, and until when eager PyTorch would have it in flight. That is until the call's
+# On a site: its process group's name, and until when eager PyTorch would have it in flight: until the call's
 # "return", until the first "use" of a result, or until the wait for the Work of this number.
 STARTED = "trt_collectives.started"
-# On a node that only marks the place of a wait: that number, or None if it is for the node's operand.
+# On a node that only marks the place of a wait: the Work's number, or None for a wait on its operand.
 AWAITS = "trt_collectives.awaits"

@@ -46,7 +46,7 @@ class _Term:
     role: str
     # Whether the row's mean was subtracted first. Without that, the variance is the mean square.
     is_centered: bool = False
-    # Of a mean or a variance: it is still to be divided by the width.
+    # Whether a mean or a variance is still to be divided by the hidden size.
     is_sum: bool = False
     # A variance stands for (variance + epsilon) ** power.
     epsilon: float = 0.0
@@ -109,7 +109,7 @@ def _term_of(node: fx.Node, terms: Mapping[fx.Node, _Term], value: fx.Node) -> _
     if term is None or term.role == "normalized":
         return None
     if node.target is operator.getitem:
-        # Of var_mean, the only node with a term and several outputs.
+        # The source is var_mean, the only node with a term and several outputs.
         return term if node.args[1] == 0 else _Term("mean")
     if pointwise.is_cast_or_copy(node) or (node.target in queries.RESHAPES and term.is_per_row):
         return term
@@ -184,9 +184,9 @@ def _with_number(name: str, term: _Term, number: float, shape: torch.Size) -> _T
     if not term.is_per_row:
         return None
     if term.is_sum:
-        width = shape[-1]
-        is_by_width = isinstance(width, int) and width > 0 and number == {"div": width, "mul": 1 / width}.get(name)
-        return dataclasses.replace(term, is_sum=False) if is_by_width else None
+        hidden = shape[-1]
+        is_mean = isinstance(hidden, int) and hidden > 0 and number == {"div": hidden, "mul": 1 / hidden}.get(name)
+        return dataclasses.replace(term, is_sum=False) if is_mean else None
     if name == "add" and term == _Term("variance", term.is_centered) and number >= 0:
         return dataclasses.replace(term, epsilon=abs(number))
     # Python's 1 / x is traced as a reciprocal times 1.
@@ -213,7 +213,7 @@ def _extended(norm: Norm, node: fx.Node, value: fx.Node) -> Norm | None:
         return Norm(dataclasses.replace(step, **fields), [*norm.extras, *extras], node, norm.nodes | {node})
 
     if pointwise.is_cast_or_copy(node) and node.args[0] is norm.result:
-        # Once it is rounded, widening it again would hide that.
+        # An upcast after the rounding would hide that rounding.
         return longer() if dtype_of(node) == dtype or (is_wide and stays_wide) else None
     name = "mul" if pointwise.short_name(node) == "mul" else "add"
     row = pointwise.other_operand(node, name, norm.result)
@@ -231,7 +231,7 @@ def _extended(norm: Norm, node: fx.Node, value: fx.Node) -> Norm | None:
 
 
 def _without_one_added(row: fx.Node, value: fx.Node) -> fx.Node | None:
-    """The weight in Gemma's ``1 + weight``, if that sum is in float32."""
+    """The weight in Gemma's ``1 + weight``, if that addition is in float32."""
     operands = pointwise.operands(row, "add") if dtype_of(row) == torch.float32 else None
     if operands is None or not pointwise.is_number(operands[1]) or operands[1] != 1:
         return None

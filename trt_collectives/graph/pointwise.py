@@ -1,4 +1,4 @@
-"""Questions about the casts and the arithmetic between a sum and its norm."""
+"""Questions about the casts and the arithmetic between an all-reduce and its norm."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_number(argument: object) -> bool:
 
 
 def is_metadata_check(node: fx.Node) -> bool:
-    """Export puts one before each cast. It reads no element."""
+    """Export puts a metadata check before each cast. It reads no element."""
     return short_name(node) == "_assert_tensor_metadata"
 
 
@@ -35,7 +35,7 @@ def readers(node: fx.Node) -> list[fx.Node]:
 
 
 def is_cast_or_copy(node: fx.Node) -> bool:
-    """Whether it gives its first argument's elements, on the same device and in whatever dtype."""
+    """Whether the node gives its first argument's elements, on the same device and in whatever dtype."""
     name = short_name(node)
     if name not in _CASTS_AND_COPIES and not (name == "dropout" and not queries.named_arguments(node)["train"]):
         return False
@@ -44,7 +44,7 @@ def is_cast_or_copy(node: fx.Node) -> bool:
 
 
 def operands(node: fx.Node, name: str) -> tuple[Any, Any] | None:
-    """Those of a plain ``add``, ``sub``, ``mul`` or ``div``: no multiplier, and no rounding mode."""
+    """The operands of a plain ``add``, ``sub``, ``mul`` or ``div``: no multiplier, and no rounding mode."""
     if short_name(node) != name:
         return None
     first, second, *options = queries.named_arguments(node).values()
@@ -59,7 +59,7 @@ def other_operand(node: fx.Node, name: str, known: fx.Node) -> fx.Node | None:
 
 
 def is_row_of(row: Any, value: fx.Node, *, may_be_float32: bool) -> bool:
-    """Whether it has an element for each column of the value, and broadcasts to no larger shape."""
+    """Whether ``row`` has an element for each column of the value, and broadcasts to no larger shape."""
     tensor, whole = tensor_of(row), tensor_of(value)
     if tensor is None or whole is None or not 0 < tensor.dim() <= whole.dim() or tensor.device != whole.device:
         return False
@@ -68,6 +68,6 @@ def is_row_of(row: Any, value: fx.Node, *, may_be_float32: bool) -> bool:
 
 
 def before_widening(row: fx.Node, value: fx.Node) -> fx.Node:
-    """The kernel widens a row of the value's dtype by itself."""
+    """The fused kernel upcasts a row of the value's dtype by itself."""
     is_widened = is_cast_or_copy(row) and dtype_of(row) == torch.float32
     return queries.operand(row) if is_widened and dtype_of(queries.operand(row)) == dtype_of(value) else row

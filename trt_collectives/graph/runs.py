@@ -1,6 +1,6 @@
-"""Recognizes a write to consecutive positions of a cache, in the forms that functionalization leaves of one.
+"""Recognizes a write to consecutive positions of a KV cache, in the forms that functionalization leaves.
 
-Reading changes nothing. Only a run's ``update`` and ``starts`` add nodes.
+Matching leaves the graph as it is. Only a run's ``update`` and ``starts`` add nodes.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ _Make = Callable[[Editor], fx.Node]
 
 
 class NotARun(Exception):
-    """Its text says why, in the words of a report."""
+    """The write is not to consecutive positions. The message is the reason that a report gives."""
 
 
 @dataclass(frozen=True)
 class Run:
     # What is written to.
     base: fx.Node
-    # [batch, heads, tokens, width], of the cache's dtype.
+    # [batch, heads, tokens, head_dim], of the cache's dtype.
     update: _Make
     # One position for all sequences, or one for each.
     starts: _Make
@@ -69,18 +69,18 @@ def _of_index_put(node: fx.Node, cache: fx.Node, indices: list[Any], values: fx.
         raise NotARun("it is not written along its third dimension alone")
     if value_of(index).dim() != 1 or value_of(index).dtype not in (torch.int32, torch.int64):
         raise NotARun("its positions are not provably consecutive")
-    batch, head_count, length, width = value_of(cache).shape
+    batch, head_count, length, head_dim = value_of(cache).shape
     [count] = value_of(index).shape
     wrapped = functools.partial(wrap_negative, index=index, length=length)
 
     if sequences is not None:
         if not same_size(_start_of_range(sequences), 0) or not same_shape(value_of(sequences).shape, [count]):
             raise NotARun("its sequences are not provably the first ones")
-        rows = _fitted(values, cache, [count, head_count, width])
+        rows = _fitted(values, cache, [count, head_count, head_dim])
         return Run(
             cache, lambda edit: edit.call(aten.unsqueeze.default, rows(edit), POSITIONS), wrapped, (index, length)
         )
-    update = _fitted(values, cache, [batch, head_count, count, width])
+    update = _fitted(values, cache, [batch, head_count, count, head_dim])
     if same_size(count, 1):
         return Run(cache, update, wrapped, (index, length))
     first = _first_of(index)
@@ -147,7 +147,7 @@ def _assigned(source: fx.Node, cache: fx.Node) -> _Make:
 
 
 def _fitted(values: Any, cache: fx.Node, shape: Any) -> _Make:
-    """Converted and broadcast as an assignment does it."""
+    """The values, cast and broadcast as an assignment would."""
     tensor, target = value_of(values), value_of(cache)
     if not isinstance(tensor, torch.Tensor) or tensor.dim() > len(shape) or tensor.device != target.device:
         raise NotARun("what is written to it is not a tensor of its kind")
@@ -204,6 +204,6 @@ def _as_tensor(number: Any, device: torch.device, edit: Editor) -> Any:
 
 
 def wrap_negative(edit: Editor, index: fx.Node, length: Any) -> Any:
-    """As indexing counts a negative position from the end."""
+    """Counts a negative position from the end, as indexing does."""
     is_negative = edit.call(aten.lt.Scalar, index, 0)
     return edit.call(aten.where.self, is_negative, edit.call(aten.add.Tensor, index, length), index)

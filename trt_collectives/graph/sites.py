@@ -74,7 +74,7 @@ class Site:
         return sum(lower for lower, _ in bounds), sum(uppers) if len(uppers) == len(bounds) else None
 
     def has_even_splits(self) -> bool:
-        """On this rank, that is. Its peers' splits may still be uneven."""
+        """Whether this rank's splits are even. Its peers' may still be uneven."""
         splits = [*self.call.send_splits, *self.call.recv_splits]
         return all(same_size(split, splits[0]) for split in splits)
 
@@ -124,7 +124,7 @@ def holds_collectives(node: fx.Node) -> bool:
 
 
 def turns(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Each collective's index among those of its group: the name by which all members know it. An exchange has none."""
+    """Each collective's index in its group, the same on all members. An exchange (batched send/recv) has none."""
     seen: Counter[object] = Counter()
     indices = {}
     for site in (site for site in issued(graph) if site.call.kind is not EXCHANGE):

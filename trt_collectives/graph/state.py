@@ -25,7 +25,7 @@ class State:
     name: str
     # "input" or "buffer".
     kind: str
-    # At the largest shape; None if that is unbounded.
+    # The size at the largest shape; None if that is unbounded.
     bytes: int | None
     # Whether an engine writes to the tensor itself. Otherwise each call copies a whole new value into it.
     is_aliased: bool
@@ -37,7 +37,7 @@ def has_cache_writes(module: fx.GraphModule) -> bool:
 
 
 def writes_state(module: fx.GraphModule) -> bool:
-    """For a functional graph."""
+    """Whether a functional graph writes to an input or a buffer."""
     return bool(queries.write_backs(module.graph))
 
 
@@ -79,5 +79,5 @@ def compiled_state(outer: fx.Graph) -> list[State]:
 
 
 def state_of(graph: fx.Graph) -> list[State]:
-    """Of a lowered graph, or of the outer graph of a compiled module."""
+    """The state that a lowered graph, or the outer graph of a compiled module, writes to."""
     return compiled_state(graph) or list(map(state_written_by, queries.write_backs(graph)))

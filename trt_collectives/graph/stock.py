@@ -41,7 +41,7 @@ def is_stock_collective(node: fx.Node) -> bool:
 
 
 def has_collectives(module: fx.GraphModule) -> bool:
-    """Ours or stock ones."""
+    """Counts both our collectives and stock ones."""
     return any(is_site(node) or is_stock_collective(node) for node in queries.all_nodes(module))
 
 

@@ -24,7 +24,7 @@ class Trait(enum.Flag):
     FLOAT = enum.auto()
     # In an engine's collectives it travels as int32.
     WIDENED = enum.auto()
-    # So it does in the native all-to-all and broadcast, which the builder otherwise fails on.
+    # It travels as int32 in the native all-to-all and broadcast, which the builder otherwise fails on.
     WIDENED_IN_NATIVE = enum.auto()
     # TensorRT only reshapes, joins or dequantizes it.
     STORAGE_ONLY = enum.auto()
@@ -54,7 +54,7 @@ _TRAITS = {
 
 
 def dtypes_with(trait: Trait) -> tuple[torch.dtype, ...]:
-    """With several traits, those that have any of them."""
+    """The dtypes that have the trait, or any of several."""
     return tuple(dtype for dtype, traits in _TRAITS.items() if traits & trait)
 
 

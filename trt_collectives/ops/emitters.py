@@ -17,7 +17,7 @@ class Emitter:
     # What reports call one of its layers.
     layer: str
     dtypes: tuple[torch.dtype, ...]
-    # Those that it casts for the wire, which a peer in PyTorch would not.
+    # The dtypes that it casts for the wire, which a peer in PyTorch would not.
     recast_dtypes: tuple[torch.dtype, ...]
     # Whether it runs in our C++ core, which has any group, splits and strategy. Otherwise it uses torch's communicator.
     uses_core: bool

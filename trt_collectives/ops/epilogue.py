@@ -1,10 +1,10 @@
-"""What follows a sum on each rank: a short list of steps, each on the value that the step before it left.
+"""What follows an all-reduce on each rank: a short list of steps, each on the result of the step before.
 
 Ops, saved programs and engines hold it as text, which ``csrc/core/epilogue.cpp`` reads too. Llama's is::
 
     residual, keep, rms_norm 1e-05 round weight
 
-``bias`` adds one row to every row, and ``residual`` a tensor with as many elements as the sum. ``keep`` makes the value
+``bias`` adds one row to every row, and ``residual`` a tensor of the all-reduce's size. ``keep`` makes the value
 so far a further result. A norm works on the last dimension; after its epsilon come any of ``round``, ``weight`` or
 ``1+weight``, and ``shift``. The tensors that the steps read are the call's *extras*, in the order of the steps.
 """
@@ -31,7 +31,7 @@ _STEP = re.compile(
 
 @dataclass(frozen=True)
 class Step:
-    """It computes in float32, and rounds its result to the sum's dtype."""
+    """A step computes in float32, and rounds its result to the all-reduce's dtype."""
 
     name: str
     # The rest is for norms. Llama's rounds once more, before it multiplies by the weight.

@@ -83,11 +83,11 @@ def overlapping(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> tupl
     """The positions of a written tensor and of another that shares an element with it, if there are any."""
     if not written:
         return None
-    # A model has two caches for each layer, too many to compare each pair at each call.
-    spans = sorted((*_span(tensor), position) for position, tensor in enumerate(tensors) if tensor.numel())
-    for index, (_, end, first) in enumerate(spans, 1):
-        while index < len(spans) and spans[index][0] < end:
-            pair = (first, spans[index][2]) if first in written else (spans[index][2], first)
+    # A model has two KV cache tensors for each layer, too many to compare each pair at each call.
+    ranges = sorted((*_address_range(tensor), position) for position, tensor in enumerate(tensors) if tensor.numel())
+    for index, (_, end, first) in enumerate(ranges, 1):
+        while index < len(ranges) and ranges[index][0] < end:
+            pair = (first, ranges[index][2]) if first in written else (ranges[index][2], first)
             a, b = (tensors[position] for position in pair)
             # Views of one tensor, such as the two halves of a cache, may interleave and still share no element.
             if pair[0] in written and a.device == b.device and np.shares_memory(_layout(a), _layout(b)):
@@ -96,7 +96,7 @@ def overlapping(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> tupl
     return None
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def _address_range(tensor: torch.Tensor) -> tuple[int, int]:
     """The address of the first element, and that after the last."""
     start = tensor.data_ptr()
     if tensor.is_contiguous():
@@ -142,5 +142,5 @@ CHECK_INPUTS = define(
     "check_inputs(Tensor[] tensors, SymInt[] numbers, str requirements) -> ()", _check_inputs, lambda *_: None
 )
 CHECK_CONSTANT = define("check_constant(Any value, Any traced, str name) -> ()", _check_constant, lambda *_: None)
-# With the greatest size of each dimension of each input, or -1. It checks routed rows, and inputs in format 1.
+# ``largest`` bounds each dimension of each input, or is -1. The op checks routed rows, and inputs in format 1.
 CHECK_SIZES = define("check_sizes(Tensor[] inputs, int[] largest) -> ()", _check_sizes, lambda *_: None)

@@ -25,7 +25,7 @@ REDUCTIONS = ("sum", "avg", "min", "max", "product")
 ALL_ROWS = -2
 # The strategy of a plain NCCL call.
 DIRECT = "direct"
-# NCCL has none of these, so they always run in torch.distributed.
+# NCCL has no bitwise reductions, so they always run in torch.distributed.
 BITWISE_REDUCTIONS = ("band", "bor", "bxor")
 
 
@@ -36,8 +36,8 @@ class Kind:
     attributes: dict[str, str]
     # The size of a result's dimension 0, from the input's; None where the shape does not change.
     result_rows: Callable[[Collective, Size], Size] | None
-    # Starts it in torch.distributed on flat (output, input); the output begins as the input if shapes are kept.
-    # None for an exchange, which takes a call for each tensor.
+    # Starts the op in torch.distributed on flat (output, input); the output begins as the input if shapes are kept.
+    # None for an exchange (batched send/recv), which takes a call for each tensor.
     start_in_c10d: Callable[..., Any] | None
     # The member of TensorRT's CollectiveOperation; None if it has none.
     native_operation: str | None
@@ -80,7 +80,7 @@ class Collective:
     # The staging buffer, or -1, and the most that this call puts there.
     slot: int = -1
     staging_bytes: int = 0
-    # This rank's own business: its peers may have another, or none.
+    # Local to this rank: its peers may have another epilogue, or none.
     epilogue: Epilogue = NO_EPILOGUE
     # Such as "model.py:12", for profilers. The last pass sets it, so that no other tells calls apart by it.
     source: str = ""
@@ -88,7 +88,7 @@ class Collective:
     # to send come first. The others stand only for the dtype and shape of what is received.
     sends_to: Sequence[int] = ()
     receives_from: Sequence[int] = ()
-    # For each of those messages, so that ``verify`` can pair and name them.
+    # One for each message, so that ``verify`` can pair and name them.
     tags: Sequence[int] = ()
     lines: Sequence[str] = ()
 
@@ -177,7 +177,7 @@ REDUCE = Kind(
     native_operation=None,
     answers_all=False,
 )
-# Sends and receives that are under way together. Unlike the others, it is no call that a whole group makes alike.
+# A batched send/recv (P2P). Unlike the other kinds, it is no call that a whole group makes alike.
 EXCHANGE = Kind(
     "exchange",
     {"sends_to": "int[]", "receives_from": "int[]", "tags": "int[]", "lines": "str[]"},

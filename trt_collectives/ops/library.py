@@ -47,7 +47,7 @@ def define(
 
 
 def implement_collectives(run: Callable[..., list[torch.Tensor]]) -> None:
-    """``run(call, inputs, extras)`` becomes their eager body, which is the runtime's business."""
+    """Registers ``run(call, inputs, extras)``, from the runtime, as the eager body of every collective."""
     for (kind, phase), op in _ops.items():
         LIBRARY.impl(op, functools.partial(_kernel, run, kind, phase), "CompositeExplicitAutograd")
 

@@ -27,7 +27,7 @@ TIE = define(
 )
 # A tensor with no elements. Unlike aten's, this op has no converter.
 EMPTY = define("empty(int[] size, ScalarType dtype, Device device) -> Tensor", _empty, _empty, foldable=True)
-# A tensor whose values nothing may count on, such as the one that stands for what an exchange receives.
+# A tensor whose values nothing may count on, such as the stand-in for a P2P receive buffer.
 UNWRITTEN = define("unwritten(SymInt[] size, ScalarType dtype, Device device) -> Tensor", _empty, _empty)
 # Keeps the last token alive. In a compiled module the manifest says what the engines hold.
 FINISH = define("finish(Tensor token, str manifest) -> ()", lambda *_: None, lambda *_: None)

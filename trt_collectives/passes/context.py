@@ -23,7 +23,7 @@ logger = logging.getLogger("trt_collectives.passes")
 
 # A proposal names the collectives that it changes by their turns in their group.
 Proposals = Mapping[Ranks, set[tuple[int, ...]]]
-# Given the subject of an exchange and this rank's proposals, returns those that all members made.
+# Given the subject of an agreement and this rank's proposals, returns those that all members made.
 Agree = Callable[[str, Proposals], Proposals]
 Candidate = TypeVar("Candidate")
 
@@ -37,7 +37,7 @@ class Target:
     world_size: int | None = None
     # Whether Torch-TensorRT will put a node into an engine.
     converts: Callable[[fx.Node], bool] = lambda _: True
-    # By default, that of torch.
+    # None for torch's own NCCL.
     nccl_version: tuple[int, ...] | None = None
     has_windows: Callable[[Ranks], bool] = lambda _: True
     # What the runtime cannot take or give as an engine's input or output.
@@ -116,7 +116,7 @@ class Context:
 
 
 def _new_dump_folder(root: Path) -> Path:
-    """One for each rank and each lowering, so that no dump replaces another."""
+    """A folder for each rank and each lowering, so that no dump replaces another."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     folder = next(path for number in itertools.count() if not (path := root / f"rank{rank}-{number}").exists())
     folder.mkdir(parents=True)

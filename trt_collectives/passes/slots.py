@@ -1,4 +1,4 @@
-"""Which collectives can run through a buffer of ours, and how much room they take there."""
+"""Which collectives can run through a buffer of ours, and how many bytes they take there."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from trt_collectives.ops.dtypes import WIDENED
 from trt_collectives.ops.kinds import BITWISE_REDUCTIONS
 from trt_collectives.passes.context import Context
 
-# The scheduler never has more in flight, and waits in the order that it starts.
+# The scheduler never has more collectives in flight, and waits in the order that it starts.
 MAX_IN_FLIGHT = 4
 # As kStagingAlignment in csrc/core/staging.h.
 _ALIGNMENT = 256

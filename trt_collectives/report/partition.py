@@ -18,7 +18,7 @@ _ENGINE_OPS = ("tensorrt::execute_engine", "tensorrt::no_op_placeholder_for_exec
 @dataclass(frozen=True)
 class Partition:
     engines: int
-    # How often each op runs outside them. The collectives and what orders them are not among these.
+    # How often each op runs outside the engines. The collectives and what orders them are not among these.
     in_pytorch: Mapping[str, int]
 
     def __str__(self) -> str:

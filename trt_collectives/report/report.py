@@ -49,7 +49,7 @@ class _Graph:
     name: str
     schedule: Schedule
     outcomes: Sequence[Outcome] = ()
-    # None if it is not compiled.
+    # None if the graph is not compiled.
     partition: Partition | None = None
     state: Sequence[State] = ()
 
@@ -62,9 +62,9 @@ class Report:
     _outcomes: Sequence[Outcome] = ()
     # A pickle of format 1 has only the two above, which are for all graphs together.
     _graphs: Sequence[_Graph] = ()
-    # Of connected graphs, for each group with a fast path. Graphs that found the same share an entry.
+    # One for each connected group with a fast path. Graphs with equal results share an entry.
     self_tests: Sequence[SelfTest] = ()
-    # Of a compiled causal LM: how its layers attend in decode, and what the kernel's self-test found.
+    # For a compiled causal LM: how its layers attend in decode, and what the kernel's self-test found.
     attention: Sequence[str] = ()
 
     @property

@@ -1,4 +1,4 @@
-"""What the fast paths of a connected module came to on this machine."""
+"""Reports the self-tests that a connected module's fast paths ran on this machine."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trt_collectives.runtime.self_check import SelfTest
 
 
 def self_tests_of(module: torch.nn.Module) -> Sequence[SelfTest]:
-    """One for each group with a strategy other than ``direct``; none unless the module is connected."""
+    """A self-test for each group with a strategy other than ``direct``; none unless the module is connected."""
     guard = vars(module).get("forward")
     attachment = guard.attachment if isinstance(guard, CallGuard) else None
     return attachment.lease.self_tests if attachment and attachment.connection is connection.current() else ()

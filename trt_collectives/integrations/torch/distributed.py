@@ -28,7 +28,7 @@ def default_group() -> dist.ProcessGroup:
 
 
 def nccl_communicator_of_world() -> int | None:
-    """Its address on the current device; 0 if torch has not made it yet, and None if NCCL is not the backend."""
+    """The communicator's address on the current device; 0 if not made yet, None if NCCL is not the backend."""
     world = default_group()
     backend: Any = world._get_backend(torch.device("cuda")) if "cuda" in device_types(world) else None
     return int(backend._comm_ptr()) if hasattr(backend, "_comm_ptr") else None
@@ -80,7 +80,7 @@ def enclosing_batch() -> object | None:
 
 
 def batches_without_coalescing(work_for: Callable[[object], object]) -> contextlib.AbstractContextManager[object]:
-    """Under NCCL, ``batch_isend_irecv`` returns the backend's work for the batch. In this, it returns ours."""
+    """Under NCCL, ``batch_isend_irecv`` returns the backend's work for the batch. Here it returns ours."""
 
     def manager(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (batch := enclosing_batch()) is None:

@@ -33,7 +33,7 @@ def composite_decompositions(needed: Callable[..., bool]) -> dict[Any, Callable[
 
 
 def remembering_placements() -> contextlib.AbstractContextManager[object]:
-    """For one trace. DTensor finds the rule for ``linear`` by trying each placement, and each layer asks again."""
+    """Memoizes for one trace: DTensor finds the rule for ``linear`` by trying each placement, layer by layer."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
     answers: dict[object, Any] = {}

@@ -55,7 +55,7 @@ def unbacked_symbols(values: Any) -> set[Any]:
 
 
 def ranges_from_data(values: Any) -> dict[Any, Any]:
-    """The range of each of those, as an ``ExportedProgram`` holds it."""
+    """The range of each unbacked symbol, as an ``ExportedProgram`` holds it."""
     sizes = _symbolic_sizes(values)
     return {each: size.node.shape_env.var_to_range[each] for size in sizes for each in free_unbacked_symbols(size)}
 
@@ -113,7 +113,7 @@ def as_python(expression: Any, texts: Mapping[Any, str]) -> str:
 
 
 def is_known_multiple(size: torch.SymInt, factor: int) -> bool:
-    """Whether that follows from the size's expression or from a check that the model has made."""
+    """Whether divisibility follows from the size's expression or from a check that the model has made."""
     remainder: Any = (size % factor).node
     return bool(remainder.expr == 0 or remainder.expr in remainder.shape_env.divisible)
 
@@ -130,5 +130,5 @@ def without_guards(mode: FakeTensorMode) -> Iterator[None]:
 
 
 def size_oblivious() -> contextlib.AbstractContextManager[object]:
-    """In it, a trace does not assume that a dynamic size is more than 1."""
+    """In this context, a trace does not assume that a dynamic size is more than 1."""
     return cast(contextlib.AbstractContextManager[object], cast(Any, _config).patch(backed_size_oblivious=True))

@@ -22,7 +22,7 @@ def with_local_tensor(distributed: Any, local: torch.Tensor) -> torch.Tensor:
 
 
 def set_local_tensor(distributed: Any, local: torch.Tensor) -> None:
-    """In place, also to another device."""
+    """Replaces a DTensor's shard in place, even by one on another device."""
     distributed.data = with_local_tensor(distributed, local)
     distributed._local_tensor = local
 
@@ -59,7 +59,7 @@ def wrapping_calls(module: torch.nn.Module, wrapper: Callable[[Callable[[], Any]
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Each write raises it."""
+    """The version counter, which each in-place write increments."""
     return tensor._version
 
 
@@ -69,7 +69,7 @@ def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
     """Raises on a CPU. On a GPU it is a device-side assertion, which a CUDA graph can hold."""
-    # Its kernel takes a message of under 255 bytes, and refuses a longer one even if the condition holds.
+    # The assert kernel takes a message of under 255 bytes, and refuses a longer one even if the condition holds.
     torch._assert_async(condition, message.encode()[:254].decode(errors="ignore"))
 
 

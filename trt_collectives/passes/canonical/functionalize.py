@@ -42,7 +42,7 @@ def functionalize(module: fx.GraphModule, context: Context) -> None:
         postponed = Postponed()
         for node in list(owner.graph.nodes):
             if postponed.messages() and not is_erased(node):
-                _exchange_before(node, postponed)
+                _issue_messages_before(node, postponed)
             if is_in_place_collective(node):
                 boxed |= group_arguments.attributes_read_by(node)
                 _rewrite(node, postponed)
@@ -54,7 +54,7 @@ def _name_of(node: fx.Node) -> str:
     return queries.name_of(node).removeprefix("c10d::")
 
 
-def _exchange_before(node: fx.Node, postponed: Postponed) -> None:
+def _issue_messages_before(node: fx.Node, postponed: Postponed) -> None:
     """The graph does not show where a send or a receive is waited for, so each is postponed until a node needs it."""
     edit, name = Editor(node), _name_of(node)
     if node.op == "output":

@@ -28,7 +28,7 @@ def group_of(node: fx.Node, argument: Any) -> Group:
 
 
 def process_group_in(node: fx.Node, argument: Any) -> dist.ProcessGroup:
-    """From a name, an attribute, or a look-up in a device mesh."""
+    """The process group, given as a name, an attribute, or a look-up in a device mesh."""
     if isinstance(argument, fx.Node) and queries.name_of(argument) == "_dtensor::mesh_get_process_group":
         mesh, dim = queries.named_arguments(argument).values()
         group = _constant(mesh).get_group(dim)
@@ -50,7 +50,7 @@ def process_group_in(node: fx.Node, argument: Any) -> dist.ProcessGroup:
 
 
 def reduction_of(node: fx.Node, argument: Any) -> str:
-    """From a name or a boxed ``ReduceOp``."""
+    """Our name for a reduce op that is given as a string or a boxed ``ReduceOp``."""
     if isinstance(argument, fx.Node):
         if argument.op != "get_attr":
             raise refusal(node, "its reduce op is not a constant of the graph")

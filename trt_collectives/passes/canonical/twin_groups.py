@@ -53,7 +53,7 @@ def twin_groups(module: fx.GraphModule, context: Context) -> None:
 
 
 def _check(module: fx.GraphModule, in_flight: dict[Ranks, dict[fx.Node, _Flight]]) -> None:
-    """All that are in flight on one set of ranks have one process group, or the program was refused."""
+    """Invariant: the collectives in flight on one set of ranks all have the same process group."""
     # The nodes whose first use ends a flight, and the flights that each Work ends.
     ended_by: dict[fx.Node | int, list[_Flight]] = {}
     for node in module.graph.nodes:

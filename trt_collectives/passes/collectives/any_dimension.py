@@ -78,7 +78,7 @@ def any_dimension(module: fx.GraphModule, context: Context) -> None:
 
 
 def _only_feeds_collectives(node: fx.Node) -> bool:
-    """Directly, or through another split and cat, as when uneven pieces are padded first."""
+    """Also through another split and cat, as when uneven pieces are padded first."""
     pending, seen = list(node.users), set(node.users)
     while pending:
         user = pending.pop()

@@ -65,7 +65,7 @@ def merge_round_trips(graph: fx.Graph, context: Context) -> None:
 
 
 def merge_sums(graph: fx.Graph, context: Context, *, least_bits: int, rebuild: Callable[[Sum], fx.Node]) -> None:
-    """For integers, and floats of ``least_bits`` or more. ``rebuild`` adds the merged all-reduce to the other terms."""
+    """Merges on integers, and floats of ``least_bits`` or more. ``rebuild`` adds the other terms to the result."""
     sums = _sums(graph, context, least_bits) if queries.is_functional(graph) else []
     # A later rewrite may replace a term of an earlier one, but never the other way round.
     for candidate in context.agreed("sums", graph, sums, Sum.sites):
@@ -122,7 +122,7 @@ def _sums(graph: fx.Graph, context: Context, least_bits: int) -> list[Sum]:
         terms = _terms(root)
         by_group: dict[object, list[tuple[fx.Node, Site]]] = {}
         for term in terms:
-            if (site := _summing_site(term, root, context)) is not None:
+            if (site := _all_reduce_of(term, root, context)) is not None:
                 by_group.setdefault(site.call.group, []).append((term, site))
         reduced = max(by_group.values(), key=len, default=[])
         if len(reduced) < 2:
@@ -135,7 +135,7 @@ def _sums(graph: fx.Graph, context: Context, least_bits: int) -> list[Sum]:
     return sums
 
 
-def _summing_site(term: fx.Node, root: fx.Node, context: Context) -> Site | None:
+def _all_reduce_of(term: fx.Node, root: fx.Node, context: Context) -> Site | None:
     """The all-reduce that a term is the sole use of."""
     chain = reshapes_above(term)
     result = queries.operand(chain[0]) if chain else term

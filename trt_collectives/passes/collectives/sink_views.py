@@ -1,4 +1,4 @@
-"""Moves reshapes below an all-reduce, so that it sits directly on its matrix multiply.
+"""Moves reshapes below an all-reduce, so that it sits directly on its matmul.
 
 Before::
 

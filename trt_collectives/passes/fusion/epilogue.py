@@ -35,7 +35,7 @@ from trt_collectives.ops.epilogue import KEEP, MAX_STEPS, Epilogue, Step
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.strategies import Fused
 
-# Each may need a keep before it.
+# Each link may need a ``keep`` step before it.
 _MAX_LINKS = MAX_STEPS // 2
 
 
@@ -73,7 +73,7 @@ def epilogue(module: fx.GraphModule, context: Context) -> None:
 
 
 def _drop_reads_of_dtypes(graph: fx.Graph) -> None:
-    """``weight.type_as(total)`` would seem to need the sum."""
+    """``weight.type_as(total)`` would seem to depend on the all-reduce."""
     for node in graph.find_nodes(op="call_function", target=queries.aten.type_as.default):
         if pointwise.is_cast_or_copy(node):
             source, dtype = queries.operand(node), dtype_of(node)
@@ -99,10 +99,10 @@ def _remark(links: Sequence[_Link], why_not_more: str, context: Context) -> str:
 
 
 def _follow(site: Site, context: Context) -> tuple[list[_Link], str]:
-    """The steps that follow the sum, and why there are no more."""
+    """The steps that follow the all-reduce, and why there are no more."""
     links: list[_Link] = []
     value = editor.output(site.node, 0)
-    # The sum's sizes are its input's, and what asks only for those must not seem to need the sum.
+    # An all-reduce keeps its input's shape, so a read of a size need not depend on it.
     for size in [user for user in value.users if user.target is queries.aten.sym_size.int]:
         size.replace_input_with(value, site.inputs[0])
     while len(links) < _MAX_LINKS:

@@ -34,10 +34,10 @@ _ROW_WISE = (
 def data_sizes(module: fx.GraphModule, context: Context) -> None:
     if context.target.emitter is None:
         return
-    exchanges = list(filter(is_routed, issued(module.graph)))
-    routed = symbols_from_data(*(site.node.args for site in exchanges))
+    all_to_alls = list(filter(is_routed, issued(module.graph)))
+    routed = symbols_from_data(*(site.node.args for site in all_to_alls))
     unknown = routed.union(*map(_unbounded_symbols_of, module.graph.nodes))
-    bounded = [value_of(site.node)[0].shape[0] for site in exchanges if MOST_ROWS in site.node.meta]
+    bounded = [value_of(site.node)[0].shape[0] for site in all_to_alls if MOST_ROWS in site.node.meta]
     for node in module.graph.nodes if unknown else ():
         used = unknown & symbols_from_data(node, *node.all_input_nodes)
         if node.op != "call_function" or not used or is_result(node):

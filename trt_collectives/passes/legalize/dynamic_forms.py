@@ -44,7 +44,7 @@ def dynamic_forms(module: fx.GraphModule, context: Context) -> None:
     if context.target.emitter is None:
         return
     for node in module.graph.nodes:
-        # They give the length of a slice that may be clipped. Between engines they would get a tensor for a size.
+        # sym_max and sym_min give a clipped slice's length. Between engines they would get a tensor for a size.
         is_extreme = node.target in (torch.sym_max, torch.sym_min) and isinstance(value_of(node), torch.SymInt)
         if is_extreme and not symbols_from_data(node, *node.all_input_nodes):
             node.meta[PLACEMENT] = str(context.target.emitter)

@@ -1,6 +1,6 @@
 """Keeps a ``cumsum`` of integers in integers, as a router needs for each token's place at its expert.
 
-Torch-TensorRT makes a loop of it with one turn for each element, whose result is float32 and so is no index.
+Torch-TensorRT makes a loop of it with one iteration per element, whose result is float32 and so is no index.
 """
 
 from __future__ import annotations

@@ -70,7 +70,7 @@ def _reduces_exactly(node: fx.Node, dims: list[int], rank: int) -> bool:
 
 
 def _reduce_with_keepdim(node: fx.Node, dims: list[int]) -> fx.Node:
-    # In the reduction's place, not the broadcast's: its input may be overwritten in between.
+    # Insert at the reduction, not at the broadcast: the input may be overwritten in between.
     edit = Editor(node)
     source, _, dtype = queries.named_arguments(node).values()
     if dtype is not None:

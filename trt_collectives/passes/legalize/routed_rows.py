@@ -56,7 +56,7 @@ def routed_rows(module: fx.GraphModule, context: Context) -> None:
             site.node.meta[MOST_ROWS] = most = size_bounds(rows)[1]
             # Torch-TensorRT's Python runtime ignores TensorRT's refusal of a shape.
             Editor(received.next, site.node).add(CHECK_SIZES, ([received], [most, *[-1] * len(others)]), {}, None)
-            context.changed("routed exchanges bounded")
+            context.changed("routed all-to-alls bounded")
 
 
 def _most_sent(site: Site) -> int | None:

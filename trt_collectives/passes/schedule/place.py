@@ -41,7 +41,7 @@ def place(module: fx.GraphModule, context: Context) -> None:
         elif target.emitter is not None:
             context.skip(site.node, reason)
     # On the wire, the emitters need not match an eager body, so the whole group goes in or stays out.
-    # An exchange sends the same bytes wherever it runs.
+    # An exchange (batched send/recv) sends the same bytes wherever it runs, so it needs no agreement.
     exchanges = [site for site in candidates if site.call.kind is EXCHANGE]
     shared = [site for site in candidates if site.call.kind is not EXCHANGE]
     for site in [*context.agreed("placements", module.graph, shared, lambda site: [site]), *exchanges]:
@@ -56,7 +56,7 @@ def place(module: fx.GraphModule, context: Context) -> None:
 
 
 def _computes_on_float8(node: fx.Node) -> bool:
-    """As the cast of a gathered weight does. Torch-TensorRT would convert it, and the build would then fail."""
+    """Such as the cast of a gathered weight. Torch-TensorRT would convert the node, and the build would fail."""
     is_storage = any(dtype_of(source) in _STORAGE_ONLY for source in node.all_input_nodes)
     return is_storage and queries.name_of(node).startswith("aten::") and node.target not in _MOVES
 
@@ -64,7 +64,7 @@ def _computes_on_float8(node: fx.Node) -> bool:
 def _exposed(graph: fx.Graph, target: Target, is_split: bool) -> dict[fx.Node, str]:
     """The nodes that must stay in PyTorch lest an engine's edge have a dtype that cannot be bound, with the reason.
 
-    They are all that handle such a dtype, or none: once the graph is split, any tensor may pass between two engines.
+    Either all nodes that handle such a dtype stay, or none: in a split graph, any tensor may pass between engines.
     """
     dtypes = {node: x.dtype for node in graph.nodes if node.op != "get_attr" and (x := tensor_of(node)) is not None}
     unbindable = {node: dtype for node, dtype in dtypes.items() if dtype in target.unbindable_dtypes and node.users}

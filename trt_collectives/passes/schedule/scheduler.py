@@ -25,7 +25,7 @@ class Flight:
     site: Site
     size: int
     link_seconds: float
-    # When the link will have delivered it, behind those started earlier.
+    # When the transfer ends, queued behind the collectives that started earlier.
     arrives_at: float
     hidden_seconds: float = 0.0
     beside: list[fx.Node] = dataclasses.field(default_factory=list)
@@ -74,7 +74,7 @@ class Scheduler:
             if earlier not in self._needs[later]:
                 self._needs[later].add(earlier)
                 self._needed_by[earlier].append(later)
-        self._urgent = _standing_for_receives(collectives)
+        self._urgent = _receive_buffers(collectives)
         self._ready = sorted(self._queued(node) for node in variable if not self._needs[node] and not is_site(node))
 
     def run(self) -> list[fx.Node | Flight]:
@@ -160,7 +160,7 @@ class Scheduler:
         return self._index[node] - (len(self._index) if node in self._urgent else 0), node
 
 
-def _standing_for_receives(collectives: list[Site]) -> set[fx.Node]:
-    """These inputs and their sizes cost nothing, but are traced at the wait, after the compute that could hide it."""
+def _receive_buffers(collectives: list[Site]) -> set[fx.Node]:
+    """Receive buffers and their sizes. They are free, but traced at the wait, after the compute that hides it."""
     buffers = {x for site in collectives for x in site.inputs if x.target is UNWRITTEN}
     return queries.ancestors(buffers, lambda node: node in buffers or tensor_of(node) is None)

@@ -1,13 +1,13 @@
-"""Finds the writes to inputs and buffers that an engine can make in place, and notes for the others why it cannot.
+"""Finds the KV cache writes that an engine can make in place, and notes for other writes why it cannot.
 
 Before, or likewise with a slice, an index or ``write_cache``::
 
-    new = aten.index_copy(cache, 2, arange(tokens) + filled, update)
+    new = aten.index_copy(cache, 2, arange(tokens) + past_len, update)
     aten.copy_(cache, new)
 
 After::
 
-    new = trt_collectives.write_cache(cache, update, expand(filled, [batch]), in_place=True)
+    new = trt_collectives.write_cache(cache, update, expand(past_len, [batch]), in_place=True)
     aten.copy_(cache, new)
 """
 
