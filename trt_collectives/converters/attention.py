@@ -26,7 +26,7 @@ _KERNEL_FORMAT = 1
 def emit_kernel(layers: Layers, node: fx.Node, inputs: Sequence[Any], fields: str) -> Tensor:
     call = DecodeAttention.from_json(fields)
     plugin = plugin_emitter.create_plugin({"format": _KERNEL_FORMAT, **vars(call)}, "DecodeAttention")
-    return layers.named(layers.network.add_plugin_v3(list(map(layers.tensor, inputs)), [], plugin)).get_output(0)
+    return layers.output(layers.network.add_plugin_v3(list(map(layers.tensor, inputs)), [], plugin))
 
 
 def emit(
@@ -67,22 +67,14 @@ def emit(
 
 
 def _corner(layers: Layers, cache: Tensor, sizes: Sequence[Any]) -> Tensor:
-    parts = [_as_tensor(layers, size) for size in sizes]
+    parts = [layers.constant(x, torch.int64, 1) if isinstance(x, int) else layers.cast(x, trt.int64) for x in sizes]
     corner = layers.named(layers.network.add_slice(cache, (0,) * 4, (1,) * 4, (1,) * 4))
-    corner.set_input(2, layers.named(layers.network.add_concatenation(parts)).get_output(0))
+    corner.set_input(2, layers.output(layers.network.add_concatenation(parts)))
     return corner.get_output(0)
 
 
-def _as_tensor(layers: Layers, size: Any) -> Tensor:
-    return layers.constant(size, torch.int64, 1) if isinstance(size, int) else layers.cast(size, trt.int64)
-
-
 def _times(layers: Layers, tensor: Tensor, factor: float) -> Tensor:
-    return layers.elementwise("PROD", tensor, _number_like(layers, tensor, factor))
-
-
-def _number_like(layers: Layers, tensor: Tensor, value: float) -> Tensor:
-    return layers.cast(layers.constant(value, torch.float32, len(tensor.shape)), tensor.dtype)
+    return layers.elementwise("PROD", tensor, layers.scalar_like(tensor, factor))
 
 
 def _spelled_out(
@@ -92,14 +84,13 @@ def _spelled_out(
     heads, kv_heads = query.shape[1], keys.shape[1]
 
     def product(first: Tensor, second: Tensor, *, transpose_second: bool = False) -> Tensor:
-        rows = _regrouped(layers, first, kv_heads)
-        return _regrouped(layers, layers.matmul(rows, second, transpose_second=transpose_second), heads)
+        rows = layers.reshape(first, (0, kv_heads, -1, 0))
+        return layers.reshape(layers.matmul(rows, second, transpose_second=transpose_second), (0, heads, -1, 0))
 
     scores = layers.cast(product(_times(layers, query, scale), keys, transpose_second=True), trt.float32)
     if softcap:
         scores = _times(layers, layers.call(aten.tanh.default, _times(layers, scores, 1 / softcap)), softcap)
-    allowed = layers.named(layers.network.add_select(mask, scores, _number_like(layers, scores, -torch.inf)))
-    weights = _softmax(layers, allowed.get_output(0), sinks)
+    weights = _softmax(layers, layers.select(mask, scores, layers.scalar_like(scores, -torch.inf)), sinks)
     return product(layers.cast(weights, values.dtype), values)
 
 
@@ -108,16 +99,8 @@ def _softmax(layers: Layers, scores: Tensor, sinks: Any) -> Tensor:
         softmax = layers.named(layers.network.add_softmax(scores))
         softmax.axes = 1 << 3
         return softmax.get_output(0)
-
-    def over_keys(operation: Any, tensor: Tensor) -> Tensor:
-        return layers.named(layers.network.add_reduce(tensor, operation, 1 << 3, True)).get_output(0)
-
     sinks = layers.reshape(layers.cast(layers.tensor(sinks), trt.float32), (1, -1, 1, 1))
-    greatest = layers.elementwise("MAX", over_keys(trt.ReduceOperation.MAX, scores), sinks)
+    greatest = layers.elementwise("MAX", layers.reduce("MAX", scores, axis=3), sinks)
     terms, of_sinks = (layers.call(aten.exp.default, layers.elementwise("SUB", x, greatest)) for x in (scores, sinks))
-    total = layers.elementwise("SUM", over_keys(trt.ReduceOperation.SUM, terms), of_sinks)
+    total = layers.elementwise("SUM", layers.reduce("SUM", terms, axis=3), of_sinks)
     return layers.elementwise("DIV", terms, total)
-
-
-def _regrouped(layers: Layers, tensor: Tensor, heads: int) -> Tensor:
-    return layers.reshape(tensor, (0, heads, -1, 0))

@@ -18,7 +18,6 @@ from torch import fx
 
 from trt_collectives.converters.layers import Layers, Tensor, trt
 from trt_collectives.graph.shapes import value_of
-from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
 
 
 class _Blocks(NamedTuple):
@@ -53,9 +52,9 @@ def emit(layers: Layers, node: fx.Node, x: Any, weights: Any, chosen: Any, is_tr
         transpose_second=not is_transposed,
     )
     results = layers.reshape(product, (-1, weights.shape[2 if is_transposed else 1]))
-    results = n.gather(results, n.select(is_own, rows, n.constant(0, 2)))
-    zero = layers.cast(layers.constant(0, torch.float32, 3), results.dtype)
-    return n.select(layers.reshape(is_own, (0, 0, 1)), results, zero)
+    results = n.gather(results, layers.select(is_own, rows, n.constant(0, 2)))
+    zero = layers.scalar_like(results, 0)
+    return layers.select(layers.reshape(is_own, (0, 0, 1)), results, zero)
 
 
 def emit_running_sum(layers: Layers, node: fx.Node, x: Any, dim: int) -> Tensor:
@@ -95,11 +94,11 @@ def _pairs_in_rows(n: _Integers, blocks: _Blocks, rows: Tensor, is_own: Tensor, 
     flat, network = functools.partial(n.layers.reshape, shape=(-1,)), n.layers.network
     total, pairs = n.apply("PROD", blocks.number, blocks.rows), n.up_to(pair_count, (-1,))
     # Pairs of other ranks' experts go past the end.
-    targets = n.select(flat(is_own), flat(rows), n.apply("SUM", pairs, total))
+    targets = n.layers.select(flat(is_own), flat(rows), n.apply("SUM", pairs, total))
     zeros = n.first(n.constant(0, 1), n.apply("SUM", total, pair_count), step=0)
     scatter = network.add_scatter(zeros, targets, pairs, trt.ScatterMode.ELEMENT)
-    grid = n.layers.named(network.add_shuffle(n.first(n.output(scatter), total, step=1)))
-    grid.set_input(1, n.output(network.add_concatenation([blocks.number, blocks.rows])))
+    grid = n.layers.named(network.add_shuffle(n.first(n.layers.output(scatter), total, step=1)))
+    grid.set_input(1, n.layers.output(network.add_concatenation([blocks.number, blocks.rows])))
     return grid.get_output(0)
 
 
@@ -109,17 +108,12 @@ class _Integers:
     def __init__(self, layers: Layers) -> None:
         self.layers, self._network = layers, layers.network
 
-    def output(self, layer: Any) -> Tensor:
-        return self.layers.named(layer).get_output(0)
-
     def constant(self, value: int, rank: int) -> Tensor:
-        with unset_fake_temporarily():
-            values = torch.full((1,) * rank, value, dtype=torch.int32, device="cpu")
-            return self.layers.reshape(self.layers.tensor(values), (1,) * rank)
+        return self.layers.reshape(self.layers.constant(value, torch.int32, rank), (1,) * rank)
 
     def length(self, tensor: Tensor) -> Tensor:
-        shape = self.layers.cast(self.output(self._network.add_shape(tensor)), trt.int32)
-        return self.output(self._network.add_slice(shape, (0,), (1,), (1,)))
+        shape = self.layers.cast(self.layers.output(self._network.add_shape(tensor)), trt.int32)
+        return self.layers.output(self._network.add_slice(shape, (0,), (1,), (1,)))
 
     def up_to(self, count: Tensor | int, shape: tuple[int, ...]) -> Tensor:
         fill = self.layers.named(self._network.add_fill((1,), trt.FillOperation.LINSPACE, trt.int32))
@@ -137,18 +131,14 @@ class _Integers:
         second = self.constant(second, len(first.shape)) if isinstance(second, int) else second
         return self.layers.elementwise(operation, first, second)
 
-    def select(self, condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        return self.output(self._network.add_select(condition, first, second))
-
     def gather(self, tensor: Tensor, indices: Tensor, *, axis: int = 0, mode: Any = trt.GatherMode.DEFAULT) -> Tensor:
         layer = self.layers.named(self._network.add_gather_v2(tensor, indices, mode))
         layer.axis = axis
         return layer.get_output(0)
 
     def reduce(self, operation: str, tensor: Tensor, *, axis: int, keep: bool) -> Tensor:
-        terms = self.layers.cast(tensor, trt.int32)
-        return self.output(self._network.add_reduce(terms, getattr(trt.ReduceOperation, operation), 1 << axis, keep))
+        return self.layers.reduce(operation, self.layers.cast(tensor, trt.int32), axis=axis, keep=keep)
 
     def running_sum(self, tensor: Tensor, axis: int, *, is_exclusive: bool = False) -> Tensor:
-        operation = trt.CumulativeOperation.SUM
-        return self.output(self._network.add_cumulative(tensor, self.constant(axis, 0), operation, is_exclusive, False))
+        axis_tensor, operation = self.constant(axis, 0), trt.CumulativeOperation.SUM
+        return self.layers.output(self._network.add_cumulative(tensor, axis_tensor, operation, is_exclusive, False))

@@ -32,18 +32,17 @@ def _for_every_sequence(layers: Layers, cache: Tensor, update: Tensor, starts: T
     """The layer takes as many sequences as the cache has. The others write past the end, which it ignores."""
     with unset_fake_temporarily():
         sequences = layers.tensor(torch.arange(cache.shape[BATCH], dtype=torch.int32, device="cpu"))
-    count = layers.cast(layers.named(layers.network.add_shape(starts)).get_output(0), trt.int32)
+    count = layers.cast(layers.output(layers.network.add_shape(starts)), trt.int32)
     is_given = layers.elementwise("LESS", sequences, count)
     sources = layers.elementwise("PROD", sequences, layers.cast(is_given, trt.int32))
-    update, starts = (layers.named(layers.network.add_gather(x, sources, 0)).get_output(0) for x in (update, starts))
+    update, starts = (layers.output(layers.network.add_gather(x, sources, 0)) for x in (update, starts))
     end = layers.constant(cache.shape[POSITIONS], torch.int32, 1)
-    return update, layers.named(layers.network.add_select(is_given, starts, end)).get_output(0)
+    return update, layers.select(is_given, starts, end)
 
 
 def small_output(layers: Layers) -> Tensor:
     """A copy of some write's int32 positions. A constant would be a weight that refit does not know."""
     network = layers.network
-    write = next(
-        x for x in map(network.get_layer, range(network.num_layers)) if x.type == trt.LayerType.KV_CACHE_UPDATE
-    )
-    return layers.named(network.add_identity(write.get_input(2))).get_output(0)
+    added = map(network.get_layer, range(network.num_layers))
+    write = next(layer for layer in added if layer.type == trt.LayerType.KV_CACHE_UPDATE)
+    return layers.output(network.add_identity(write.get_input(2)))

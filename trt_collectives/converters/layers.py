@@ -30,6 +30,9 @@ class Layers:
         layer.name = f"[{layer.type.name}]-[trt_collectives]-[{next(self._names)}]"
         return layer
 
+    def output(self, layer: Any) -> Tensor:
+        return self.named(layer).get_output(0)
+
     def tensor(self, value: Any) -> Tensor:
         """A network tensor, from one or from a weight."""
         return upstream.TO_TRT_TENSOR.get()(self.ctx, value, next(self._names))
@@ -48,13 +51,14 @@ class Layers:
         with unset_fake_temporarily():
             return self.tensor(torch.full((1,) * rank, value, dtype=dtype, device="cpu"))
 
+    def scalar_like(self, tensor: Tensor, value: float) -> Tensor:
+        return self.cast(self.constant(value, torch.float32, len(tensor.shape)), tensor.dtype)
+
     def size(self, size: Tensor | int) -> Tensor:
         """As one int32."""
-        return (
-            self.constant(size, torch.int32, 1)
-            if isinstance(size, int)
-            else self.reshape(self.cast(size, trt.int32), (1,))
-        )
+        if isinstance(size, int):
+            return self.constant(size, torch.int32, 1)
+        return self.reshape(self.cast(size, trt.int32), (1,))
 
     def zeros(self, sizes: Sequence[Any], dtype: torch.dtype) -> Tensor:
         """``sizes`` are numbers, or tensors of one element."""
@@ -69,8 +73,7 @@ class Layers:
         if all(isinstance(size, int) for size in sizes):
             layer.shape = sizes
         else:
-            parts = list(map(self.size, sizes))
-            layer.set_input(2, self.named(self.network.add_concatenation(parts)).get_output(0))
+            layer.set_input(2, self.output(self.network.add_concatenation(list(map(self.size, sizes)))))
         return layer.get_output(0)
 
     def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
@@ -79,7 +82,7 @@ class Layers:
         # uint8 converts only to and from floats.
         if trt.uint8 in (tensor.dtype, dtype) and trt.float32 not in (tensor.dtype, dtype):
             tensor = self.cast(tensor, trt.float32)
-        return self.named(self.network.add_cast(tensor, dtype)).get_output(0)
+        return self.output(self.network.add_cast(tensor, dtype))
 
     def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         layer = self.named(self.network.add_shuffle(tensor))
@@ -87,8 +90,13 @@ class Layers:
         return layer.get_output(0)
 
     def elementwise(self, operation: str, first: Tensor, second: Tensor) -> Tensor:
-        layer = self.network.add_elementwise(first, second, getattr(trt.ElementWiseOperation, operation))
-        return self.named(layer).get_output(0)
+        return self.output(self.network.add_elementwise(first, second, getattr(trt.ElementWiseOperation, operation)))
+
+    def select(self, condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        return self.output(self.network.add_select(condition, first, second))
+
+    def reduce(self, operation: str, tensor: Tensor, *, axis: int, keep: bool = True) -> Tensor:
+        return self.output(self.network.add_reduce(tensor, getattr(trt.ReduceOperation, operation), 1 << axis, keep))
 
     def matmul(self, first: Tensor, second: Tensor, *, transpose_second: bool = False) -> Tensor:
         """As Torch-TensorRT makes one, so that it accumulates as the others do."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -27,12 +26,7 @@ _READ_ALL_OF_THEIR_INPUTS = {f"{space}::{name}" for space in ("aten", "trt_colle
 
 
 def emit(
-    layers: Layers,
-    node: fx.Node,
-    call: Collective,
-    inputs: list[Tensor],
-    after: list[Tensor],
-    extras: Sequence[Tensor] = (),
+    layers: Layers, node: fx.Node, call: Collective, inputs: list[Tensor], after: list[Tensor], extras: list[Tensor]
 ) -> list[Tensor]:
     """Returns the results and then the token. The layer has one input, so order must be made of other layers."""
     # The runtime then binds torch's communicator to the engine.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -44,18 +44,11 @@ def create_plugin(values: Mapping[str, Any], name: str = "Collective") -> Any:
 
 
 def emit(
-    layers: Layers,
-    node: fx.Node,
-    call: Collective,
-    inputs: list[Tensor],
-    after: list[Tensor],
-    extras: Sequence[Tensor] = (),
+    layers: Layers, node: fx.Node, call: Collective, inputs: list[Tensor], after: list[Tensor], extras: list[Tensor]
 ) -> list[Tensor]:
     """Returns the results and then the token."""
-    plugin = create_plugin(
-        {"format": FIELD_FORMAT, "tensors": len(inputs), "serial": node.meta[SERIAL], **call.fields()}
-    )
-    layer = layers.named(layers.network.add_plugin_v3([*inputs, *extras, *after], [], plugin))
+    fields = {"format": FIELD_FORMAT, "tensors": len(inputs), "serial": node.meta[SERIAL], **call.fields()}
+    layer = layers.named(layers.network.add_plugin_v3([*inputs, *extras, *after], [], create_plugin(fields)))
     return [layer.get_output(index) for index in range(layer.num_outputs)]
 
 

@@ -87,9 +87,7 @@ class Consensus:
         self._keeps_scores = config.return_dict_in_generate and config.output_scores
 
         ends = [each.eos_token_id.tolist() for each in criteria if isinstance(each, transformers.EosTokenCriteria)]
-        request: dict[str, object] = {
-            name: None if tensor is None else tensor.tolist() for name, tensor in prompt.items()
-        }
+        request: dict[str, object] = {name: None if x is None else x.tolist() for name, x in prompt.items()}
         request["lengths to generate"] = self._criteria.max_length
         request["end or padding tokens"] = ends, config.pad_token_id
         self._stops_may_differ = peers.compare(request, any(type(c) not in _SAME_ON_ALL_RANKS for c in criteria))

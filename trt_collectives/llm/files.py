@@ -12,6 +12,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import transformers
 from torch import fx
 
 from trt_collectives.compiler import stepping
@@ -19,7 +20,7 @@ from trt_collectives.formats import causal_lm_v1
 from trt_collectives.formats.versions import CAUSAL_LM_FORMAT, require_readable
 from trt_collectives.graph import plain, queries
 from trt_collectives.llm.layout import Layout
-from trt_collectives.llm.parts import Parts, configs_from
+from trt_collectives.llm.parts import Parts
 from trt_collectives.ops.groups import Group
 from trt_collectives.runtime.engine_guard import guarded
 from trt_collectives.runtime.executable import Bindings, Engine
@@ -94,7 +95,7 @@ class Saved:
             # It does not list some file.
             raise self._damaged(_CHECKSUMS) from None
         decode = stages.get("decode", stages["prefill"])
-        return Parts(stages["prefill"], decode, weights, self.layout, *configs_from(self._description))
+        return Parts(stages["prefill"], decode, weights, self.layout, *_configs_from(self._description))
 
     def _module(self, described: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> fx.GraphModule:
         def attribute(entry: Any) -> Any:
@@ -135,7 +136,7 @@ class SavedInFormat1:
         return sum(len(engine.plan) for engine in stepping.engines_in(self._step))
 
     def read(self, device: torch.device) -> Parts:
-        return Parts(self._step, self._step, {}, self.layout, *configs_from(self._description))
+        return Parts(self._step, self._step, {}, self.layout, *_configs_from(self._description))
 
 
 def _describe(module: fx.GraphModule, path: str, plans: dict[str, bytes], tensors: dict[str, torch.Tensor]) -> Any:
@@ -154,6 +155,17 @@ def _describe(module: fx.GraphModule, path: str, plans: dict[str, bytes], tensor
             tensors[name] = value.detach().clone(memory_format=torch.contiguous_format)
             attributes[node.target] = {"tensor": name}
     return {"nodes": plain.to_plain(module.graph), "attributes": attributes}
+
+
+def _configs_from(description: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The model's config and its generation config."""
+    # The class of a model with code of its own is not known here, and generate needs only what all have.
+    kind, model_type = transformers.PreTrainedConfig, description["config"]["model_type"]
+    if model_type in transformers.CONFIG_MAPPING:
+        kind = transformers.CONFIG_MAPPING[model_type]
+    return kind.from_dict(description["config"]), transformers.GenerationConfig.from_dict(
+        description["generation_config"]
+    )
 
 
 def _shards(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:

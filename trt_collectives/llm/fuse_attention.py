@@ -23,7 +23,7 @@ import torch
 from torch import fx
 
 from trt_collectives.graph import queries
-from trt_collectives.graph.editor import inherit
+from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.llm import prologue
 from trt_collectives.llm.layout import Layout
@@ -99,9 +99,7 @@ def _fuse(node: fx.Node, shared: Sequence[fx.Node], layout: Layout, tokens: Any)
     )
 
     def add(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with node.graph.inserting_before(node):
-            inherit(added := node.graph.call_function(op, args, kwargs), node)
-        return added
+        return Editor(node).add(op, args, kwargs, value=None)
 
     def as_rows(tensor: fx.Node, width: int) -> fx.Node:
         """To reshape other strides, torch would assume that the batch is not 1."""
@@ -142,6 +140,6 @@ def _joined_already(parts: Sequence[fx.Node], widths: Sequence[int]) -> fx.Node 
     pieces = list(map(prologue.piece_of, parts))
     if pieces[0] is None:
         return None
-    whole, ends = pieces[0].whole, [sum(widths[:count]) for count in range(len(widths) + 1)]
+    whole, ends = pieces[0].whole, [0, *itertools.accumulate(widths)]
     is_exact = pieces == [(whole, start, end) for start, end in itertools.pairwise(ends)]
     return whole if is_exact and value_of(whole).shape[-1] == ends[-1] else None

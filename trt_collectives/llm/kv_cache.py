@@ -36,10 +36,9 @@ class KVCache:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device = layout, device
         self._types = layout.step_inputs() | (layout.kernel_inputs() if layout.kernel_calls else {})
-        most: dict[int | str, int] = {"batch": layout.max_batch, "tokens": 1, "kv_len": layout.max_length}
+        most = {"batch": layout.max_batch, "tokens": 1, "kv_len": layout.max_length}
         self._tensors = {
-            name: torch.zeros([most.get(size) or int(size) for size in sizes], dtype=dtype, device=device)
-            for name, (dtype, sizes) in self._types.items()
+            name: torch.zeros(each.shape(most), dtype=each.dtype, device=device) for name, each in self._types.items()
         }
         self.tensors = [self._tensors[name] for name in layout.cache_types()]
         # The request's mask over all of max_length. The tensor of that name holds its first kv_len columns.

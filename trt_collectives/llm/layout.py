@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from trt_collectives.ops.attention import DecodeAttention
+from trt_collectives.ops.dtypes import dtype_name
 
 # The most tokens of the whole batch in one call of prefill, which bounds its activations.
 PREFILL_TOKENS = 2048
@@ -20,13 +21,17 @@ _FEW_ROWS = 16
 _USUAL_LENGTH = 512
 BITS_IN_A_WORD = 32
 
-# A number, or the name of a size that varies: "batch", "tokens" or "kv_len".
-Size = int | str
+# For each optimization profile: the min, opt and max value of each dynamic size.
+Ranges = Sequence[Mapping[str, tuple[int, int, int]]]
 
 
 class TensorType(NamedTuple):
     dtype: torch.dtype
-    sizes: Sequence[Size]
+    # Each is a number, or the name of a dynamic size: "batch", "tokens" or "kv_len".
+    sizes: Sequence[int | str]
+
+    def shape(self, dynamic: Mapping[str, int]) -> list[int]:
+        return [dynamic[size] if isinstance(size, str) else size for size in self.sizes]
 
 
 class Profile(NamedTuple):
@@ -58,7 +63,7 @@ class Layout:
 
     @staticmethod
     def of(updates: Sequence[torch.Tensor], vocabulary: int, max_batch: int, max_length: int) -> Layout:
-        caches = [(x.shape[1], x.shape[3], str(x.dtype).removeprefix("torch.")) for x in updates]
+        caches = [(x.shape[1], x.shape[3], dtype_name(x.dtype)) for x in updates]
         prefill, rows = list[Profile](), max_batch
         while not prefill or prefill[-1].tokens < min(max_length, PREFILL_TOKENS // 2):
             prefill.append(Profile(rows, min(max_length, max(2, PREFILL_TOKENS // rows))))
@@ -109,14 +114,16 @@ class Layout:
         chosen = self.caches if caches is None else [self.caches[index] for index in caches]
         return sum(heads * head_dim * getattr(torch, dtype).itemsize for heads, head_dim, dtype in chosen)
 
-    def ranges(self, profile: Profile) -> dict[str, tuple[int, int, int]]:
-        """The least, the usual and the greatest value of each size."""
+    def ranges(self, profiles: Sequence[Profile]) -> Ranges:
         usual = min(self.max_length, _USUAL_LENGTH)
-        return {
-            "batch": (1, profile.batch, profile.batch),
-            "tokens": (1, min(profile.tokens, usual), profile.tokens),
-            "kv_len": (self.max_length,) * 3 if profile.tokens == 1 else (1, usual, self.max_length),
-        }
+        return [
+            {
+                "batch": (1, batch, batch),
+                "tokens": (1, min(tokens, usual), tokens),
+                "kv_len": (self.max_length,) * 3 if tokens == 1 else (1, usual, self.max_length),
+            }
+            for batch, tokens in profiles
+        ]
 
 
 def profile_for(batch: int, profiles: Sequence[Profile]) -> int:

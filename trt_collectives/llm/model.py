@@ -36,7 +36,7 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         self.prefill, self.decode, self.weights, self.layout = parts[:4]
         self.config, self.generation_config = copy.deepcopy(parts.config), copy.deepcopy(parts.generation_config)
         self.device, self.dtype = device, getattr(torch, self.layout.caches[0][2])
-        self.runner = Runner(self.prefill, self.decode, self.weights, self.layout, device)
+        self.runner = Runner(parts, device)
         self._groups = schedule_of(self.prefill).groups()
         self._busy, self._can_run = threading.Lock(), can_run
         self._kernel_checks: list[str] = []

@@ -19,14 +19,3 @@ class Parts(NamedTuple):
     layout: Layout
     config: Any
     generation_config: Any
-
-
-def configs_from(plain: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The model's config and its generation config."""
-    import transformers
-
-    # The class of a model with code of its own is not known here, and generate needs only what all have.
-    kind, model_type = transformers.PreTrainedConfig, plain["config"]["model_type"]
-    if model_type in transformers.CONFIG_MAPPING:
-        kind = transformers.CONFIG_MAPPING[model_type]
-    return kind.from_dict(plain["config"]), transformers.GenerationConfig.from_dict(plain["generation_config"])

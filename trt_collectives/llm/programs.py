@@ -23,7 +23,7 @@ from trt_collectives.integrations.torch.dispatch import FakeTensorMode
 from trt_collectives.integrations.torch.sizes import size_oblivious
 from trt_collectives.llm import weights
 from trt_collectives.llm.fuse_attention import fuse_attention
-from trt_collectives.llm.layout import Layout, Profile, TensorType
+from trt_collectives.llm.layout import Layout, Profile, Ranges, TensorType
 from trt_collectives.ops.attention import CAUSAL_MASK
 from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.ops.input_checks import CHECK_INPUTS, Requirements
@@ -36,8 +36,7 @@ _NOT_FOR_ANY_SIZE = "the model's trace does not hold up to max_batch and max_len
 class Program:
     exported: ExportedProgram
     inputs: Mapping[str, TensorType]
-    # For each optimization profile: the least, the usual and the greatest value of each size.
-    ranges: Sequence[Mapping[str, tuple[int, int, int]]]
+    ranges: Ranges
 
     def input_specs(self) -> list[Any]:
         """Torch-TensorRT's ``Input``s."""
@@ -60,7 +59,7 @@ class Trace:
         self.layout, self._device = layout, device
         try:
             with data_dependence.explained():
-                program = _export(step, layout.step_inputs(), layout, layout.prefill_profiles, device).exported
+                program = _export(step, layout.step_inputs(), layout.ranges(layout.prefill_profiles), device).exported
         except RuntimeError as error:
             if "Constraints violated" not in str(error):
                 raise
@@ -98,26 +97,19 @@ class Trace:
                 inputs[node.name] = TensorType(value_of(node).dtype, tuple(value_of(node).shape))
         module = fx.GraphModule(module, graph)
         with size_oblivious():
-            return _export(module, inputs, self.layout, profiles, self._device)
+            return _export(module, inputs, self.layout.ranges(profiles), self._device)
 
 
-def _export(
-    module: torch.nn.Module,
-    inputs: Mapping[str, TensorType],
-    layout: Layout,
-    profiles: Sequence[Profile],
-    device: torch.device,
-) -> Program:
+def _export(module: torch.nn.Module, inputs: Mapping[str, TensorType], ranges: Ranges, device: torch.device) -> Program:
     """With fake examples, so that no cache is allocated."""
-    ranges = list(map(layout.ranges, profiles))
     most = {name: max(each[name][2] for each in ranges) for name in ranges[0]}
     dims = {name: torch.export.Dim(name, min=1, max=most[name]) for name in most if ranges[0][name][0] < most[name]}
+    usual = {name: size for name, (_, size, _) in ranges[0].items()}
     examples, dynamic = [], torch.export.ShapesCollection()
     with FakeTensorMode():
-        for dtype, sizes in inputs.values():
-            shape = [ranges[0][size][1] if isinstance(size, str) else size for size in sizes]
-            examples.append(torch.empty(shape, dtype=dtype, device=device))
-            dynamic[examples[-1]] = {dim: dims[size] for dim, size in enumerate(sizes) if size in dims}
+        for each in inputs.values():
+            examples.append(torch.empty(each.shape(usual), dtype=each.dtype, device=device))
+            dynamic[examples[-1]] = {dim: dims[size] for dim, size in enumerate(each.sizes) if size in dims}
     return Program(export(module, examples, dynamic_shapes=dynamic), inputs, ranges)
 
 
@@ -129,7 +121,7 @@ def _require_any_size(program: ExportedProgram, layout: Layout) -> None:
     limits = layout.max_batch, max(profile.tokens for profile in layout.prefill_profiles), layout.max_length
     for sizes in itertools.product(*({1, min(2, most), most} for most in limits)) if notes else ():
         named = dict(zip(("batch", "tokens", "kv_len"), sizes, strict=True))
-        shapes = [[named[size] if isinstance(size, str) else size for size in each.sizes] for each in inputs.values()]
+        shapes = [each.shape(named) for each in inputs.values()]
         try:
             if named["tokens"] <= named["kv_len"]:
                 CHECK_INPUTS([torch.empty((), device="cpu").expand(shape) for shape in shapes], [], requirements)

@@ -14,7 +14,8 @@ from torch import fx
 from trt_collectives.compiler import stepping
 from trt_collectives.integrations import device as gpu
 from trt_collectives.llm.kv_cache import KVCache
-from trt_collectives.llm.layout import Layout, profile_for
+from trt_collectives.llm.layout import profile_for
+from trt_collectives.llm.parts import Parts
 from trt_collectives.report.partition import partition_of
 from trt_collectives.runtime import attention_check, connection
 from trt_collectives.runtime.replay import Replay
@@ -40,18 +41,12 @@ class _Stage:
 
 
 class Runner:
-    def __init__(
-        self,
-        prefill: fx.GraphModule,
-        decode: fx.GraphModule,
-        weights: Mapping[str, torch.Tensor],
-        layout: Layout,
-        device: torch.device,
-    ) -> None:
-        self._prefill_stage, self._decode_stage = _Stage(prefill, weights), _Stage(decode, weights)
+    def __init__(self, parts: Parts, device: torch.device) -> None:
+        self._prefill_stage = _Stage(parts.prefill, parts.weights)
+        self._decode_stage = _Stage(parts.decode, parts.weights)
         self._engines = list(dict.fromkeys([*self._prefill_stage.engines, *self._decode_stage.engines]))
-        self._layout, self._device = layout, device
-        self._groups = [group.ranks for group in schedule_of(decode).groups()]
+        self._layout, self._device = parts.layout, device
+        self._groups = [group.ranks for group in schedule_of(parts.decode).groups()]
         self._captured_on: object = None
         self._replay: Replay | None = None
         self.cache: KVCache | None = None

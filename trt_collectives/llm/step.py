@@ -159,9 +159,9 @@ def _last_logits(
     # A slice would make tracing compare the number of tokens with 1.
     last = torch.zeros(1, dtype=torch.int64, device=input_ids.device) + (input_ids.shape[1] - 1)
     names = inspect.signature(model.forward).parameters
-    arguments = {"cache" if "cache" in names else "past_key_values": cache, "logits_to_keep": last}
-    if "logits_to_keep" not in names:
-        del arguments["logits_to_keep"]
+    arguments: dict[str, Any] = {"cache" if "cache" in names else "past_key_values": cache}
+    if "logits_to_keep" in names:
+        arguments["logits_to_keep"] = last
     logits: torch.Tensor = model(
         input_ids=input_ids,
         attention_mask=attention_mask,

@@ -66,7 +66,7 @@ def take_as_inputs(module: fx.GraphModule) -> Sources:
 
 def bytes_of(model: torch.nn.Module) -> int:
     """On this rank."""
-    return sum(_local(tensor).nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+    return sum(tensor.nbytes for tensor in _local_tensors(model))
 
 
 def gather(sources: Sources, model: torch.nn.Module, device: torch.device) -> dict[str, torch.Tensor]:
@@ -75,8 +75,7 @@ def gather(sources: Sources, model: torch.nn.Module, device: torch.device) -> di
     Joined matrices move to new memory one input at a time, and the model's tensors become views of that.
     """
     holders: dict[object, list[torch.Tensor]] = defaultdict(list)
-    own = [_local(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())]
-    for tensor in itertools.chain(own, *sources.values()):
+    for tensor in itertools.chain(_local_tensors(model), *sources.values()):
         holders[_place_of(tensor)].append(tensor)
     inputs = {}
     for name, parts in sources.items():
@@ -108,8 +107,8 @@ def _lie_in_a_row(parts: Sequence[torch.Tensor]) -> bool:
     return follow and is_aligned and all(part.is_contiguous() for part in parts)
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+def _local_tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    return [local_tensor(x) if isinstance(x, DTensor) else x for x in (*model.parameters(), *model.buffers())]
 
 
 def _place_of(tensor: torch.Tensor) -> object:
@@ -141,27 +140,20 @@ def _fold_transposes(weight: fx.Node) -> None:
                 replace(product, Editor(product).call(aten.linear.default, operands[-2], weight, operands[-3]))
 
 
-def _product_of(weight: fx.Node) -> _Product | None:
-    """The linear layer that is the weight's only reader."""
-    if [user.target for user in weight.users] != [aten.linear.default] or value_of(weight).dim() != 2:
-        return None
-    [user] = weight.users
-    x, matrix, bias = queries.named_arguments(user).values()
-    return _Product(user, x, weight, bias) if matrix is weight else None
-
-
 def _sibling_products(graph: fx.Graph, sources: Sources) -> list[list[_Product]]:
+    """Linear layers that share an input, each the only reader of its weight."""
     groups: dict[object, list[_Product]] = defaultdict(list)
-    for product in (_product_of(node) for node in graph.find_nodes(op="placeholder") if node.name in sources):
-        if product is None:
+    for weight in (node for node in graph.find_nodes(op="placeholder") if node.name in sources):
+        if [user.target for user in weight.users] != [aten.linear.default] or value_of(weight).dim() != 2:
             continue
-        has_own_bias = product.bias is not None and product.bias.op == "get_attr"
-        if product.bias is None or (
-            has_own_bias and value_of(product.bias).shape == value_of(product.weight).shape[:1]
-        ):
-            reshapes = queries.reshapes_above(product.x)
-            source = queries.operand(reshapes[0]) if reshapes else product.x
-            groups[source, str(value_of(product.x).shape), has_own_bias].append(product)
+        [user] = weight.users
+        x, matrix, bias = queries.named_arguments(user).values()
+        if matrix is not weight:
+            continue
+        if bias is None or (bias.op == "get_attr" and value_of(bias).shape == value_of(weight).shape[:1]):
+            reshapes = queries.reshapes_above(x)
+            source = queries.operand(reshapes[0]) if reshapes else x
+            groups[source, str(value_of(x).shape), bias is None].append(_Product(user, x, weight, bias))
     return [sorted(group, key=lambda product: product.node) for group in groups.values() if len(group) > 1]
 
 

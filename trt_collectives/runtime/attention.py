@@ -9,6 +9,7 @@ import torch
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.integrations import device
+from trt_collectives.ops.dtypes import dtype_name
 from trt_collectives.runtime.core import cpp
 
 # As kMaxHeadDim in csrc/kernels/attention/layer.h.
@@ -17,7 +18,7 @@ MAX_HEAD_DIM = 512
 
 def workspace_bytes(fields: Mapping[str, Any], dtype: torch.dtype, greatest_batch: int) -> int:
     """What the plugin asks TensorRT for. It is the same on every GPU."""
-    return cpp.attention_workspace_bytes(cpp.AttentionLayer(**fields), _name(dtype), greatest_batch)
+    return cpp.attention_workspace_bytes(cpp.AttentionLayer(**fields), dtype_name(dtype), greatest_batch)
 
 
 def launch(inputs: Sequence[torch.Tensor], *, multiprocessors: int = 0, **fields: Any) -> torch.Tensor:
@@ -30,12 +31,8 @@ def launch(inputs: Sequence[torch.Tensor], *, multiprocessors: int = 0, **fields
     inputs = [x.resolve_neg().contiguous() for x in inputs]
     batch = qkv.shape[0]
     output = qkv.new_empty(*qkv.shape[:-1], fields["heads"] * fields["v_head_dim"])
-    workspace = qkv.new_empty(cpp.attention_workspace_bytes(layer, _name(qkv.dtype), batch), dtype=torch.uint8)
-    tensors = [(x.data_ptr(), _name(x.dtype), x.numel()) for x in inputs]
+    workspace = qkv.new_empty(cpp.attention_workspace_bytes(layer, dtype_name(qkv.dtype), batch), dtype=torch.uint8)
+    tensors = [(x.data_ptr(), dtype_name(x.dtype), x.numel()) for x in inputs]
     stream = device.stream_for(qkv)
     cpp.decode_attention(layer, batch, tensors, output.data_ptr(), workspace.data_ptr(), stream, multiprocessors)
     return output
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trt_collectives.errors import CollectiveError
+from trt_collectives.ops.dtypes import dtype_name
 from trt_collectives.runtime import attention
 from trt_collectives.runtime.attention_example import Example, Row
 
@@ -68,7 +69,7 @@ def _check(items: tuple[tuple[str, Any], ...], dtype: torch.dtype, device: torch
         if not torch.equal(first, second):
             raise CollectiveError("a second launch gave other results")
     widths = "/".join(map(str, dict.fromkeys([fields["head_dim"], fields["v_head_dim"]])))
-    kind = f"{str(dtype).removeprefix('torch.')}, groups of {fields['heads'] // fields['kv_heads']}, head_dim {widths}"
+    kind = f"{dtype_name(dtype)}, groups of {fields['heads'] // fields['kv_heads']}, head_dim {widths}"
     return f"decode attention ({kind}) matches PyTorch on {device}"
 
 

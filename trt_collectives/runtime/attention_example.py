@@ -43,6 +43,7 @@ class Example:
         self.fields, self.dtype, self.rows = dict(fields), dtype, list(rows)
         self._layer = layer = SimpleNamespace(**fields)
         self._generator = torch.Generator(source).manual_seed(seed)
+        self._tolerance = max(_ROUNDINGS * torch.finfo(dtype).eps, _LEAST_TOLERANCE)
         self._draw_token()
         self.mask = self._uniform(layer.slots, layer.max_length) >= holes
         self.keys, self.values = (
@@ -104,9 +105,8 @@ class Example:
         wrong = {"outputs": ~((output.to(source).double() - want).abs() <= tolerance)}
         slots, _, past_len = (list(column) for column in zip(*self.rows, strict=True))
         _, *news = self.new_token()
-        for name, new, before, cache in zip(
-            ("keys", "values"), news, (self.keys, self.values), self.caches, strict=True
-        ):
+        befores = {"keys": self.keys, "values": self.values}
+        for (name, before), new, cache in zip(befores.items(), news, self.caches, strict=True):
             after = cache.to(source)
             error = (after[slots, :, past_len].double() - new.double()).abs()
             wrong[f"new {name}"] = ~(error <= self._tolerance * new.abs().amax(-1, keepdim=True))
@@ -114,10 +114,6 @@ class Example:
             changed[slots, :, past_len] = False
         wrong["counters"] = self.counters.to(source) != 0
         return [f"{int(each.sum())} of {each.numel()} {name} are wrong" for name, each in wrong.items() if each.any()]
-
-    @property
-    def _tolerance(self) -> float:
-        return max(_ROUNDINGS * torch.finfo(self.dtype).eps, _LEAST_TOLERANCE)
 
     def _normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=torch.float32)

@@ -106,9 +106,8 @@ class Engine(torch.nn.Module):
         context = self.cuda_engine.create_execution_context(self._config)
         _require(context is not None, "make an execution context")
         # An engine between two ops in PyTorch may have only static inputs, and so one profile.
-        if (profile := min(profile, self.cuda_engine.num_optimization_profiles - 1)) != (
-            context.active_optimization_profile
-        ):
+        profile = min(profile, self.cuda_engine.num_optimization_profiles - 1)
+        if profile != context.active_optimization_profile:
             _require(context.set_optimization_profile_async(profile, self._stream.cuda_stream), "select a profile")
             self._stream.synchronize()
         context.set_device_memory(activations.data_ptr(), activations.nbytes)
@@ -151,16 +150,14 @@ class _Context:
         dtype, device = self._owner.dtype_of(name), torch.device("cpu") if is_size else self._owner.device
         if is_size or not isinstance(value, torch.Tensor):
             # Between engines a size or a number may come as either.
-            value = (
-                torch.as_tensor(value).to(device, dtype, copy=True).reshape(tuple(self._engine.get_tensor_shape(name)))
-            )
+            built_shape = tuple(self._engine.get_tensor_shape(name))
+            value = torch.as_tensor(value).to(device, dtype, copy=True).reshape(built_shape)
         if value.dtype != dtype:
             raise CollectiveError(f"the engine's input {name} is of {dtype}, not {value.dtype}")
         if value.device != device or not value.is_contiguous() or value.storage_offset() * value.itemsize % _ALIGNMENT:
             value = value.to(device, memory_format=torch.contiguous_format, copy=True)
-        _require(
-            self._context.set_input_shape(name, tuple(value.shape)), f"take the shape {list(value.shape)} for {name}"
-        )
+        shape = tuple(value.shape)
+        _require(self._context.set_input_shape(name, shape), f"take the shape {list(shape)} for {name}")
         _require(self._context.set_tensor_address(name, value.data_ptr()), f"take the address of {name}")
         self._tensors[name] = value
 
