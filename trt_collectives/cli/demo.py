@@ -34,7 +34,7 @@ from trt_collectives.schedule import ScheduledCollective
 
 TOKENS = 16
 PROMPT = "What is the capital of France?"
-# As a share of the largest logit.
+# As a fraction of the largest logit.
 TOLERANCE = 1e-3
 
 
@@ -136,7 +136,7 @@ def load(checkpoint: str | None, prompt: str) -> tuple[Any, torch.Tensor, Callab
     import transformers
 
     if checkpoint is None:
-        # Its 256 tokens stand for bytes.
+        # The small Llama's 256 tokens stand for bytes.
         return small_llama(dist.get_world_size()), torch.tensor([list(os.fsencode(prompt))]), lambda x: repr(bytes(x))
     transformers.logging.disable_progress_bar()
     try:
@@ -218,7 +218,7 @@ def _run_rank(arguments: argparse.Namespace, device: torch.device) -> int:
         f"{len(tokens)} tokens, largest logit difference {difference:.1e} from the unsharded model "
         f"({checked}): {'ok' if is_right else 'FAILED'}"
     )
-    progress(_what_sums(collectives))
+    progress(_all_reduce_summary(collectives))
     lines: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(lines, (line, is_right))
     progress("done\n" + "\n".join(line for line, _ in lines))
@@ -242,8 +242,8 @@ def _without_import_warnings() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
 
 
-def _what_sums(collectives: Sequence[ScheduledCollective]) -> str:
-    """What a strategy promises is not what ran: the kernel falls back to NCCL without peer memory, or by size."""
+def _all_reduce_summary(collectives: Sequence[ScheduledCollective]) -> str:
+    """Counts real launches, since the fused kernel falls back to NCCL without peer memory, or by size."""
     if fallbacks := [each for each in collectives if each.kind == "all_reduce" and each.strategy != Fused.name]:
-        return f"{len(fallbacks)} of the engines' sums have {fallbacks[0].strategy_reason}"
+        return f"{len(fallbacks)} of the engines' all-reduces have {fallbacks[0].strategy_reason}"
     return f"the fused kernel was launched {sum(map(cpp.launches_on, ('one_shot', 'two_shot')))} times, besides replays"

@@ -19,7 +19,7 @@ from trt_collectives.graph.shapes import same_size, value_of
 from trt_collectives.ops.attention import DecodeAttention
 
 aten = torch.ops.aten
-# Of the fields of the plugin DecodeAttention.
+# The version of the fields of the plugin DecodeAttention.
 _KERNEL_FORMAT = 1
 
 
@@ -50,18 +50,18 @@ def emit(
         for x, traced in ((keys, traced_keys), (values, traced_values))
     )
     if not (same_size(traced_keys[0], traced_query[0]) and same_size(traced_keys[2], traced_mask[3])):
-        # The builder copies a slice.
+        # Slice the KV cache only where needed, since the builder copies a slice.
         batch, kv_len = layers.shape(query)[0], layers.shape(mask)[3]
         keys, values = (_corner(layers, x, [batch, x.shape[1], kv_len, x.shape[3]]) for x in (keys, values))
     if softcap or sinks is not None or v_head_dim != head_dim:
-        return _spelled_out(layers, query, keys, values, mask, scale, softcap, sinks)
+        return _decomposed(layers, query, keys, values, mask, scale, softcap, sinks)
     attention = layers.network.add_attention_v2(
         _times(layers, query, scale), keys, values, trt.AttentionNormalizationOp.SOFTMAX, trt.CausalMaskKind.NONE
     )
     if attention is None:
         raise RuntimeError(f"TensorRT refused the attention {node.name}; its log has the reason")
     attention.mask = mask
-    # Not every dtype and width has a fused kernel.
+    # Not every dtype and head_dim has a fused kernel.
     attention.decomposable = True
     return attention.get_output(0)
 
@@ -77,21 +77,21 @@ def _times(layers: Layers, tensor: Tensor, factor: float) -> Tensor:
     return layers.elementwise("PROD", tensor, layers.scalar_like(tensor, factor))
 
 
-def _spelled_out(
+def _decomposed(
     layers: Layers, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float, sinks: Any
 ) -> Tensor:
-    """``IAttention`` has no cap, no sinks and one head_dim. A group's heads become further rows of one product."""
+    """``IAttention`` has no soft cap, no sinks and one head_dim. A GQA group's heads become rows of one matmul."""
     heads, kv_heads = query.shape[1], keys.shape[1]
 
-    def product(first: Tensor, second: Tensor, *, transpose_second: bool = False) -> Tensor:
+    def grouped_matmul(first: Tensor, second: Tensor, *, transpose_second: bool = False) -> Tensor:
         rows = layers.reshape(first, (0, kv_heads, -1, 0))
         return layers.reshape(layers.matmul(rows, second, transpose_second=transpose_second), (0, heads, -1, 0))
 
-    scores = layers.cast(product(_times(layers, query, scale), keys, transpose_second=True), trt.float32)
+    scores = layers.cast(grouped_matmul(_times(layers, query, scale), keys, transpose_second=True), trt.float32)
     if softcap:
         scores = _times(layers, layers.call(aten.tanh.default, _times(layers, scores, 1 / softcap)), softcap)
     weights = _softmax(layers, layers.select(mask, scores, layers.scalar_like(scores, -torch.inf)), sinks)
-    return product(layers.cast(weights, values.dtype), values)
+    return grouped_matmul(layers.cast(weights, values.dtype), values)
 
 
 def _softmax(layers: Layers, scores: Tensor, sinks: Any) -> Tensor:

@@ -1,11 +1,11 @@
-"""The converter of ``expert_linear``: one batched product, whose shapes follow from the number of tokens alone.
+"""The converter of ``expert_linear`` for MoE: one batched matmul, whose shapes follow from the token count alone.
 
 The pairs of a token and an expert are sorted into blocks of rows, each of one expert, whose weights it gathers. With P
 pairs and E experts a block has max(1, P // E) rows, and min(P, 2E - 1) blocks hold any routing. So decode has a block
-for each chosen expert, and prefill has fewer than two for each expert, however long the prompt.
+for each selected expert, and prefill has fewer than two for each expert, however long the prompt.
 
 Sizes from the data would be tighter, but make the host wait in each layer, which no CUDA graph can hold. TensorRT's own
-layer for experts runs on few GPUs.
+MoE layer runs on few GPUs.
 """
 
 from __future__ import annotations
@@ -30,31 +30,31 @@ class _Blocks(NamedTuple):
     owners: Tensor | None
 
 
-def emit(layers: Layers, node: fx.Node, x: Any, weights: Any, chosen: Any, is_transposed: bool) -> Tensor:
+def emit(layers: Layers, node: fx.Node, x: Any, weights: Any, topk_ids: Any, is_transposed: bool) -> Tensor:
     n, weights = _Integers(layers), layers.tensor(weights)
-    x, chosen = layers.cast(layers.tensor(x), weights.dtype), layers.cast(layers.tensor(chosen), trt.int32)
+    x, topk_ids = layers.cast(layers.tensor(x), weights.dtype), layers.cast(layers.tensor(topk_ids), trt.int32)
     # The builder may not know these sizes as numbers.
-    experts, choices = weights.shape[0], int(value_of(node.args[2]).shape[1])
-    _, rows_of_a_token, width = value_of(node.args[0]).shape
-    chosen, tokens = layers.reshape(chosen, (-1, choices)), n.length(chosen)
+    experts, top_k = weights.shape[0], int(value_of(node.args[2]).shape[1])
+    _, rows_of_a_token, in_features = value_of(node.args[0]).shape
+    topk_ids, tokens = layers.reshape(topk_ids, (-1, top_k)), n.length(topk_ids)
 
-    own = n.apply("MIN", n.apply("MAX", chosen, 0), experts - 1)
-    is_own = n.apply("EQUAL", own, chosen)
-    # One token may choose all of so few experts, so nothing is saved by gathering their weights.
-    blocks = _one_for_each(n, tokens, experts) if experts <= choices else _sorted(n, chosen, tokens, experts, choices)
-    rows = n.gather(blocks.places, own, axis=1, mode=trt.GatherMode.ELEMENT)
+    local_ids = n.apply("MIN", n.apply("MAX", topk_ids, 0), experts - 1)
+    is_local = n.apply("EQUAL", local_ids, topk_ids)
+    # With at most top_k experts one token may select them all, so gathering their weights saves nothing.
+    blocks = _one_for_each(n, tokens, experts) if experts <= top_k else _sorted(n, topk_ids, tokens, experts, top_k)
+    rows = n.gather(blocks.places, local_ids, axis=1, mode=trt.GatherMode.ELEMENT)
 
-    pairs = _pairs_in_rows(n, blocks, rows, is_own, n.apply("PROD", tokens, choices))
-    sources = n.apply("FLOOR_DIV", pairs, choices) if rows_of_a_token == 1 else pairs
-    product = layers.matmul(
-        n.gather(layers.reshape(x, (-1, int(width))), sources),
+    pairs = _pairs_in_rows(n, blocks, rows, is_local, n.apply("PROD", tokens, top_k))
+    sources = n.apply("FLOOR_DIV", pairs, top_k) if rows_of_a_token == 1 else pairs
+    outputs = layers.matmul(
+        n.gather(layers.reshape(x, (-1, int(in_features))), sources),
         weights if blocks.owners is None else n.gather(weights, blocks.owners),
         transpose_second=not is_transposed,
     )
-    results = layers.reshape(product, (-1, weights.shape[2 if is_transposed else 1]))
-    results = n.gather(results, layers.select(is_own, rows, n.constant(0, 2)))
+    results = layers.reshape(outputs, (-1, weights.shape[2 if is_transposed else 1]))
+    results = n.gather(results, layers.select(is_local, rows, n.constant(0, 2)))
     zero = layers.scalar_like(results, 0)
-    return layers.select(layers.reshape(is_own, (0, 0, 1)), results, zero)
+    return layers.select(layers.reshape(is_local, (0, 0, 1)), results, zero)
 
 
 def emit_running_sum(layers: Layers, node: fx.Node, x: Any, dim: int) -> Tensor:
@@ -68,13 +68,13 @@ def _one_for_each(n: _Integers, tokens: Tensor, experts: int) -> _Blocks:
     return _Blocks(n.constant(experts, 1), tokens, n.apply("SUM", firsts, n.up_to(tokens, (-1, 1))), None)
 
 
-def _sorted(n: _Integers, chosen: Tensor, tokens: Tensor, experts: int, choices: int) -> _Blocks:
+def _sorted(n: _Integers, topk_ids: Tensor, tokens: Tensor, experts: int, top_k: int) -> _Blocks:
     """A counting sort. Both sizes only grow with the tokens, so a profile's greatest shapes bound the memory."""
-    reshape, pairs = n.layers.reshape, n.apply("PROD", tokens, choices)
+    reshape, pairs = n.layers.reshape, n.apply("PROD", tokens, top_k)
     number, rows = n.apply("MIN", pairs, 2 * experts - 1), n.apply("MAX", n.apply("FLOOR_DIV", pairs, experts), 1)
     height = reshape(rows, (1, 1))
 
-    matches = n.apply("EQUAL", reshape(chosen, (0, 0, 1)), n.up_to(experts, (1, 1, -1)))
+    matches = n.apply("EQUAL", reshape(topk_ids, (0, 0, 1)), n.up_to(experts, (1, 1, -1)))
     chooses = n.reduce("MAX", matches, axis=1, keep=False)
     counts = n.reduce("SUM", chooses, axis=0, keep=True)
     needed = n.apply("FLOOR_DIV", n.apply("SUM", counts, n.apply("SUB", height, 1)), height)
@@ -89,12 +89,12 @@ def _sorted(n: _Integers, chosen: Tensor, tokens: Tensor, experts: int, choices:
     return _Blocks(number, rows, places, owners)
 
 
-def _pairs_in_rows(n: _Integers, blocks: _Blocks, rows: Tensor, is_own: Tensor, pair_count: Tensor) -> Tensor:
+def _pairs_in_rows(n: _Integers, blocks: _Blocks, rows: Tensor, is_local: Tensor, pair_count: Tensor) -> Tensor:
     """The inverse of ``rows``, as [blocks, rows]. A spare row has pair 0, and its result is never read."""
     flat, network = functools.partial(n.layers.reshape, shape=(-1,)), n.layers.network
     total, pairs = n.apply("PROD", blocks.number, blocks.rows), n.up_to(pair_count, (-1,))
     # Pairs of other ranks' experts go past the end.
-    targets = n.layers.select(flat(is_own), flat(rows), n.apply("SUM", pairs, total))
+    targets = n.layers.select(flat(is_local), flat(rows), n.apply("SUM", pairs, total))
     zeros = n.first(n.constant(0, 1), n.apply("SUM", total, pair_count), step=0)
     scatter = network.add_scatter(zeros, targets, pairs, trt.ScatterMode.ELEMENT)
     grid = n.layers.named(network.add_shuffle(n.first(n.layers.output(scatter), total, step=1)))

@@ -1,4 +1,4 @@
-"""TensorRT's layer that writes to a cache in place. The cache is an input of the engine, and an output aliases it."""
+"""TensorRT's in-place KV cache update. The cache is an input of the engine, and an output aliases it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trt_collectives.converters.layers import Layers, Tensor, trt
 from trt_collectives.graph import queries
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
-from trt_collectives.ops.cache import BATCH, HEADS, POSITIONS, WIDTH
+from trt_collectives.ops.cache import BATCH, HEAD_DIM, HEADS, POSITIONS
 
 
 def emit(layers: Layers, node: fx.Node, cache: Tensor, update: Any, at: Any, in_place: bool) -> Tensor:
@@ -21,7 +21,7 @@ def emit(layers: Layers, node: fx.Node, cache: Tensor, update: Any, at: Any, in_
     if update.shape[BATCH] != cache.shape[BATCH]:
         update, starts = _for_every_sequence(layers, cache, update, starts)
     # The builder must know these sizes, and loses them in a reshape to dynamic ones. A zero keeps a size.
-    update = layers.reshape(update, (cache.shape[BATCH], cache.shape[HEADS], 0, cache.shape[WIDTH]))
+    update = layers.reshape(update, (cache.shape[BATCH], cache.shape[HEADS], 0, cache.shape[HEAD_DIM]))
     written = upstream.EMIT_CACHE_UPDATE.get()(layers.ctx, node.name, cache, update, starts)
     if written is None:
         raise RuntimeError(f"TensorRT refused the write to a cache at {queries.source_line(node)}; its log says why")
@@ -29,7 +29,7 @@ def emit(layers: Layers, node: fx.Node, cache: Tensor, update: Any, at: Any, in_
 
 
 def _for_every_sequence(layers: Layers, cache: Tensor, update: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """The layer takes as many sequences as the cache has. The others write past the end, which it ignores."""
+    """The layer takes as many sequences as the cache has. Absent ones write past the end, which it ignores."""
     with unset_fake_temporarily():
         sequences = layers.tensor(torch.arange(cache.shape[BATCH], dtype=torch.int32, device="cpu"))
     count = layers.cast(layers.output(layers.network.add_shape(starts)), trt.int32)

@@ -1,4 +1,4 @@
-"""The ordinary TensorRT layers that go around a collective."""
+"""The ordinary TensorRT layers that the converters are made of."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Layers:
     def zeros(self, sizes: Sequence[Any], dtype: torch.dtype) -> Tensor:
         """``sizes`` are numbers, or tensors of one element."""
         if dtype == torch.int8:
-            # Some releases of TensorRT take a constant of it for quantized, and allow it only before a few layers.
+            # Some releases of TensorRT take an int8 constant for quantized, and allow it only before a few layers.
             return self.cast(self.zeros(sizes, torch.int32), trt.int8)
         rank = len(sizes)
         zero = self.constant(0, dtype, rank)

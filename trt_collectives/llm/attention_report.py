@@ -1,4 +1,4 @@
-"""What ``explain`` says of attention in decode."""
+"""What ``explain`` reports about attention and the KV cache in decode."""
 
 from __future__ import annotations
 

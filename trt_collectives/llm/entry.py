@@ -1,4 +1,4 @@
-"""``compile_causal_lm`` and ``load_causal_lm``. They import transformers and Torch-TensorRT when they are called."""
+"""``compile_causal_lm`` and ``load_causal_lm``. Both import transformers and Torch-TensorRT when they are called."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.graph import queries
 from trt_collectives.llm import progress, weights
-from trt_collectives.llm.kv_cache import require_room
+from trt_collectives.llm.kv_cache import require_memory
 from trt_collectives.llm.parts import Parts
 from trt_collectives.llm.programs import Program, Trace
 from trt_collectives.ops.emitters import NATIVE, PLUGIN
@@ -39,9 +39,9 @@ logger = logging.getLogger("trt_collectives")
 _FIXED_SETTINGS = {
     # There is no second copy of the weights to make room for.
     "offload_module_to_cpu": False,
-    # The kernel runs only in an engine.
+    # The decode attention kernel runs only in an engine.
     "min_block_size": 1,
-    # It would only turn each linear into a transpose and a product.
+    # This mode would only turn each linear into a transpose and a matmul.
     "use_distributed_mode_trace": False,
 }
 
@@ -80,7 +80,7 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         chosen = options.with_defaults({})
         with open_call("compile", is_collective=chosen.verify or chosen.connect):
             step, layout = step_and_layout(model, max_batch, max_length)
-            require_room(layout, 0 if model.device == device else weights.bytes_of(model), device)
+            require_memory(layout, 0 if model.device == device else weights.bytes_of(model), device)
             trace = Trace(step, layout, model.device)
             programs = trace.prefill(), trace.decode(_why_no_kernel(settings))
             prefill = _compiled(programs[0], settings)
@@ -89,17 +89,17 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
     _warn_of_splits({"prefill": prefill, "decode": decode})
     peers = [connection.current().ranks[group.ranks] for group in schedule_of(prefill).groups()]
     is_together = chosen.connect and has_peers() and not activation.is_offline()
-    # The weights or the kernel may fail on one rank alone.
+    # Placing the weights, or the attention kernel's self-test, may fail on one rank alone.
     with Rendezvous(peers if is_together else [], chosen.timeout, "compile") as rendezvous, rendezvous.long_work():
         shared = weights.gather(trace.weights, model, device)
-        # Joining has freed blocks that TensorRT and NCCL cannot take from torch.
+        # Fusing the weights freed blocks, which TensorRT and NCCL cannot use while torch caches them.
         torch.cuda.empty_cache()
         parts = Parts(prefill, decode, shared, trace.layout, model.config, model.generation_config)
         return CompiledCausalLM(parts, device, can_run=not activation.is_offline())
 
 
 def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: Any) -> CompiledCausalLM:
-    """The same graphs after our passes, run by PyTorch. It is how the demo generates without a GPU."""
+    """The same graphs after our passes, run by PyTorch, so that the demo can generate without a GPU."""
     from trt_collectives.llm.model import CompiledCausalLM
     from trt_collectives.llm.step import adapted, step_and_layout
 
@@ -108,7 +108,7 @@ def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: 
         programs = trace.prefill(), trace.decode("it is not compiled")
         prefill, decode = (stepping.with_own_engines(lower(each.exported, **lowering)) for each in programs)
     for module in (prefill, decode):
-        # As an engine does. To settle strides, torch may assert that there is more than one token.
+        # Drop size assertions, as an engine does. To settle strides, torch may assert more than one token.
         for check in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
             module.graph.erase_node(check)
         module.recompile()
@@ -134,7 +134,7 @@ def load_causal_lm(
 
     device = _engines_device()
     with loading(folder, groups or {}) as saved:
-        require_room(saved.layout, saved.weight_bytes(), device)
+        require_memory(saved.layout, saved.weight_bytes(), device)
         model = CompiledCausalLM(saved.read(device), device, can_run=not activation.is_offline())
     if has_peers() and not activation.is_offline():
         connect(model, groups=groups)

@@ -1,4 +1,4 @@
-"""A Hugging Face model's experts in a form that can be traced, through transformers' ``ExpertsInterface``."""
+"""A Hugging Face model's MoE experts in a form that can be traced, through transformers' ``ExpertsInterface``."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _IMPLEMENTATION = "trt_collectives"
 
 @contextlib.contextmanager
 def traceable(model: Any) -> Iterator[None]:
-    """For a while the model's experts use our op, whichever implementation they were loaded with."""
+    """Inside, the model's experts use our op, whichever implementation they were loaded with."""
     ExpertsInterface.register(_IMPLEMENTATION, _experts)
     with contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
@@ -32,32 +32,34 @@ def traceable(model: Any) -> Iterator[None]:
                         f"{module.down_proj.dtype}; load it without quantization"
                     )
                 stack.enter_context(temporarily(module.config, "_experts_implementation_internal", _IMPLEMENTATION))
-        stack.enter_context(patches.EXPERT_DISPATCH.replaced(lambda _: _summed_over_ranks))
+        stack.enter_context(patches.EXPERT_DISPATCH.replaced(lambda _: _all_reduce_dispatch))
         yield
 
 
-def _summed_over_ranks(dispatch: Any, *routed: torch.Tensor) -> Any:
-    """Every rank has all of a request's tokens, so none need travel, and no split has to reach the host."""
+def _all_reduce_dispatch(dispatch: Any, *routed: torch.Tensor) -> Any:
+    """Every rank has all of a request's tokens, so expert parallelism needs no all-to-all and no host sync."""
     if not dispatch.shares_batch:
         raise CaptureError("compile_causal_lm gives every rank the same batch, so it needs ep_size equal to tp_size")
     return expert_parallel.AllReduceEP.__call__(dispatch, *routed)
 
 
-def _experts(module: Any, hidden_states: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """The weights are this rank's. Another rank's expert has an index past them, and a share of 0."""
-    choices = chosen.shape[1]
-    own = chosen.clamp(max=module.down_proj.shape[0] - 1).flatten()
+def _experts(
+    module: Any, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+) -> torch.Tensor:
+    """The weights are this rank's. Another rank's expert has an id past them, and a top-k weight of 0."""
+    top_k = topk_ids.shape[1]
+    local_ids = topk_ids.clamp(max=module.down_proj.shape[0] - 1).flatten()
 
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
-        rows: torch.Tensor = EXPERT_LINEAR(x, getattr(module, name), chosen, module.is_transposed).flatten(0, 1)
-        return rows + getattr(module, f"{name}_bias")[own] if module.has_bias else rows
+        rows: torch.Tensor = EXPERT_LINEAR(x, getattr(module, name), topk_ids, module.is_transposed).flatten(0, 1)
+        return rows + getattr(module, f"{name}_bias")[local_ids] if module.has_bias else rows
 
     if module.has_gate:
         inner = module._apply_gate(project(hidden_states.unsqueeze(1), "gate_up_proj"))
     else:
         inner = module.act_fn(project(hidden_states.unsqueeze(1), "up_proj"))
-    results = project(inner.unflatten(0, (-1, choices)), "down_proj")
+    results = project(inner.unflatten(0, (-1, top_k)), "down_proj")
     if module.has_post_expert_norm:
-        results = module._apply_post_expert_norm(results, own)
-    weighted: torch.Tensor = results.unflatten(0, (-1, choices)) * shares.unsqueeze(-1)
+        results = module._apply_post_expert_norm(results, local_ids)
+    weighted: torch.Tensor = results.unflatten(0, (-1, top_k)) * topk_weights.unsqueeze(-1)
     return weighted.sum(1, dtype=torch.float32).to(hidden_states.dtype)

@@ -32,10 +32,10 @@ _LEAST_FILES, _MOST_BYTES_IN_A_FILE = 8, 1 << 30
 
 
 def write(folder: Path, parts: Parts) -> None:
-    """Into a new folder. All of it is on the disk when this returns."""
+    """Creates the folder. Every file is synced to disk when this returns."""
     plans: dict[str, bytes] = {}
     tensors = dict(parts.weights)
-    # A model of format 1 has one module for both.
+    # A model of format 1 has one module for prefill and decode.
     stages = {"prefill": parts.prefill} | ({} if parts.decode is parts.prefill else {"decode": parts.decode})
     description = {
         "format": CAUSAL_LM_FORMAT,
@@ -92,7 +92,7 @@ class Saved:
             stages = {name: self._module(each, tensors, device) for name, each in self._description["stages"].items()}
             weights = {name: tensors[name] for name in self._description["weights"]}
         except KeyError:
-            # It does not list some file.
+            # A tensor is missing, so the checksums omit one of the files.
             raise self._damaged(_CHECKSUMS) from None
         decode = stages.get("decode", stages["prefill"])
         return Parts(stages["prefill"], decode, weights, self.layout, *_configs_from(self._description))
@@ -124,7 +124,7 @@ class Saved:
 
 
 class SavedInFormat1:
-    """Its one engine holds the weights, and serves both prefill and decode."""
+    """Format 1 has one engine, which holds the weights, and serves both prefill and decode."""
 
     def __init__(self, path: Path) -> None:
         self._description = causal_lm_v1.read_description(path)

@@ -34,11 +34,11 @@ _FORMAT_1 = "000000"
 
 def save(folder: str | os.PathLike[str], parts: Parts) -> None:
     groups = schedule_of(parts.prefill).groups()
-    # The rank that it was compiled for, which ``groups`` may have moved.
+    # The rank that the model was compiled for, which ``groups`` may have moved.
     rank = groups[0].ranks[groups[0].position] if groups else _own_rank()
     peers = [connection.current().ranks[group.ranks] for group in groups if has_peers()]
     with Rendezvous(peers, options.timeout_or_default(), "save") as rendezvous:
-        # Once all are here, a failure reaches them whatever line they came by.
+        # A barrier: once all ranks have arrived, a failure on one reaches them all.
         rendezvous.all_reduce("arrived", True, all)
         own = Path(folder, f"rank{rank}")
         older = _saves_of(own)
@@ -52,7 +52,7 @@ def save(folder: str | os.PathLike[str], parts: Parts) -> None:
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)
             raise
-        # From here on nothing is taken back, since a peer may already count on it.
+        # From here on nothing is rolled back, since a peer may already count on this save.
         draft.rename(own / name)
         for path in (own, own.parent):
             files.flush(path)

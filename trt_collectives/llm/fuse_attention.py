@@ -1,4 +1,4 @@
-"""Gives each layer's attention in decode to our kernel, with the writes to its caches and what precedes them.
+"""Fuses each layer's QK norm, RoPE, KV cache write and attention into one call of our decode kernel.
 
 Before::
 
@@ -41,16 +41,16 @@ def fuse_attention(graph: fx.Graph, layout: Layout) -> tuple[list[DecodeAttentio
     """
     inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
     reasons = {node: _unsupported_reason(node, inputs) for node in graph.find_nodes(op="call_function", target=ATTEND)}
-    # The order of a write by address and a read by TensorRT would be nobody's to keep.
-    fused = [node for node, reason in reasons.items() if reason is None and _has_caches_alone(node, reasons)]
-    reasons = [reasons[node] or "other layers read its caches" for node in reasons if node not in fused]
+    # The kernel writes the KV cache by address, so TensorRT could not order its own reads after that write.
+    fused = [node for node, reason in reasons.items() if reason is None and _all_readers_fuse(node, reasons)]
+    unfused = [reasons[node] or "other layers read its caches" for node in reasons if node not in fused]
     with graph.inserting_after(inputs["past_len"]):
         shared = [graph.placeholder(name) for name in layout.kernel_inputs()]
     calls = [_fuse(node, shared, layout, value_of(inputs["input_ids"]).shape[1]) for node in fused]
     for write_back in queries.write_backs(graph):
         if any(write_back.args[1] in node.args for node in fused):
             graph.erase_node(write_back)
-    return calls, next(iter(reasons), "")
+    return calls, next(iter(unfused), "")
 
 
 def _cache_index(write: fx.Node) -> int:
@@ -74,7 +74,7 @@ def _unsupported_reason(node: fx.Node, inputs: Mapping[str, fx.Node]) -> str | N
     return None
 
 
-def _has_caches_alone(node: fx.Node, reasons: Mapping[fx.Node, str | None]) -> bool:
+def _all_readers_fuse(node: fx.Node, reasons: Mapping[fx.Node, str | None]) -> bool:
     """Layers that share a cache each write the same token to it, which does no harm."""
     readers = [user for write in node.all_input_nodes if write.target is WRITE_CACHE for user in write.users]
     return all(user.target is aten.copy_.default or reasons.get(user, "") is None for user in readers)
@@ -101,17 +101,17 @@ def _fuse(node: fx.Node, shared: Sequence[fx.Node], layout: Layout, tokens: Any)
     def add(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return Editor(node).add(op, args, kwargs, value=None)
 
-    def as_rows(tensor: fx.Node, width: int) -> fx.Node:
+    def as_rows(tensor: fx.Node, size: int) -> fx.Node:
         """To reshape other strides, torch would assume that the batch is not 1."""
         contiguous = add(aten.clone.default, tensor, memory_format=torch.contiguous_format)
-        return add(aten.view.default, contiguous, [-1, width])
+        return add(aten.view.default, contiguous, [-1, size])
 
     call, (q, k), extras = _take_prologue(call, query, keys.args[1], tokens)
     parts = [q, k, prologue.origin_of(values.args[1], tokens)]
-    widths = [call.heads * call.head_dim, call.kv_heads * call.head_dim, call.kv_heads * call.v_head_dim]
-    if (qkv := _joined_already(parts, widths)) is None:
-        qkv = add(aten.cat.default, list(map(as_rows, parts, widths)), -1)
-    qkv = as_rows(qkv, sum(widths))
+    sizes = [call.heads * call.head_dim, call.kv_heads * call.head_dim, call.kv_heads * call.v_head_dim]
+    if (qkv := _joined_already(parts, sizes)) is None:
+        qkv = add(aten.cat.default, list(map(as_rows, parts, sizes)), -1)
+    qkv = as_rows(qkv, sum(sizes))
     extras += [] if sinks is None else [add(aten.to.dtype, sinks, torch.float32)]
     result = add(DECODE_ATTENTION, [qkv, *shared, *extras], call.to_json())
     node.replace_all_uses_with(add(aten.reshape.default, result, [-1, call.heads, 1, call.v_head_dim]))
@@ -121,7 +121,7 @@ def _fuse(node: fx.Node, shared: Sequence[fx.Node], layout: Layout, tokens: Any)
 def _take_prologue(
     call: DecodeAttention, q: fx.Node, k: fx.Node, tokens: Any
 ) -> tuple[DecodeAttention, list[fx.Node], list[fx.Node]]:
-    """Returns the call with the steps that queries and keys have alike, those two before the steps, and the extras."""
+    """Folds in the RoPE and norm that q and k share. Returns the call, q and k before them, and extra inputs."""
     extras: list[fx.Node] = []
     q_rotated, k_rotated = (prologue.rotation_of(each, tokens) for each in (q, k))
     if q_rotated and k_rotated and q_rotated[1:] == k_rotated[1:]:
@@ -135,11 +135,11 @@ def _take_prologue(
     return call, [prologue.origin_of(each, tokens) for each in (q, k)], extras
 
 
-def _joined_already(parts: Sequence[fx.Node], widths: Sequence[int]) -> fx.Node | None:
+def _joined_already(parts: Sequence[fx.Node], sizes: Sequence[int]) -> fx.Node | None:
     """The tensor whose rows are the parts, one after the other."""
     pieces = list(map(prologue.piece_of, parts))
     if pieces[0] is None:
         return None
-    whole, ends = pieces[0].whole, [0, *itertools.accumulate(widths)]
+    whole, ends = pieces[0].whole, [0, *itertools.accumulate(sizes)]
     is_exact = pieces == [(whole, start, end) for start, end in itertools.pairwise(ends)]
     return whole if is_exact and value_of(whole).shape[-1] == ends[-1] else None

@@ -11,17 +11,17 @@ import torch
 from trt_collectives.llm.layout import BITS_IN_A_WORD, Layout
 
 
-def require_room(layout: Layout, other_bytes: int, device: torch.device) -> None:
+def require_memory(layout: Layout, other_bytes: int, device: torch.device) -> None:
     """``other_bytes`` have yet to be placed on the device too."""
     needed = layout.position_bytes() * layout.max_batch * layout.max_length
     if needed + other_bytes > _free_bytes(device):
-        # A model that was dropped may still be waiting for it.
+        # A dropped model may hold GPU memory until the garbage collector runs.
         gc.collect()
-    if needed > (room := max(0, _free_bytes(device) - other_bytes)):
+    if needed > (free := max(0, _free_bytes(device) - other_bytes)):
         raise ValueError(
             f"the KV cache for max_batch={layout.max_batch} and max_length={layout.max_length} takes {needed:,} bytes "
-            f"on this rank, but its GPU has {room:,} free beside the weights; keep max_batch * max_length below "
-            f"{room // layout.position_bytes():,}, or use more ranks"
+            f"on this rank, but its GPU has {free:,} free beside the weights; keep max_batch * max_length below "
+            f"{free // layout.position_bytes():,}, or use more ranks"
         )
 
 
@@ -41,17 +41,17 @@ class KVCache:
             name: torch.zeros(each.shape(most), dtype=each.dtype, device=device) for name, each in self._types.items()
         }
         self.tensors = [self._tensors[name] for name in layout.cache_types()]
-        # The request's mask over all of max_length. The tensor of that name holds its first kv_len columns.
+        # The request's mask over all of max_length. The input attention_mask holds the first kv_len columns.
         self._mask = torch.ones_like(self._tensors["attention_mask"])
         if layout.kernel_calls:
-            # With which the kernel's blocks find the last of them.
+            # The kernel's thread blocks count their arrivals here, so that the last one merges the KV splits.
             counters = layout.max_batch * max(call.heads for call in layout.kernel_calls)
             self._counters = torch.zeros(counters, dtype=torch.int32, device=device)
             addresses = [tensor.data_ptr() for tensor in (self._counters, *self.tensors)]
             self._tensors["cache_addresses"].copy_(torch.tensor(addresses))
             self._tensors["cache_slots"].copy_(torch.arange(layout.max_batch))
             self._tensors["past_len"] = self._tensors["past_lens"][:1]
-        self._batch = self._kv_len = self.length = 0
+        self._batch = self._kv_len = self.past_len = 0
 
     @contextlib.contextmanager
     def in_use(self, batch: int, attention_mask: torch.Tensor | None) -> Iterator[None]:
@@ -66,15 +66,15 @@ class KVCache:
             yield
         finally:
             for tensor in self.tensors:
-                tensor[:batch, :, : self.length].zero_()
-            self.length = 0
+                tensor[:batch, :, : self.past_len].zero_()
+            self.past_len = 0
 
     def for_prefill(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """Counts the tokens as written."""
         self._advance(input_ids.shape[1])
         tokens = {"input_ids": input_ids, "position_ids": position_ids.expand_as(input_ids)}
         inputs = {name: tensor.to(self._device, torch.int64) for name, tensor in tokens.items()}
-        return self._rows() | inputs | {"attention_mask": self._mask[: self._batch, : self.length]}
+        return self._rows() | inputs | {"attention_mask": self._mask[: self._batch, : self.past_len]}
 
     def stage_token(self, input_ids: torch.Tensor, position_ids: torch.Tensor, kv_len: int) -> None:
         """Puts each row's next token where decode reads it, and counts it as written."""
@@ -91,10 +91,10 @@ class KVCache:
 
     def _advance(self, tokens: int) -> None:
         # TensorRT ignores a write past the end.
-        if self.length + tokens > self._layout.max_length:
+        if self.past_len + tokens > self._layout.max_length:
             raise ValueError(f"the cache is full: it was compiled with max_length={self._layout.max_length}")
-        self._tensors.get("past_lens", self._tensors["past_len"]).fill_(self.length)
-        self.length += tokens
+        self._tensors.get("past_lens", self._tensors["past_len"]).fill_(self.past_len)
+        self.past_len += tokens
 
     def _rows(self) -> dict[str, torch.Tensor]:
         whole = self._layout.cache_types() if self._layout.decode_has_kv_len else ()

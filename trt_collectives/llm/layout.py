@@ -1,4 +1,4 @@
-"""The sizes that the engines for generation are built for, and their inputs."""
+"""The sizes that the prefill and decode engines are built for, and their inputs."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import torch
 from trt_collectives.ops.attention import DecodeAttention
 from trt_collectives.ops.dtypes import dtype_name
 
-# The most tokens of the whole batch in one call of prefill, which bounds its activations.
+# The most tokens of the whole batch in one chunk of prefill, which bounds its activations.
 PREFILL_TOKENS = 2048
-# A batch has at least this share of the rows of its profile, which keeps a call of prefill bound by arithmetic.
+# A batch has at least 1/N of the rows of its profile, which keeps prefill compute-bound.
 _ROWS_BETWEEN_PROFILES = 4
-# Up to so many rows, a matrix product takes as long as reading the matrix does.
+# Up to so many rows, a matmul is memory-bound.
 _FEW_ROWS = 16
 # The length that TensorRT tunes for.
 _USUAL_LENGTH = 512
@@ -43,14 +43,14 @@ class Profile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Saved models hold it as JSON: only add fields, with defaults."""
+    """Saved models hold a Layout as JSON: only add fields, with defaults."""
 
     max_batch: int
     max_length: int
     vocabulary: int
-    # Heads, head_dim and dtype of this rank's keys and then values, layer after layer.
+    # The KV cache: heads, head_dim and dtype of this rank's keys and then values, layer after layer.
     caches: Sequence[tuple[int, int, str]]
-    # Of each engine, by index. A batch takes the last one that has its rows.
+    # Each engine's optimization profiles. A batch takes the last one that it fits.
     prefill_profiles: Sequence[Profile]
     decode_profiles: Sequence[Profile]
     # The layers that decode with our kernel.

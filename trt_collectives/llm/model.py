@@ -82,12 +82,12 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         return False
 
     def _get_deprecated_gen_repo(self, generation_mode: Any, *_: Any, **__: Any) -> None:
-        """The first to learn the mode. For some, transformers would go on to download code."""
+        """The first hook that sees the mode. For some modes, transformers would go on to download code."""
         if generation_mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
             _refuse(generation_mode.value.replace("_", " "))
 
     def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: Any, *_: Any, **__: Any) -> None:
-        """The cache is the runner's. Whether and how another is used would not change the tokens."""
+        """The runner owns the KV cache. The options overridden here would not change the tokens."""
         if generation_config.cache_implementation not in (None, "dynamic", "static"):
             _refuse(f"cache_implementation={generation_config.cache_implementation!r}")
         generation_config.use_cache, generation_config.prefill_chunk_size = True, None
@@ -107,7 +107,7 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         generation_config: Any,
         **kwargs: Any,
     ) -> Any:
-        """Greedy search too."""
+        """transformers calls this for greedy search too."""
         _require_supported(generation_config, kwargs)
         mask, position_ids = kwargs.get("attention_mask"), kwargs["position_ids"]
         self._require_within_limits(input_ids, mask, position_ids, stopping_criteria.max_length)
@@ -161,8 +161,8 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
                 "split the batch, or compile for a larger one"
             )
         if total > layout.max_length:
-            room = layout.max_length - length
-            hint = f"pass max_new_tokens={room} or less" if room > 0 else "shorten the prompt"
+            remaining = layout.max_length - length
+            hint = f"pass max_new_tokens={remaining} or less" if remaining > 0 else "shorten the prompt"
             raise ValueError(
                 f"the request is for {length} tokens of prompt and {total - length} new ones, but the model was "
                 f"compiled with max_length={layout.max_length}; {hint}, or compile for a greater length"

@@ -14,7 +14,7 @@ from trt_collectives.llm.layout import Layout
 class Parts(NamedTuple):
     prefill: fx.GraphModule
     decode: fx.GraphModule
-    # The matrices that both take as inputs, by name.
+    # The matrices that prefill and decode both take as inputs, by name.
     weights: Mapping[str, torch.Tensor]
     layout: Layout
     config: Any

@@ -1,4 +1,4 @@
-"""From a model to the two programs of generation. The model is traced once, and each program from that graph."""
+"""Traces a model once, and exports the prefill and decode programs from that graph."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Trace:
 
 
 def _export(module: torch.nn.Module, inputs: Mapping[str, TensorType], ranges: Ranges, device: torch.device) -> Program:
-    """With fake examples, so that no cache is allocated."""
+    """Exports with fake tensors, so that no KV cache is allocated."""
     most = {name: max(each[name][2] for each in ranges) for name in ranges[0]}
     dims = {name: torch.export.Dim(name, min=1, max=most[name]) for name in most if ranges[0][name][0] < most[name]}
     usual = {name: size for name, (_, size, _) in ranges[0].items()}
@@ -143,7 +143,7 @@ def _as_plain_graph(program: ExportedProgram, names: Sequence[str]) -> fx.GraphM
         elif node.target is aten.copy.default and new_value(node).target is WRITE_CACHE:
             replace(node, new_value(node))
         elif node.target is WRITE_CACHE:
-            # Only its write reads a cache of ours.
+            # Nothing but this write reads the cache's old value.
             set_in_place(node, True)
     return fx.GraphModule(module, graph)
 

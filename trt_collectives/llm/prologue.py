@@ -1,6 +1,6 @@
 """Recognises what a model does to its queries and keys between their projection and attention: a norm, then RoPE.
 
-All of it is for a call with one token, in which moving the tokens' dimension moves no element.
+The matches hold only for decode: with one token, moving the tokens' dimension moves no element.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from trt_collectives.graph.shapes import dtype_of, same_shape, same_size, tensor
 from trt_collectives.ops.kinds import Size
 
 aten = torch.ops.aten
-# From a norm's result back to its input, however it is spelled.
+# How far to search from a norm's result back to its input, however it is spelled.
 _MOST_NODES_IN_A_NORM = 8
 
 
 class Rotated(NamedTuple):
-    """``source[..., :dim] * cos + rotate_half(source[..., :dim]) * sin``, and then the rest of ``source``."""
+    """RoPE: ``source[..., :dim] * cos + rotate_half(source[..., :dim]) * sin``, and then the rest of ``source``."""
 
     source: fx.Node
     cos: fx.Node
@@ -56,7 +56,7 @@ def rotation_of(node: fx.Node, tokens: Size) -> Rotated | None:
         rotated, rest = rotation_of(halves[0], tokens), piece_of(halves[1])
         if rotated is None or rest is None or piece_of(rotated.source) != (rest.whole, 0, rotated.dim):
             return None
-        return rotated._replace(source=rest.whole) if rest[1:] == (rotated.dim, _width(rest.whole)) else None
+        return rotated._replace(source=rest.whole) if rest[1:] == (rotated.dim, _last_dim(rest.whole)) else None
     terms = [_tensors_in(term, "mul") for term in _tensors_in(node, "add")]
     if len(terms) != 2 or not all(terms):
         return None
@@ -75,7 +75,7 @@ def rotation_of(node: fx.Node, tokens: Size) -> Rotated | None:
 def normalization_of(node: fx.Node, head_dim: int) -> Normalized | None:
     """An RMSNorm of each head, with a weight."""
     source: fx.Node | None = node
-    for _ in range(_MOST_NODES_IN_A_NORM if _width(node) == head_dim else 0):
+    for _ in range(_MOST_NODES_IN_A_NORM if _last_dim(node) == head_dim else 0):
         if source is None or (source := _operand_like(source, node)) is None:
             return None
         norm = norm_of(source) if value_of(source).dtype == value_of(node).dtype else None
@@ -93,13 +93,14 @@ def piece_of(node: fx.Node) -> Piece | None:
         if not _is_last(queries.named_arguments(split)["dim"], whole) or not isinstance(index, int):
             return None
         start = sum(part.shape[-1] for part in value_of(split)[:index])
-        return Piece(whole, start, start + _width(node))
+        return Piece(whole, start, start + _last_dim(node))
     if node.target is not aten.slice.Tensor:
         return None
     whole, dim, start, end, step = queries.named_arguments(node).values()
-    if not _is_last(dim, whole) or step != 1 or not all(isinstance(x, int | None) for x in (start, end, _width(whole))):
+    size = _last_dim(whole)
+    if not _is_last(dim, whole) or step != 1 or not all(isinstance(x, int | None) for x in (start, end, size)):
         return None
-    return Piece(whole, *slice(start, end).indices(_width(whole))[:2])
+    return Piece(whole, *slice(start, end).indices(size)[:2])
 
 
 def _keeps_elements(node: fx.Node, tokens: Size) -> bool:
@@ -118,11 +119,11 @@ def _keeps_elements(node: fx.Node, tokens: Size) -> bool:
 
 
 def _is_rotated_half(node: fx.Node, source: fx.Node) -> bool:
-    halves, width = _halves_joined_by(node), _width(source)
-    if halves is None or halves[0].target is not aten.neg.default or width % 2:
+    halves, dim = _halves_joined_by(node), _last_dim(source)
+    if halves is None or halves[0].target is not aten.neg.default or dim % 2:
         return False
     pieces = piece_of(queries.operand(halves[0])), piece_of(halves[1])
-    return pieces == ((source, width // 2, width), (source, 0, width // 2))
+    return pieces == ((source, dim // 2, dim), (source, 0, dim // 2))
 
 
 def _halves_joined_by(node: fx.Node) -> list[fx.Node] | None:
@@ -151,6 +152,6 @@ def _is_last(dim: int, node: fx.Node) -> bool:
     return dim in (-1, value_of(node).dim() - 1)
 
 
-def _width(node: fx.Node) -> int:
-    width: int = value_of(node).shape[-1]
-    return width
+def _last_dim(node: fx.Node) -> int:
+    size: int = value_of(node).shape[-1]
+    return size

@@ -1,4 +1,4 @@
-"""Feeds tokens to the engines of prefill and decode, and owns their caches."""
+"""Feeds tokens to the engines of prefill and decode, and owns their KV cache and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trt_collectives.schedule import schedule_of
 
 logger = logging.getLogger("trt_collectives")
 
-# Where decode takes kv_len as a size, that is rounded up to a power of two from here, so that few graphs serve.
+# Where decode takes kv_len as a size, it is rounded up to a power of two, at least this, to need few CUDA graphs.
 LEAST_KV_LEN = 256
 
 
@@ -68,7 +68,7 @@ class Runner:
         """Makes all that a request needs, so that a rank which is short of memory fails before its first collective."""
         if self.cache is None:
             self._allocate()
-        # A graph holds the communicators of the groups that it was captured on.
+        # A CUDA graph holds the communicators of the groups that it was captured on.
         if (groups := [connection.current().ranks[each] for each in self._groups]) != self._captured_on:
             self.release_graphs()
             self._captured_on = groups
@@ -78,7 +78,7 @@ class Runner:
         self._select_decode(batch, self._kv_len_after(0))
 
     def _allocate(self) -> None:
-        """The caches, and the memory for activations that all execution contexts share."""
+        """The KV cache, and the memory for activations that all execution contexts share."""
         # A tensor made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             size = max((engine.cuda_engine.device_memory_size_v2 for engine in self._engines), default=0)
@@ -94,7 +94,7 @@ class Runner:
         vars(self).pop("_activations", None)
 
     def release_graphs(self) -> None:
-        """And the contexts that hold torch's communicator. The next request makes both anew."""
+        """Drops the CUDA graphs and the contexts that hold torch's communicator, until the next request."""
         if self._replay is not None:
             self._replay.forget()
         for engine in self._engines:
@@ -107,7 +107,7 @@ class Runner:
         return self.cache.in_use(batch, attention_mask)
 
     def __call__(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
-        """The last logits after the new tokens. The next call overwrites them."""
+        """Decode for one token, else chunked prefill. Returns the last logits, which the next call overwrites."""
         if input_ids.shape[1] == 1:
             return self._decode(input_ids, position_ids)
         assert self.cache is not None
@@ -121,7 +121,7 @@ class Runner:
     def _decode(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
         cache = self.cache
         assert cache is not None
-        batch, kv_len = len(input_ids), self._kv_len_after(cache.length)
+        batch, kv_len = len(input_ids), self._kv_len_after(cache.past_len)
         cache.stage_token(input_ids, position_ids, kv_len)
 
         def run() -> torch.Tensor:
@@ -130,9 +130,9 @@ class Runner:
 
         return run() if self._replay is None else self._replay((batch, kv_len), run)
 
-    def _kv_len_after(self, length: int) -> int:
+    def _kv_len_after(self, past_len: int) -> int:
         most = self._layout.max_length
-        return min(most, max(LEAST_KV_LEN, 1 << length.bit_length())) if self._layout.decode_has_kv_len else most
+        return min(most, max(LEAST_KV_LEN, 1 << past_len.bit_length())) if self._layout.decode_has_kv_len else most
 
     def _select_prefill(self, profile: int) -> None:
         for engine in self._prefill_stage.engines:

@@ -1,7 +1,7 @@
 """One call of a Hugging Face causal LM, as a module of plain tensors that can be traced.
 
-It goes through transformers' own points of extension, a cache, an attention function and a mask function, and so knows
-no family of models.
+The step uses transformers' own extension points (KV cache, attention function and mask function), and so knows no
+model family.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 
 class Step(torch.nn.Module):
-    """Call it inside ``adapted``."""
+    """Must be called inside ``adapted``."""
 
     def __init__(self, model: Any, layers: Sequence[int]) -> None:
         """``layers`` are those that have a cache."""
@@ -83,7 +83,7 @@ def step_and_layout(model: Any, max_batch: int, max_length: int) -> tuple[Step, 
 
 @contextlib.contextmanager
 def adapted(model: Any, max_length: int) -> Iterator[None]:
-    """For a while the model uses our attention and experts, no kernel from the Hub, and is in evaluation mode."""
+    """Inside, the model uses our attention and experts, no kernel from the Hub, and is in evaluation mode."""
     if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
         raise TypeError(f"expected a Hugging Face causal LM, as from AutoModelForCausalLM, not {type(model).__name__}")
     _require_supported(model, max_length)
@@ -96,12 +96,12 @@ def adapted(model: Any, max_length: int) -> Iterator[None]:
         for module in model.modules():
             stack.enter_context(temporarily(module, "training", False))
             if hasattr(module, "rope_type"):
-                _fix_frequencies(stack, model, module, max_length)
+                _freeze_rope(stack, model, module, max_length)
         stack.enter_context(hugging_face.without_hub_kernels(model))
         stack.enter_context(experts.traceable(model))
         stack.enter_context(torch.no_grad())
         for parameter in model.parameters():
-            # Outside that mode, torch cannot export such a parameter.
+            # Outside inference mode, torch cannot export such a parameter.
             if parameter.is_inference() and parameter.requires_grad:
                 stack.callback(torch.inference_mode()(parameter.requires_grad_))
                 parameter.requires_grad_(False)
@@ -125,8 +125,8 @@ def _require_supported(model: Any, max_length: int) -> None:
         raise ValueError(f"max_length is {max_length}, but {type(model).__name__} has only {positions} positions")
 
 
-def _fix_frequencies(stack: contextlib.ExitStack, model: Any, rotary: Any, max_length: int) -> None:
-    """Two kinds of rotary embedding change their frequencies past some length. Up to it they are the usual kind."""
+def _freeze_rope(stack: contextlib.ExitStack, model: Any, rotary: Any, max_length: int) -> None:
+    """Dynamic RoPE and LongRoPE change their frequencies past some length. Up to that, they are plain RoPE."""
     is_by_layer = isinstance(rotary.rope_type, dict)
     kinds = dict(rotary.rope_type) if is_by_layer else {"": rotary.rope_type}
     for layer_type, kind in kinds.items():
@@ -203,7 +203,7 @@ def _attention(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    # Such as a bias. Leaving one out would give other tokens without a word.
+    # Ignoring a further tensor, such as an attention bias, would silently change the tokens.
     for name, value in others.items():
         if isinstance(value, torch.Tensor) and name != "position_ids":
             _refuse(module, f"its attention takes the tensor {name}")

@@ -1,6 +1,6 @@
 """Makes a step's matrices inputs of its graph, so that the engines and the original model share one copy of them.
 
-TensorRT joins the products of constants that have one input, such as q, k and v, but not those of inputs. So::
+TensorRT fuses matmuls that share an input, such as QKV, only if their weights are constants. So::
 
     q = linear(x, wq);  k = linear(x, wk)
 
@@ -59,13 +59,13 @@ def take_as_inputs(module: fx.GraphModule) -> Sources:
     for weight in graph.find_nodes(op="placeholder"):
         if weight.name in sources:
             _fold_transposes(weight)
-    for siblings in _sibling_products(graph, sources):
+    for siblings in _sibling_linears(graph, sources):
         _join(siblings, sources)
     return sources
 
 
 def bytes_of(model: torch.nn.Module) -> int:
-    """On this rank."""
+    """The size of this rank's shard."""
     return sum(tensor.nbytes for tensor in _local_tensors(model))
 
 
@@ -79,7 +79,7 @@ def gather(sources: Sources, model: torch.nn.Module, device: torch.device) -> di
         holders[_place_of(tensor)].append(tensor)
     inputs = {}
     for name, parts in sources.items():
-        # A parameter's new memory must be of its own kind.
+        # A parameter's new memory must be an inference tensor exactly if the old one was.
         with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
             inputs[name] = _in_one_piece(parts, holders, device)
     return inputs
@@ -90,7 +90,7 @@ def _in_one_piece(
 ) -> torch.Tensor:
     first, rows = parts[0], [len(part) for part in parts]
     shape = (sum(rows), *first.shape[1:])
-    if all(part.device == device for part in parts) and _lie_in_a_row(parts):
+    if all(part.device == device for part in parts) and _are_adjacent(parts):
         return first.detach().as_strided((math.prod(shape),), (1,)).view(shape)
     whole = torch.empty(shape, dtype=first.dtype, device=device)
     for part, view in zip(parts, whole.split(rows), strict=True):
@@ -101,7 +101,7 @@ def _in_one_piece(
     return whole
 
 
-def _lie_in_a_row(parts: Sequence[torch.Tensor]) -> bool:
+def _are_adjacent(parts: Sequence[torch.Tensor]) -> bool:
     follow = all(shares_storage(a, b) and a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(parts))
     is_aligned = int(parts[0].storage_offset()) * parts[0].itemsize % _ALIGNMENT == 0
     return follow and is_aligned and all(part.is_contiguous() for part in parts)
@@ -116,14 +116,14 @@ def _place_of(tensor: torch.Tensor) -> object:
 
 
 def _must_be_constant(node: fx.Node) -> bool:
-    """The converter of another library's op, such as a quantizer's, may read its values. A written one is state."""
+    """The converter of another library's op, such as a quantizer's, may read the values. A written tensor is state."""
     return any(
         queries.may_write(user) or not queries.name_of(user).startswith(("aten::", "trt_collectives::"))
         for user in node.users
     )
 
 
-class _Product(NamedTuple):
+class _Linear(NamedTuple):
     node: fx.Node
     x: fx.Node
     weight: fx.Node
@@ -133,16 +133,16 @@ class _Product(NamedTuple):
 def _fold_transposes(weight: fx.Node) -> None:
     """DTensor's linear is ``mm(x, t(weight))``. In a split graph, the first engine would write out each ``t``."""
     for transposed in [user for user in weight.users if user.target is aten.t.default]:
-        for product in list(transposed.users):
-            operands: list[Any] = [None, *product.args]
-            is_product = product.target in (aten.mm.default, aten.addmm.default) and not product.kwargs
-            if is_product and operands[-1] is transposed:
-                replace(product, Editor(product).call(aten.linear.default, operands[-2], weight, operands[-3]))
+        for matmul in list(transposed.users):
+            operands: list[Any] = [None, *matmul.args]
+            is_matmul = matmul.target in (aten.mm.default, aten.addmm.default) and not matmul.kwargs
+            if is_matmul and operands[-1] is transposed:
+                replace(matmul, Editor(matmul).call(aten.linear.default, operands[-2], weight, operands[-3]))
 
 
-def _sibling_products(graph: fx.Graph, sources: Sources) -> list[list[_Product]]:
+def _sibling_linears(graph: fx.Graph, sources: Sources) -> list[list[_Linear]]:
     """Linear layers that share an input, each the only reader of its weight."""
-    groups: dict[object, list[_Product]] = defaultdict(list)
+    groups: dict[object, list[_Linear]] = defaultdict(list)
     for weight in (node for node in graph.find_nodes(op="placeholder") if node.name in sources):
         if [user.target for user in weight.users] != [aten.linear.default] or value_of(weight).dim() != 2:
             continue
@@ -153,11 +153,11 @@ def _sibling_products(graph: fx.Graph, sources: Sources) -> list[list[_Product]]
         if bias is None or (bias.op == "get_attr" and value_of(bias).shape == value_of(weight).shape[:1]):
             reshapes = queries.reshapes_above(x)
             source = queries.operand(reshapes[0]) if reshapes else x
-            groups[source, str(value_of(x).shape), bias is None].append(_Product(user, x, weight, bias))
-    return [sorted(group, key=lambda product: product.node) for group in groups.values() if len(group) > 1]
+            groups[source, str(value_of(x).shape), bias is None].append(_Linear(user, x, weight, bias))
+    return [sorted(group, key=lambda linear: linear.node) for group in groups.values() if len(group) > 1]
 
 
-def _join(siblings: Sequence[_Product], sources: Sources) -> None:
+def _join(siblings: Sequence[_Linear], sources: Sources) -> None:
     first, edit = siblings[0], Editor(siblings[0].node)
     graph, rows = first.node.graph, [len(value_of(each.weight)) for each in siblings]
     with graph.inserting_before(first.weight):

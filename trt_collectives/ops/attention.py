@@ -1,4 +1,4 @@
-"""Attention over a KV cache, with grouped heads left as they are.
+"""Attention over a KV cache, without repeating the KV heads for GQA.
 
 Saved programs hold the schema of ``attend``: only append to it, with defaults.
 """
@@ -65,7 +65,7 @@ class DecodeAttention:
     window: int = 0
     chunk: int = 0
     has_sinks: bool = False
-    # What the kernel first does to the queries and the new keys.
+    # The QK norm and RoPE that the kernel first applies to the queries and the new keys.
     norm: str = "none"
     rotary_dim: int = 0
 
@@ -86,7 +86,7 @@ def _decoded(inputs: list[torch.Tensor], fields: str) -> torch.Tensor:
     return inputs[0].new_empty(*inputs[0].shape[:-1], call.heads * call.v_head_dim)
 
 
-# It is one op so that tracing never compares kv_len with the cache's length, which would fix one or the other.
+# Attention is one op so that tracing never compares kv_len with the cache's length, which would fix one or the other.
 ATTEND = define(
     "attend(Tensor query, Tensor keys, Tensor values, Tensor mask, float scale, float softcap, Tensor? sinks=None) "
     "-> Tensor",
@@ -94,7 +94,7 @@ ATTEND = define(
     _attended,
     foldable=True,
 )
-# The mask itself. It says that the mask is causal attention after ``past_len`` positions, less what ``attention_mask``
+# Returns ``mask``, marking it as causal attention after ``past_len`` positions, less what ``attention_mask``
 # hides, and within a sliding window or a chunk where those are not 0.
 CAUSAL_MASK = define(
     "causal_mask(Tensor mask, Tensor attention_mask, Tensor past_len, int window, int chunk) -> Tensor",
@@ -102,5 +102,5 @@ CAUSAL_MASK = define(
     lambda mask, *_: torch.empty_like(mask),
     foldable=True,
 )
-# The plugin, with its inputs. It finds the caches by their addresses, and writes the new keys and values to them.
+# The decode plugin, which finds the KV caches by their addresses, and writes the new keys and values to them.
 DECODE_ATTENTION = define("decode_attention(Tensor[] inputs, str fields) -> Tensor", _only_in_an_engine, _decoded)

@@ -1,4 +1,4 @@
-"""``write_cache``, and the ops by which a compiled module keeps state.
+"""``write_cache`` for a KV cache, and the ops by which a compiled module keeps state.
 
 Saved programs hold these schemas: only append to them, with defaults.
 """
@@ -13,7 +13,7 @@ from trt_collectives.integrations.torch.dispatch import is_fake
 from trt_collectives.integrations.torch.tensors import assert_without_waiting
 from trt_collectives.ops.library import define
 
-BATCH, HEADS, POSITIONS, WIDTH = range(4)
+BATCH, HEADS, POSITIONS, HEAD_DIM = range(4)
 
 
 def write_cache(cache: torch.Tensor, update: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
@@ -48,7 +48,7 @@ def _require_fit(cache: torch.Tensor, update: torch.Tensor, at: torch.Tensor) ->
         raise TypeError(f"write_cache needs positions of int32 or int64, not {at.dtype}")
     if (
         (cache.dim(), update.dim(), at.dim()) != (4, 4, 1)
-        or any(update.shape[dim] != cache.shape[dim] for dim in (HEADS, WIDTH))
+        or any(update.shape[dim] != cache.shape[dim] for dim in (HEADS, HEAD_DIM))
         or any(update.shape[dim] > cache.shape[dim] for dim in (BATCH, POSITIONS))
         or at.shape[0] != update.shape[BATCH]
     ):
@@ -81,7 +81,7 @@ WRITE_CACHE = define(
     _fake_written,
     foldable=True,
 )
-# Follows the engines. Each result is its cache, written in place. The description is for ``explain``.
+# Runs after the engines. Each result is its cache, written in place. The description is for ``explain``.
 KEEP_STATE = define(
     "keep_state(Tensor(a!)[] caches, Tensor[] results, str description) -> ()", _keep_state, lambda *_: None
 )

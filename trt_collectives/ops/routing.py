@@ -1,4 +1,4 @@
-"""What a mixture of experts needs of a graph, and torch's own ops cannot give an engine."""
+"""Ops for mixture-of-experts (MoE) routing, where torch's own cannot run in an engine."""
 
 from __future__ import annotations
 
@@ -17,21 +17,23 @@ def _count(values: torch.Tensor, length: int, source: str) -> torch.Tensor:
     return counts
 
 
-def _expert_linear(x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, is_transposed: bool) -> torch.Tensor:
-    """``x[t, j] @ weights[chosen[t, j]].T``, or zeros where that expert is not among the weights.
+def _expert_linear(x: torch.Tensor, weights: torch.Tensor, topk_ids: torch.Tensor, is_transposed: bool) -> torch.Tensor:
+    """``x[t, j] @ weights[topk_ids[t, j]].T``, or zeros where that expert is not among the weights.
 
-    ``x`` is [tokens, choices, width], or has one row for all of a token's choices. If a token chooses an expert twice,
-    those rows must be equal. ``weights`` is [experts, results, width], unless it ``is_transposed``.
+    ``x`` is [tokens, top_k or 1, in_features]. If a token selects an expert twice, those rows must be equal.
+    ``weights`` is [experts, out_features, in_features], unless it ``is_transposed``.
     """
-    results, rows = _expert_results(x, weights, chosen, is_transposed).zero_(), x.expand(*chosen.shape, -1)
-    for expert in chosen[(chosen >= 0) & (chosen < len(weights))].unique().tolist():
-        is_its = chosen == expert
-        results[is_its] = rows[is_its] @ (weights[expert] if is_transposed else weights[expert].T)
+    results, rows = _expert_results(x, weights, topk_ids, is_transposed).zero_(), x.expand(*topk_ids.shape, -1)
+    for expert in topk_ids[(topk_ids >= 0) & (topk_ids < len(weights))].unique().tolist():
+        is_routed = topk_ids == expert
+        results[is_routed] = rows[is_routed] @ (weights[expert] if is_transposed else weights[expert].T)
     return results
 
 
-def _expert_results(x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, is_transposed: bool) -> torch.Tensor:
-    return x.new_empty(*chosen.shape, weights.shape[2 if is_transposed else 1])
+def _expert_results(
+    x: torch.Tensor, weights: torch.Tensor, topk_ids: torch.Tensor, is_transposed: bool
+) -> torch.Tensor:
+    return x.new_empty(*topk_ids.shape, weights.shape[2 if is_transposed else 1])
 
 
 # ``bincount`` with one count for each destination, so that the result's size is known.
@@ -48,7 +50,7 @@ RUNNING_SUM = define(
     lambda x, _: x.new_empty(x.shape),
     foldable=True,
 )
-# It is one op so that tracing never sees the sizes of the blocks into which an engine sorts the tokens.
+# One op, so that tracing never sees the blocks into which an engine sorts the tokens. ``chosen`` is topk_ids.
 EXPERT_LINEAR = define(
     "expert_linear(Tensor x, Tensor weights, Tensor chosen, bool is_transposed) -> Tensor",
     _expert_linear,

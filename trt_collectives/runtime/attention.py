@@ -17,12 +17,12 @@ MAX_HEAD_DIM = 512
 
 
 def workspace_bytes(fields: Mapping[str, Any], dtype: torch.dtype, greatest_batch: int) -> int:
-    """What the plugin asks TensorRT for. It is the same on every GPU."""
+    """The workspace that the plugin asks TensorRT for, the same on every GPU."""
     return cpp.attention_workspace_bytes(cpp.AttentionLayer(**fields), dtype_name(dtype), greatest_batch)
 
 
 def launch(inputs: Sequence[torch.Tensor], *, multiprocessors: int = 0, **fields: Any) -> torch.Tensor:
-    """Takes the plugin's inputs and its fields but ``format``. It plans for ``multiprocessors``, or else this GPU."""
+    """Takes the plugin's inputs and its fields but ``format``. Plans for ``multiprocessors``, or else this GPU."""
     layer, qkv = cpp.AttentionLayer(**fields), inputs[0]
     if not all(device.holds(x) and x.device == qkv.device for x in inputs):
         raise CollectiveError("the inputs of decode attention must be on one GPU")

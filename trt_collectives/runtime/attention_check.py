@@ -18,16 +18,16 @@ from trt_collectives.runtime.attention_example import Example, Row
 DEADLINE_SECONDS = 2.0
 # The kernel treats all KV heads alike, so more would only take longer.
 _MOST_KV_HEADS = 2
-# Lengths to try until the kernel would split a row. A large group needs a longer one.
-_SPANS = (448, 896, 1792, 3584, 7168)
+# Lengths to try until the kernel would split a row. A large GQA group needs a longer one.
+_KV_LENS = (448, 896, 1792, 3584, 7168)
 # So that long rows are split on a GPU of any size.
 _MULTIPROCESSORS = 256
-# A model's own cap would hardly change scores of the example's size.
+# A model's own soft cap would hardly change scores of the example's size.
 _SOFTCAP = 3.0
 
 
 def check(fields: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> str:
-    """Runs the kernel with a layer's group size, widths and options. Returns a line for a report, or raises."""
+    """Runs the kernel with a layer's GQA group size, head_dim and options. Returns a line for a report, or raises."""
     try:
         return _check(tuple(sorted(_shrunk(fields, dtype).items())), dtype, torch.device(device))
     except RuntimeError as error:
@@ -42,21 +42,21 @@ def _shrunk(fields: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     kv_heads = min(fields["kv_heads"], _MOST_KV_HEADS)
     small = {**fields, "cache": 1, "slots": 3, "window": 0, "chunk": 0, "softcap": _SOFTCAP * bool(fields["softcap"])}
     small |= {"heads": fields["heads"] // fields["kv_heads"] * kv_heads, "kv_heads": kv_heads}
-    splits = (span for span in _SPANS if attention.workspace_bytes(small | {"max_length": span - 32}, dtype, 1))
-    span = next(splits, _SPANS[0])
-    limits = {"window": (span - 9) * bool(fields["window"]), "chunk": span * bool(fields["chunk"])}
-    return small | limits | {"max_length": span + 32}
+    splits = (n for n in _KV_LENS if attention.workspace_bytes(small | {"max_length": n - 32}, dtype, 1))
+    kv_len = next(splits, _KV_LENS[0])
+    limits = {"window": (kv_len - 9) * bool(fields["window"]), "chunk": kv_len * bool(fields["chunk"])}
+    return small | limits | {"max_length": kv_len + 32}
 
 
 @functools.cache
 def _check(items: tuple[tuple[str, Any], ...], dtype: torch.dtype, device: torch.device) -> str:
     fields = dict(items)
-    span = fields["max_length"] - 32
-    # The first fills most of a chunk, the second is past one, and the third is short.
-    rows = [Row(slot=2, start=5, past_len=span + 3), Row(0, 2, span + 22), Row(1, 3, 9)]
+    kv_len = fields["max_length"] - 32
+    # The first row fills most of a chunk, the second is past one, and the third is short.
+    rows = [Row(slot=2, start=5, past_len=kv_len + 3), Row(0, 2, kv_len + 22), Row(1, 3, 9)]
     with torch.no_grad(), _own_stream(device) as is_idle:
         example = Example(fields, dtype, rows, device)
-        # The second launch finds the counters and the caches as the first left them.
+        # The second launch finds the counters and the KV cache as the first left them.
         outputs = [attention.launch(example.inputs, multiprocessors=_MULTIPROCESSORS, **fields) for _ in range(2)]
         deadline = time.monotonic() + DEADLINE_SECONDS
         while not is_idle():
@@ -68,14 +68,14 @@ def _check(items: tuple[tuple[str, Any], ...], dtype: torch.dtype, device: torch
             raise CollectiveError(", and ".join(faults))
         if not torch.equal(first, second):
             raise CollectiveError("a second launch gave other results")
-    widths = "/".join(map(str, dict.fromkeys([fields["head_dim"], fields["v_head_dim"]])))
-    kind = f"{dtype_name(dtype)}, groups of {fields['heads'] // fields['kv_heads']}, head_dim {widths}"
+    head_dims = "/".join(map(str, dict.fromkeys([fields["head_dim"], fields["v_head_dim"]])))
+    kind = f"{dtype_name(dtype)}, groups of {fields['heads'] // fields['kv_heads']}, head_dim {head_dims}"
     return f"decode attention ({kind}) matches PyTorch on {device}"
 
 
 @contextlib.contextmanager
 def _own_stream(device: torch.device) -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether its work is done. The caller's streams neither delay that work nor wait for it."""
+    """Yields a test of whether a new stream's work is done. The caller's streams neither delay nor await it."""
     if device.type != "cuda":
         yield lambda: True
         return

@@ -1,6 +1,6 @@
 """Seeded inputs for decode attention, and the results that are right for them.
 
-It imports only torch, so that ``make gpu-check`` can load it where this package does not import.
+This module imports only torch, so that ``make gpu-check`` can load it where the package does not import.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 class Example:
-    """Its caches hold NaN wherever the kernel must not read. It computes on ``source``, and runs on ``device``."""
+    """The KV cache is NaN where the kernel must not read. The reference is computed on ``source``."""
 
     def __init__(
         self,
@@ -47,8 +47,8 @@ class Example:
         self._draw_token()
         self.mask = self._uniform(layer.slots, layer.max_length) >= holes
         self.keys, self.values = (
-            self._normal(layer.slots, layer.kv_heads, layer.max_length, width).to(dtype)
-            for width in (layer.head_dim, layer.v_head_dim)
+            self._normal(layer.slots, layer.kv_heads, layer.max_length, dim).to(dtype)
+            for dim in (layer.head_dim, layer.v_head_dim)
         )
         is_read = torch.zeros_like(self.mask)
         for row in rows:
@@ -75,7 +75,7 @@ class Example:
         return sees
 
     def new_token(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Queries, keys and values, each as [batch, heads, width], after the norms and the rotation."""
+        """Queries, keys and values, each as [batch, heads, head_dim], after QK norm and RoPE."""
         layer = self._layer
         sizes = [layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim, layer.kv_heads * layer.v_head_dim]
         query, key, value = self.qkv[:, 0].split(sizes, -1)
@@ -142,9 +142,9 @@ class Example:
             x = (x * (self.weights[which].float() + float("1+weight" in words))).to(self.dtype)
         if not self.rotation:
             return x
-        (cos, sin), width = self.rotation, self._layer.rotary_dim
-        first, second = x[..., :width].chunk(2, -1)
-        return torch.cat([x[..., :width] * cos + torch.cat([-second, first], -1) * sin, x[..., width:]], -1)
+        (cos, sin), rotary_dim = self.rotation, self._layer.rotary_dim
+        first, second = x[..., :rotary_dim].chunk(2, -1)
+        return torch.cat([x[..., :rotary_dim] * cos + torch.cat([-second, first], -1) * sin, x[..., rotary_dim:]], -1)
 
 
 def _words(mask: torch.Tensor) -> torch.Tensor:

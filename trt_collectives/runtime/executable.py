@@ -26,7 +26,7 @@ _ALIGNMENT = 256
 
 @dataclasses.dataclass(frozen=True)
 class Bindings:
-    """Saved models hold it as JSON: only add fields, with defaults."""
+    """Saved models hold Bindings as JSON: only add fields, with defaults."""
 
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -61,7 +61,7 @@ class Engine(torch.nn.Module):
         self._config = engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if tensorrt.is_rtx():
-            # It compiles kernels as it runs. The contexts share them.
+            # TensorRT-RTX compiles kernels as it runs. The contexts share them.
             self._kernels = self._config.create_runtime_cache()
             self._config.set_runtime_cache(self._kernels)
 
@@ -93,7 +93,7 @@ class Engine(torch.nn.Module):
         return dtype
 
     def memory_for(self, output: str, elements: int) -> torch.Tensor:
-        """Shared among the contexts. One that has an older, smaller buffer keeps it, as its CUDA graph may need."""
+        """Shared among the contexts. A context with an older, smaller buffer keeps it, as its CUDA graph may need."""
         if output not in self._outputs or len(self._outputs[output]) < elements:
             # An empty output needs an address too.
             size = 1 << max(elements - 1, 0).bit_length()

@@ -28,13 +28,13 @@ class Replay:
         return result
 
     def forget(self) -> None:
-        """It waits for nothing, since a collective may be stuck. CUDA keeps a graph until its launches have ended."""
+        """Does not synchronize, since a collective may be stuck. CUDA keeps a graph until its launches have ended."""
         while self._graphs:
             _, (graph, _) = self._graphs.popitem()
             graph.reset()
 
     def _captured(self, call: Callable[[], torch.Tensor]) -> tuple[Any, torch.Tensor]:
-        """``torch.cuda.graph`` would also empty torch's allocator."""
+        """Not ``torch.cuda.graph``, which would also empty torch's allocator."""
         graph = cuda.CUDAGraph()
         cuda.current_stream().synchronize()
         with cuda.stream(self._stream):
