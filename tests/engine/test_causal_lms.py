@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import trt_collectives
 from tests.support import causal_lms
 from tests.support.causal_lms import assert_generates_alike, prompts
-from tests.support.compiler import HAS_GPU, engines_of, needs_double, require_plugins
+from tests.support.compiler import engines_of, needs_double, require_plugins
 from trt_collectives.runtime import attention
 
 pytestmark = pytest.mark.ranks(2)
@@ -181,10 +181,10 @@ def test_a_setting_that_splits_the_engines_is_warned_of_and_saved(caplog, tmp_pa
     for stage in ("prefill", "decode"):
         assert re.search(rf"{stage} is split into 2 engine.* aten::sigmoid at .*activations.py:\d+", caplog.text)
     assert {each.strategy for each in trt_collectives.explain(model).collectives} == {"direct"}
-    if not HAS_GPU:
-        # Each has the batch. No transposed weight is handed on.
-        handed_on = [x["shape"] for each in engines_of(model.decode) for x in each.cuda_engine.outputs.values()]
-        assert [shape for shape in handed_on if len(shape) > 1 and -1 not in shape] == []
+    # Each has the batch. No transposed weight is handed on.
+    engines = engines_of(model.decode)
+    handed_on = [tuple(each.cuda_engine.get_tensor_shape(name)) for each in engines for name in each.bindings.outputs]
+    assert handed_on and [shape for shape in handed_on if len(shape) > 1 and -1 not in shape] == []
     model.save(tmp_path)
     for each in (model, trt_collectives.load_causal_lm(tmp_path)):
         assert_generates_alike(each, whole, prompts(5, 2))

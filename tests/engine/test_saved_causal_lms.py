@@ -20,6 +20,7 @@ from tests.support.fast_export import fast_export
 from tests.support.programs import group_of, rank
 from trt_collectives import CollectiveError
 from trt_collectives.distributed.rendezvous import Rendezvous
+from trt_collectives.formats.versions import CAUSAL_LM_FORMAT
 from trt_collectives.llm import files, folder
 
 pytestmark = pytest.mark.ranks(2)
@@ -191,7 +192,7 @@ def rewrite_description(path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda plain: plain.update(format=files.FORMAT + 1), "upgrade it"),
+        (lambda plain: plain.update(format=CAUSAL_LM_FORMAT + 1), "upgrade it"),
         (lambda plain: plain["layout"].update(max_length=10**12), "takes 192,000,000,000,000 bytes"),
         (lambda plain: plain["stages"]["decode"]["nodes"][-2].update(target="load_library"), "which is no operator"),
         (lambda plain: plain["stages"]["decode"]["nodes"][0].update(target="x=print()"), "a name that is none"),

@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import trt_collectives
 from tests.support import epilogues, models
 from tests.support.epilogues import WIDTH, llama
+from tests.support.models import Logits
 from tests.support.programs import (
     Program,
     all_gather,
@@ -22,7 +23,6 @@ from tests.support.programs import (
     run_passes,
     trace,
 )
-from trt_collectives.cli.demo import Logits
 from trt_collectives.graph.meta import EPILOGUE_REASON
 from trt_collectives.graph.sites import sites
 from trt_collectives.ops import library

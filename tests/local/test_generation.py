@@ -14,8 +14,9 @@ from tests.support import causal_lms
 from tests.support.programs import fake_world
 from trt_collectives import CaptureError
 from trt_collectives.compiler import stepping
+from trt_collectives.formats.versions import CAUSAL_LM_FORMAT
 from trt_collectives.integrations.patching import Symbol
-from trt_collectives.llm import entry, files, progress
+from trt_collectives.llm import entry, progress
 from trt_collectives.llm.layout import Layout, profile_for
 
 LIMITS = {"max_batch": 2, "max_length": 20}
@@ -222,5 +223,5 @@ def test_files_that_cannot_be_loaded(tmp_path):
     refused(ValueError, "is damaged")
     write("another.json", {})
     refused(ValueError, "was not saved from compile_causal_lm")
-    write("trt_collectives_causal_lm.json", {"format": files.FORMAT + 1})
+    write("trt_collectives_causal_lm.json", {"format": CAUSAL_LM_FORMAT + 1})
     refused(ValueError, "upgrade")

@@ -33,10 +33,10 @@ def communicates(engine):
 def test_importing_changes_nothing_and_loads_no_tensorrt():
     check = "import sys, trt_collectives\n"
     check += "assert not [m for m in sys.modules if 'tensorrt' in m.partition('.')[0] or m == 'trt_collectives._cpp']"
-    refused = "try: trt_collectives.enable()\nexcept RuntimeError as error: print(error)"
+    refused = "try: trt_collectives.enable()\nexcept RuntimeError as error: print(error)\nelse: print('is enabled')"
     result = run([sys.executable, "-c", f"{check}\n{refused}"])
     assert result.returncode == 0, result.stdout
-    assert torch.cuda.is_available() or "use `with trt_collectives.offline():`" in result.stdout
+    assert ("is enabled" if torch.cuda.is_available() else "use `with trt_collectives.offline():`") in result.stdout
 
 
 @pytest.mark.stock_export

@@ -89,3 +89,14 @@ def all_to_all_attention(heads_per_rank=2, head_size=8):
         return all_to_all(attended.reshape(ranks, tokens, -1)).transpose(0, 1).reshape(tokens, width)
 
     return Program(forward, data(3 * width, width, of_rank=0) / width**0.5), width
+
+
+class Logits(torch.nn.Module):
+    """A causal language model with one tensor in and one out."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids):
+        return self.model(input_ids, use_cache=False).logits

@@ -38,17 +38,6 @@ PROMPT = "What is the capital of France?"
 TOLERANCE = 1e-3
 
 
-class Logits(torch.nn.Module):
-    """A causal language model with one tensor in and one out."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: torch.Tensor) -> Any:
-        return self.model(input_ids, use_cache=False).logits
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint", help="a causal LM on the Hugging Face hub or in a folder (default: a small random Llama)"

@@ -74,9 +74,7 @@ def _versions() -> Iterator[Finding]:
     if version is None:
         yield Finding("Torch-TensorRT", "not installed", availability.INSTALL_HINT, is_fatal=True)
     else:
-        is_tested = version.release[:2] == availability.TESTED_RELEASE
-        hint = "" if is_tested else f"this release is untested; install {_dotted(availability.TESTED_RELEASE)}"
-        yield Finding("Torch-TensorRT", f"{version}{flavour}", hint)
+        yield Finding("Torch-TensorRT", f"{version}{flavour}")
     trt = tensorrt.bindings()
     yield Finding("TensorRT", f"{trt.__version__}{flavour}" if trt else "not installed")
 

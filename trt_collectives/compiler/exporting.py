@@ -78,7 +78,6 @@ def export_with(
     model: torch.nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    *,
     dynamic_shapes: Any = None,
     **stock_options: Any,
 ) -> ExportedProgram:
@@ -101,8 +100,8 @@ def export_with(
         if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, queries.all_nodes(model))):
             model = _without_raw_ops(model)
         elif not dtensor.dtensor_attributes(model):
-            # Dynamo would trace the hooks that watch for collectives.
-            program = stock() if stock_options.get("strict") else _export_unless_distributed(model, stock)
+            with model_state.restored_afterwards(model):
+                program = _export_unless_distributed(model, stock, is_strict=bool(stock_options.get("strict")))
         if program is None or _has_dtensors(program):
             trace = functools.partial(_trace_distributed, model, tuple(args), kwargs, dynamic_shapes)
             program = _with_every_write(model, trace)
@@ -112,47 +111,20 @@ def export_with(
         return _fused(export_or_explain(model, either_way))
 
 
-def around_torch_export(
-    stock: Callable[..., ExportedProgram],
-    model: Any,
-    args: Any,
-    kwargs: Any = None,
-    dynamic_shapes: Any = None,
-    **how: Any,
-) -> ExportedProgram:
+def around_torch_export(stock: Callable[..., ExportedProgram], model: Any, *args: Any, **how: Any) -> ExportedProgram:
     """Leaves a model to torch, unless it communicates, uses our ops, or is on its way to an engine."""
-    export = functools.partial(stock, model, args, kwargs, dynamic_shapes=dynamic_shapes, **how)
+    export = functools.partial(stock, model, *args, **how)
     if not how.get("pre_dispatch") or _is_exporting.get():
         return export()
+    is_sharded = dtensor.dtensor_attributes(model) or any(map(data_parallel.is_wrapper, model.modules()))
     with patches.GRAPH_EDIT.entered():
-        if not patches.COMPILE.is_entered_here() and (program := _export_if_plain(model, export, how)) is not None:
-            return program
-        return _export_as_torch_would(stock, model, args, kwargs, dynamic_shapes=dynamic_shapes, **how)
-
-
-def _export_if_plain(model: Any, export: Callable[[], ExportedProgram], how: Any) -> ExportedProgram | None:
-    if dtensor.dtensor_attributes(model) or any(map(data_parallel.is_wrapper, model.modules())):
-        return None
-    restore, is_ours = model_state.snapshot(model), False
-
-    def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        nonlocal is_ours
-        if is_ours := is_ours or interception.communicates(func):
-            raise _Distributed
-        return func(*args, **kwargs)
-
-    # Dynamo would trace the hooks that watch.
-    watching = interception.intercepting(model, watch, interception.communicates)
-    try:
-        with contextlib.nullcontext() if how.get("strict") else watching:
-            program = export()
-        if not is_ours and not has_our_ops(program.graph_module):
-            return program
-    except Exception as error:
-        if not is_ours and not dtensor.was_raised_in_dtensor(error):
-            raise
-    restore()
-    return None
+        if not is_sharded and not patches.COMPILE.is_entered_here():
+            restore = model_state.snapshot(model)
+            program = _export_unless_distributed(model, export, is_strict=bool(how.get("strict")))
+            if program is not None and not has_our_ops(program.graph_module):
+                return program
+            restore()
+        return _export_as_torch_would(stock, model, *args, **how)
 
 
 def has_our_ops(module: fx.GraphModule) -> bool:
@@ -236,7 +208,9 @@ class _Distributed(Exception):
     """Stops an ordinary export at the first collective."""
 
 
-def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], ExportedProgram]) -> ExportedProgram | None:
+def _export_unless_distributed(
+    model: torch.nn.Module, stock: Callable[[], ExportedProgram], *, is_strict: bool
+) -> ExportedProgram | None:
     communicated = escaped_the_trace = False
 
     def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -248,7 +222,9 @@ def _export_unless_distributed(model: torch.nn.Module, stock: Callable[[], Expor
         return func(*args, **kwargs)
 
     try:
-        with model_state.restored_afterwards(model), interception.intercepting(model, watch, interception.communicates):
+        # In a strict export, Dynamo would trace the hooks that watch.
+        watching = interception.intercepting(model, watch, interception.communicates)
+        with contextlib.nullcontext() if is_strict else watching:
             program = stock()
     except Exception as error:
         if communicated or dtensor.was_raised_in_dtensor(error):
