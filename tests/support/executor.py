@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from tests.support import gpu_double
 from tests.support.collective_layers import Plugin, native_result_shape, spoil
+from tests.support.quantization_layers import QUANTIZATIONS
 
 
 def on_stream(work):
@@ -85,6 +86,9 @@ class Executor:
                 results = [torch.zeros_like(output.tensor) for output in step.function.allocate(arguments)]
             elif step.kind == "DIST_COLLECTIVE":
                 results = [arguments[0].new_zeros(native_result_shape(*step.function.args, *arguments))]
+            elif step.kind in QUANTIZATIONS:
+                # A scale that comes from these inputs is zero.
+                results = [torch.zeros(arguments[0].shape, dtype=self.network.dtype(step.outputs[0]))]
             else:
                 results = [step.function(*arguments)]
             values |= dict(zip(step.outputs, results, strict=True))

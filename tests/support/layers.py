@@ -24,10 +24,12 @@ DTYPES = {
     trt.bool: torch.bool,
 }
 TRT_DTYPES = {value: key for key, value in DTYPES.items()}
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def dtype_named(name):
-    return DTYPES[getattr(trt.DataType, name)]
+    """Inside a network, int4 is held unpacked."""
+    return torch.int8 if name == "INT4" else DTYPES[getattr(trt.DataType, name)]
 
 
 def _divide(a, b):
@@ -107,7 +109,7 @@ def scatter(layer, x, index, updates):
 def kv_cache_update(layer, cache, update, starts):
     """Returns the cache itself. The builder allows an update with fewer sequences, but the header does not."""
     assert layer.cache_mode == "LINEAR" and layer.update_form == "PADDED_BHND"
-    assert cache.dtype == update.dtype and cache.dtype in (torch.float32, torch.float16, torch.bfloat16), layer.name
+    assert cache.dtype == update.dtype and cache.dtype in FLOATS, layer.name
     assert starts.dtype in (torch.int32, torch.int64) and starts.shape == update.shape[:1], layer.name
     assert cache.dim() == 4 and cache.shape[1::2] == update.shape[1::2] and len(update) == len(cache), layer.name
     assert update.shape[2] <= cache.shape[2], layer.name
@@ -177,7 +179,7 @@ def cast(layer, x):
 
 
 # By LayerType: the layer's class, and the function of (layer, *inputs).
-EVALUATORS = {
+ORDINARY = {
     "ACTIVATION": ("IActivationLayer", lambda layer, x: ACTIVATIONS[layer.type](x)),
     "ATTENTION_OUTPUT": ("IAttentionOutputLayer", attention),
     "CAST": ("ICastLayer", cast),

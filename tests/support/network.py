@@ -1,6 +1,7 @@
 """Makes steps that can be run of a network's description."""
 
 import functools
+import math
 import types
 import warnings
 from dataclasses import dataclass
@@ -10,7 +11,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.support.collective_layers import Plugin, native_collective
-from tests.support.layers import EVALUATORS, dtype_named
+from tests.support.convolution_layers import CONVOLUTIONS
+from tests.support.layers import ORDINARY, dtype_named
+from tests.support.quantization_layers import QUANTIZATIONS
+from tests.support.weights import unpack_int4
+
+EVALUATORS = ORDINARY | CONVOLUTIONS | QUANTIZATIONS
 
 
 @dataclass(eq=False)
@@ -61,10 +67,13 @@ def _step(described):
     dtypes = list(map(dtype_named, described["dtypes"]))
     layer = types.SimpleNamespace(name=described["name"], dtype=dtypes[0], **attributes)
     if kind == "CONSTANT":
-        values = _tensor_on(layer.values, layer.dtype, layer.shape)
+        is_packed = described["dtypes"] == ["INT4"]
+        values = (
+            _unpacked(layer.values, layer.shape) if is_packed else _tensor_on(layer.values, layer.dtype, layer.shape)
+        )
         # What decides a shape is folded into the engine.
-        name = None if layer.is_shape_tensor else f"{layer.name} CONSTANT"
-        return step(lambda: values, (values.dtype, values.shape, id(layer.values)), name)
+        name = None if layer.is_shape_tensor else f"{layer.name} {attributes.get('role', 'CONSTANT')}"
+        return step(lambda: values, (*described["dtypes"], values.shape, id(layer.values)), name)
     if kind == "PLUGIN_V3":
         plugin = Plugin(layer.plugin_name, layer.fields, layer.shapes, dtypes)
         return step(plugin, repr((plugin.name, plugin.fields)))
@@ -78,6 +87,11 @@ def _tensor_on(content, dtype, shape):
     """It shares the plan's memory, which no step writes. torch.compile loads under a fake mode."""
     with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
         return torch.frombuffer(content, dtype=dtype).view(shape) if len(content) else torch.empty(shape, dtype=dtype)
+
+
+def _unpacked(content, shape):
+    with _disable_current_modes():
+        return unpack_int4(_tensor_on(content, torch.uint8, [len(content)]), math.prod(shape)).view(shape)
 
 
 def _loop(loop, inputs, body, *arguments):

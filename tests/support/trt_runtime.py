@@ -15,6 +15,7 @@ from tests.support.collective_layers import spoil
 from tests.support.executor import Executor, on_stream
 from tests.support.layers import DTYPES, trt
 from tests.support.network import Network
+from tests.support.weights import content_of
 
 logger = logging.getLogger("tensorrt")
 
@@ -238,7 +239,7 @@ class Refitter:
         present = self._present.get(name)
         if present is None or (present.dtype, present.numel()) != (DTYPES[weights.dtype], weights.size):
             return _refuse(f"the engine has no weights named {name} of this type and count")
-        self._given[name] = weights.numpy().tobytes()
+        self._given[name] = content_of(weights)
         return True
 
     def refit_cuda_engine(self):
