@@ -13,9 +13,10 @@ import trt_collectives
 from tests.support import epilogues, gpu_double
 from tests.support.compiler import HAS_GPU, Compiler, delayed, device, engines_of, needs_double, profile
 from tests.support.epilogues import WIDTH, assert_rounds_like
+from tests.support.models import Logits
 from tests.support.programs import Program, all_reduce, assert_same, data, grid, lower_export, rank, size
-from tests.support.routes import require_symmetric_memory, taking
-from trt_collectives.cli.demo import Logits, shard, small_llama
+from tests.support.routes import launching, require_symmetric_memory, taking
+from trt_collectives.cli.demo import shard, small_llama
 
 FUSED = {"fused_all_reduce": True, "fused_all_reduce_rule": "fixed", "bucket_bytes": 0}
 SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))
@@ -165,10 +166,8 @@ def test_torch_compile_gets_the_epilogue_but_not_the_kernel(fused):
     compiled = torch.compile(model, backend="tensorrt", dynamic=False)
     try:
         compiled(x)
-        before = None if HAS_GPU else gpu_double.get("cudaLaunchKernel")
-        with taking(nccl=2):
+        with taking(nccl=2), launching("epilogue_kernel", 2):
             assert_same(compiled(x), model(x))
-        assert HAS_GPU or gpu_double.get("cudaLaunchKernel") == before + 2
     finally:
         torch.compiler.reset()
 

@@ -9,9 +9,11 @@ from torch.distributed.tensor import DTensor, Shard
 
 import trt_collectives
 from tests.support import models
-from tests.support.compiler import HAS_GPU, device, profile
+from tests.support.compiler import device, profile
+from tests.support.models import Logits
 from tests.support.programs import Program, all_reduce, assert_same, data, rank, size
-from trt_collectives.cli.demo import Logits, shard, small_llama
+from trt_collectives.cli.demo import shard, small_llama
+from trt_collectives.runtime.core import cpp
 
 
 def tokens(*shape, vocabulary=256):
@@ -155,15 +157,17 @@ def test_variance_with_dynamic_shapes_stays_in_one_engine(plugin):
 
 @pytest.mark.ranks(2)
 def test_torch_compile_recompiles_on_one_rank_alone(plugin):
-    built = []
+    plugins = {}
+
+    def note(module, *_):
+        if hasattr(module, "serialized_engine"):
+            plugins.setdefault(module, set()).add(cpp.plugins_run())
+
     trt_collectives.enable(**plugin.options, symmetric=True)
     model = Program(lambda x, weight: all_reduce((x @ weight).sum(0)) + all_reduce(x.sum(0)), data(8, 8))
     compiled = torch.compile(model, backend="tensorrt", dynamic=False)
-    hook = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: built.append(module))
-    with hook:
+    with torch.nn.modules.module.register_module_forward_hook(note):
         for rows in (3, 3 + rank(), 3):
             assert_same(compiled(data(rows, 8)), model(data(rows, 8)))
     torch.compiler.reset()
-    engines = {module for module in built if hasattr(module, "serialized_engine")}
-    assert len(engines) == 1 + rank()
-    assert HAS_GPU or all(len(engine.executor.plugins()) == 2 for engine in engines)
+    assert list(plugins.values()) == [{2}] * (1 + rank())

@@ -88,13 +88,19 @@ def test_a_pickled_connected_module_runs_unconnected(x):
 def test_a_pickled_connected_module_gets_new_buffers(x):
     require_symmetric_memory()
     module = stored_module("connected_module", rank())
-    before = None if HAS_GPU else gpu_double.get("window_collectives")
     assert_runs_before_and_after_connecting(module, models.sum_and_gather(), x)
     with counting_routes() as taken:
         # The core takes only tensors of its device.
         module.to(device())(x.to(device()))
     assert taken["window"] > 0
-    assert HAS_GPU or gpu_double.get("window_collectives") > before
+
+
+@needs_double
+def test_nccl_finds_the_new_buffers_of_a_pickled_module_in_windows(x):
+    trt_collectives.connect(module := stored_module("connected_module", rank()))
+    before = gpu_double.get("window_collectives")
+    module(x)
+    assert gpu_double.get("window_collectives") > before
 
 
 def test_a_pickled_module_with_rooted_collectives_runs(x):

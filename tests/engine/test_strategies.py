@@ -1,6 +1,8 @@
 """The fast paths: each forced, with one rank delayed, and between graph replays."""
 
 import contextlib
+import functools
+import io
 import logging
 
 import pytest
@@ -23,6 +25,7 @@ from tests.support.programs import (
     size,
 )
 from tests.support.routes import counting_routes, require_planned_windows, require_symmetric_memory, taking
+from trt_collectives.schedule import schedule_of
 
 WIDTH = 48
 NEED_WINDOWS = ("symmetric", "copy_engine")
@@ -121,15 +124,30 @@ def test_overlap_keeps_one_order_across_groups(plugin):
         assert "overlap" in used(plugin.check(Program(forward), batch() / 8, **STRATEGIES["overlap"]))
 
 
+ROUTE_BY_ROWS = {1: "window", 4: "window", 5: "nccl", 64: "nccl"}
+
+
+def with_a_size_rule(plugin):
+    model, shapes = Program(lambda x: all_reduce(x * 2)), profile((1, 64), (4, 64), (64, 64))
+    return model, plugin.compile(model, [shapes], symmetric=True, symmetric_max_bytes=1024)
+
+
 @pytest.mark.ranks(2)
 def test_the_size_rule_applies_to_each_call(plugin):
-    model = Program(lambda x: all_reduce(x * 2))
-    compiled = plugin.compile(model, [profile((1, 64), (4, 64), (64, 64))], symmetric=True, symmetric_max_bytes=1024)
-    for rows, route in ((1, "window"), (4, "window"), (5, "nccl"), (64, "nccl")):
-        before = None if HAS_GPU else gpu_double.get("window_collectives")
+    model, compiled = with_a_size_rule(plugin)
+    for rows, route in ROUTE_BY_ROWS.items():
         with taking(**{route: 1}):
             plugin.compare(compiled, model, data(rows, 64), orders=1)
-        assert HAS_GPU or gpu_double.get("window_collectives") - before == (route == "window")
+
+
+@needs_double
+@pytest.mark.ranks(2)
+def test_nccl_gets_a_window_only_where_the_size_rule_chose_one(plugin):
+    _, compiled = with_a_size_rule(plugin)
+    for rows, route in ROUTE_BY_ROWS.items():
+        before = gpu_double.get("window_collectives")
+        compiled(data(rows, 64))
+        assert gpu_double.get("window_collectives") - before == (route == "window")
 
 
 @needs_double
@@ -199,24 +217,41 @@ def test_a_bucket_is_one_layer_and_a_parallel_block_one_collective(plugin):
     assert [len(c.shapes) for c in trt_collectives.explain(compiled).collectives] == [1, 1]
 
 
+@functools.cache
+def saved_lowered_program(strategy):
+    lowered = trt_collectives.lower(trt_collectives.export(every_path(), (batch(),)), **STRATEGIES[strategy])
+    torch.export.save(torch.export.export(lowered, (batch(),)), file := io.BytesIO())
+    return file.getvalue()
+
+
+def loaded_and_connected(strategy):
+    trt_collectives.connect(loaded := torch.export.load(io.BytesIO(saved_lowered_program(strategy))).module())
+    return loaded
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_saved_lowered_program_gets_its_buffers_from_connect(strategy, tmp_path):
+def test_a_saved_lowered_program_gets_its_buffers_from_connect(strategy):
     """The eager bodies run on the core too, with no TensorRT."""
     if strategy in NEED_WINDOWS:
         require_symmetric_memory()
-    model = every_path()
-    lowered = trt_collectives.lower(trt_collectives.export(model, (batch(),)), **STRATEGIES[strategy])
-    torch.export.save(torch.export.export(lowered, (batch(),)), tmp_path / "model.pt2")
-    loaded = torch.export.load(tmp_path / "model.pt2").module()
-    expected = model(batch())
-    trt_collectives.connect(loaded)
-    counter = {"direct": "ncclAllReduce", "overlap": "cudaStreamWaitEvent", "symmetric": "window_collectives"}
-    before = HAS_GPU or gpu_double.get(counter.get(strategy, "copy_engine_collectives"))
+    expected, loaded = every_path()(batch()), loaded_and_connected(strategy)
+    collectives = schedule_of(loaded).collectives
+    assert any(each.overlapped if strategy == "overlap" else each.strategy == strategy for each in collectives)
     with counting_routes() as taken:
         assert_close(loaded(batch()), expected)
     assert taken["nccl"] > 0 and (taken["window"] > 0) == (strategy in NEED_WINDOWS)
-    assert HAS_GPU or gpu_double.get(counter.get(strategy, "copy_engine_collectives")) > before
+
+
+@needs_double
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_strategy_of_a_saved_lowered_program_reaches_cuda_and_nccl(strategy):
+    counters = {"direct": "ncclAllReduce", "overlap": "cudaStreamWaitEvent", "symmetric": "window_collectives"}
+    loaded, counter = loaded_and_connected(strategy), counters.get(strategy, "copy_engine_collectives")
+    before = gpu_double.get(counter)
+    loaded(batch())
+    assert gpu_double.get(counter) > before
 
 
 @pytest.mark.ranks(2)

@@ -1,5 +1,6 @@
 """The examples, the manual's samples and the benchmarks' GPU paths all run."""
 
+import functools
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ import torch
 from packaging.version import Version
 
 from tests.support import causal_lms
-from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
+from tests.support.compiler import HAS_GPU, needs_double, require_plugins, require_room_for
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import _without_import_warnings, small_llama
 from trt_collectives.cli.main import main
@@ -24,8 +25,13 @@ def output_of(command, **options):
     return result.stdout
 
 
+@functools.cache
+def output_of_the_demo():
+    return output_of(mpirun_command(2, sys.executable, "-m", "trt_collectives", "demo"))
+
+
 def test_the_demo():
-    output = output_of(mpirun_command(2, sys.executable, "-m", "trt_collectives", "demo"))
+    output = output_of_the_demo()
     assert (
         len(
             re.findall(
@@ -34,9 +40,14 @@ def test_the_demo():
         )
         == 2
     )
-    assert HAS_GPU or "from the lowered graph over gloo" in output
+    assert ("from the engines" if HAS_GPU else "from the lowered graph over gloo") in output
+
+
+@needs_double
+def test_the_demo_prints_only_its_own_lines():
+    """On a GPU, NCCL and TensorRT may add theirs."""
     known = r"\[ *[\d.]+ s\] |rank \d: |$|> What is|b['\"]"
-    assert HAS_GPU or not [line for line in output.splitlines() if not re.match(known, line)]
+    assert not [line for line in output_of_the_demo().splitlines() if not re.match(known, line)]
 
 
 def answer_of(model, tokenizer, prompt, tokens):

@@ -160,3 +160,8 @@ def test_private_names_of_torch_still_mean_what_they_did(world):
     [size] = x.meta["val"].shape
     assert size_hint(size) == 6 and size_bounds(size) == (2, None)
     assert is_known_multiple(3 * size, 3) and not is_known_multiple(size, 3)
+
+
+def test_no_assertion_passes_just_because_there_is_a_gpu():
+    excused = re.compile(r"\bassert \(?\s*(HAS_GPU|torch\.cuda\.is_available\(\))\s+or\b")
+    assert not [path for path in (ROOT / "tests").rglob("*.py") if excused.search(path.read_text())]
