@@ -28,6 +28,9 @@ OPTIONS = [
     {"backend": "plugin", "fused_all_reduce": True},
     {"backend": "plugin"} | STRATEGIES["symmetric"],
 ]
+# What can come of a valid call. The last two of the successes are those of a module that was left disconnected.
+SUCCESSES = ["is connected", "connects itself", "binds again", "finds its group open"]
+REFUSALS = {"lacks its group": "the group is not connected", "lacks its buffers": "is not reserved"}
 
 
 @dataclass
@@ -35,8 +38,11 @@ class Served:
     module: torch.nn.Module
     model: Program
     is_native: bool
-    # Since the last disconnect; or it is new, and will connect itself.
-    can_run: bool = True
+    has_buffers: bool
+    # A copy that has neither been called nor been passed to connect.
+    will_connect_itself: bool = False
+    # Since the last disconnect.
+    is_connected: bool = False
 
 
 class Server:
@@ -44,6 +50,8 @@ class Server:
 
     def __init__(self):
         self.random, self.served, self.outcomes = random.Random(0), [], Counter()
+        # Whether any module of plugins has connected since the last disconnect. All of them share one group.
+        self.is_group_open = False
 
     def input(self):
         return data(size() * self.random.randint(1, 4), 8, seed=self.random.randrange(1000))
@@ -59,12 +67,32 @@ class Server:
     def add(self, served):
         self.served = [*self.served[1 - MOST_MODULES :], served]
 
+    def note_connected(self, *connected):
+        for served in connected:
+            served.will_connect_itself, served.is_connected = False, True
+            self.is_group_open |= not served.is_native
+
+    def note_call(self, served):
+        """Returns what must come of it, if its input is valid."""
+        if served.will_connect_itself:
+            self.note_connected(served)
+            return "connects itself"
+        if served.is_connected:
+            return "is connected"
+        if served.is_native:
+            return "binds again"
+        if not self.is_group_open:
+            return "lacks its group"
+        return "lacks its buffers" if served.has_buffers else "finds its group open"
+
     def compile(self):
         model, options = Program(self.random.choice(FORWARDS)), self.random.choice(OPTIONS)
         shapes = profile((size(), 8), (2 * size(), 8), (4 * size(), 8))
         self.be_late()
         compiled = Compiler(**options, timeout=TIMEOUT).compile(model, [shapes])
-        self.add(Served(compiled, model, options["backend"] == "native"))
+        has_buffers = any(each.strategy != "direct" for each in trt_collectives.explain(compiled).collectives)
+        self.add(served := Served(compiled, model, options["backend"] == "native", has_buffers))
+        self.note_connected(served)
 
     def load(self):
         old = self.pick()
@@ -73,7 +101,7 @@ class Server:
         else:
             torch.save(old.module, file := io.BytesIO())
             module = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        self.add(Served(module, old.model, old.is_native))
+        self.add(Served(module, old.model, old.is_native, old.has_buffers, will_connect_itself=True))
 
     def delete(self):
         if len(self.served) > 1:
@@ -82,21 +110,19 @@ class Server:
     def call(self):
         served, x = self.pick(), self.input()
         run = served.module.forward if self.random.random() < 0.2 else served.module
-        try:
-            result = run(x)
-        except CollectiveError as error:
-            assert not served.can_run, error
-            self.outcomes["raised"] += 1
+        self.outcomes[outcome := self.note_call(served)] += 1
+        if outcome in REFUSALS:
+            with pytest.raises(CollectiveError, match=REFUSALS[outcome]):
+                run(x)
         else:
-            assert_same(result, served.model(x))
-            self.outcomes["right"] += 1
+            assert_same(run(x), served.model(x))
 
     def late_call(self):
         self.be_late()
         self.call()
 
     def refused_call(self):
-        served = self.pick()
+        self.note_call(served := self.pick())
         self.be_late()
         with pytest.raises(CollectiveError, match="the module needs"):
             served.module(data(5 * size(), 8 + rank()))
@@ -107,6 +133,7 @@ class Server:
         trt_collectives.connect(served.module, timeout=TIMEOUT)
         dist.barrier()
         trt_collectives.connect(served.module, timeout=1)
+        self.note_connected(served)
         if rank() == self.random.randrange(size()):
             with pytest.raises(CollectiveError, match="the module needs"):
                 served.module(x[:, :1])
@@ -117,13 +144,13 @@ class Server:
 
     def reconnect(self):
         trt_collectives.disconnect()
+        self.is_group_open = False
         for served in self.served:
-            served.can_run = served.is_native
-        if self.random.random() < 0.8:
+            served.is_connected = False
+        if self.random.random() < 0.6:
             self.be_late()
             trt_collectives.connect(*(served.module for served in self.served), timeout=TIMEOUT)
-            for served in self.served:
-                served.can_run = True
+            self.note_connected(*self.served)
 
 
 WEIGHTS = {
@@ -147,4 +174,6 @@ def test_two_thousand_steps():
     for step in steps:
         step(server)
     assert set(steps) == set(WEIGHTS)
-    assert server.outcomes["right"] > STEPS / 2 and server.outcomes["raised"] > 0
+    succeeded, refused = ([server.outcomes[outcome] for outcome in side] for side in (SUCCESSES, REFUSALS))
+    assert sum(succeeded) > STEPS / 2 and sum(refused) > STEPS / 20, server.outcomes
+    assert min(succeeded + refused) >= 10, server.outcomes

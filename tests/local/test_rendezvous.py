@@ -135,6 +135,8 @@ def test_ranks_that_come_at_random_times_never_pair_different_calls(seed):
     job = Job(3)
     for heard in job.run(program):
         assert heard[-1] == ["last"] * 3 and all(len(set(words)) == 1 for words in heard)
+        # Which turns time out depends on the load, but about half or more succeed.
+        assert len(heard) > 3
 
 
 @either
