@@ -1,9 +1,13 @@
-import contextlib
-
 import pytest
-import torch
 
-from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, delayed, device, require_room_for, running_engines
+from tests.support.compiler import (
+    STRATEGIES,
+    Compiler,
+    delayed,
+    on_the_device,
+    require_room_for,
+    running_engines,
+)
 from tests.support.programs import size
 from tests.support.routes import require_planned_windows, require_symmetric_memory
 from trt_collectives.passes.schedule import overlap
@@ -12,8 +16,7 @@ from trt_collectives.passes.schedule import overlap
 @pytest.fixture(autouse=True)
 def engines():
     require_room_for(size())
-    # The mode of a default device slows every op that is traced.
-    with running_engines(), torch.device(device()) if HAS_GPU else contextlib.nullcontext():
+    with running_engines(), on_the_device():
         yield
 
 

@@ -10,7 +10,14 @@ import transformers
 import trt_collectives
 from tests.support import causal_lms, cuda_graphs, gpu_double
 from tests.support.causal_lms import VOCABULARY, assert_generates_alike, prompts
-from tests.support.compiler import HAS_GPU, device, engines_of, needs_double, require_plugins, running_engines
+from tests.support.compiler import (
+    HAS_GPU,
+    engines_of,
+    needs_double,
+    on_the_device,
+    require_plugins,
+    running_engines,
+)
 from tests.support.fast_export import fast_export
 from tests.support.programs import rank
 from tests.support.trt_runtime import CudaEngine, ExecutionContext
@@ -25,7 +32,7 @@ pytestmark = pytest.mark.ranks(2)
 @pytest.fixture(scope="module", autouse=True)
 def engines():
     require_plugins()
-    with running_engines(), torch.device(device()):
+    with running_engines(), on_the_device():
         yield
 
 

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support.programs import Program, all_reduce, data, rank
+from tests.support.programs import Program, all_reduce, data, group_of, rank
 from trt_collectives import CollectiveError, ScheduleMismatch
 from trt_collectives.integrations import patches
 from trt_collectives.integrations.patching import Symbol
 
-pytestmark = pytest.mark.ranks(2)
+TRACE = Symbol("torch_tensorrt._compile:dynamo_trace")
 MODEL = Program(lambda x: all_reduce(x * 2) + 1)
 
 
@@ -31,10 +31,11 @@ def below_our_hooks(name, wrapper, *, on_rank):
             trt_collectives.disable()
 
 
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("step", "failing"),
     [
-        (Symbol("torch_tensorrt._compile:dynamo_trace"), 0),
+        (TRACE, 0),
         (patches.PRE_LOWER, 1),
         (patches.LOWER, 0),
         (patches.BUILD_MODULE, 1),
@@ -48,6 +49,7 @@ def test_all_ranks_raise_the_error_of_one(plugin, step, failing):
     plugin.check(MODEL, data(4))
 
 
+@pytest.mark.ranks(2)
 def test_a_failure_after_the_build_reaches_the_peer(plugin):
     def then_broken(stock, *args, **kwargs):
         broken(stock(*args, **kwargs))
@@ -59,6 +61,7 @@ def test_a_failure_after_the_build_reaches_the_peer(plugin):
         plugin.compile(MODEL, [data(4)])
 
 
+@pytest.mark.ranks(2)
 def test_a_model_that_one_rank_cannot_capture(plugin):
     if rank() == 1:
         with pytest.raises(trt_collectives.CaptureError):
@@ -69,6 +72,7 @@ def test_a_model_that_one_rank_cannot_capture(plugin):
     plugin.check(MODEL, data(4))
 
 
+@pytest.mark.ranks(2)
 def test_a_compile_that_one_rank_left_out(plugin):
     if rank() == 0:
         with pytest.raises(TimeoutError, match=r"rank 1 of group \[0, 1\] did not arrive at compile"):
@@ -77,6 +81,7 @@ def test_a_compile_that_one_rank_left_out(plugin):
     plugin.check(MODEL, data(4))
 
 
+@pytest.mark.ranks(2)
 def test_a_build_that_outlasts_the_timeout(plugin):
     def slow(stock, *args, **kwargs):
         time.sleep(5)
@@ -89,6 +94,7 @@ def test_a_build_that_outlasts_the_timeout(plugin):
     assert compiled(torch.ones(4)).tolist() == [5.0] * 4
 
 
+@pytest.mark.ranks(2)
 def test_connect_refuses_modules_of_different_compilations(plugin):
     modules = [plugin.compile(MODEL, [data(4)], connect=False) for _ in range(2)]
     with pytest.raises(ScheduleMismatch, match="give each rank its file from one and the same compile"):
@@ -99,3 +105,29 @@ def test_connect_refuses_modules_of_different_compilations(plugin):
     alone = plugin.compile(MODEL, [data(4)], verify=False, connect=False)
     trt_collectives.connect(module := alone if rank() else modules[0])
     plugin.compare(module, MODEL, data(4))
+
+
+@pytest.mark.ranks(3)
+def test_ranks_connect_different_sets_of_modules(plugin):
+    groups = [group_of(0, 1), group_of(0, 2)]
+    own = [group for group, peer in zip(groups, (1, 2), strict=True) if rank() in (0, peer)]
+    models = [Program(lambda x, group=group: all_reduce(x * 2, group=group)) for group in own]
+    modules = [plugin.compile(model, [data(4)], connect=False) for model in models]
+    trt_collectives.connect(*modules)
+    for module, model in zip(modules, models, strict=True):
+        plugin.compare(module, model, data(4))
+
+
+@pytest.mark.ranks(3)
+def test_a_pipeline_compiles_after_a_failure_in_capture(plugin):
+    def stage(x):
+        x = x * 2
+        if rank() > 0:
+            dist.recv(x, rank() - 1)
+        if rank() < 2:
+            dist.send(x + 1, rank() + 1)
+        return x
+
+    with below_our_hooks(TRACE, broken, on_rank=0), pytest.raises((OSError, CollectiveError), match="the disk is full"):
+        plugin.compile(Program(stage), [data(4)])
+    plugin.check(Program(stage), data(4))

@@ -8,14 +8,13 @@ from unittest import mock
 
 import pytest
 import safetensors.torch
-import torch
 import torch.distributed as dist
 import transformers
 
 import trt_collectives
 from tests.support import causal_lms
 from tests.support.causal_lms import assert_generates_alike, prompts
-from tests.support.compiler import device, require_plugins, running_engines
+from tests.support.compiler import on_the_device, require_plugins, running_engines
 from tests.support.fast_export import fast_export
 from tests.support.programs import group_of, rank
 from trt_collectives import CollectiveError
@@ -29,7 +28,7 @@ pytestmark = pytest.mark.ranks(2)
 @pytest.fixture(scope="module", autouse=True)
 def engines():
     require_plugins()
-    with running_engines(), torch.device(device()):
+    with running_engines(), on_the_device():
         yield
 
 

@@ -120,9 +120,9 @@ def lowered_for_refit(model, x, settings):
     from torch_tensorrt.dynamo import _refit
     from torch_tensorrt.dynamo.lowering import get_decompositions
 
-    from trt_collectives.compiler import entry_points, modes
+    from trt_collectives.compiler import modes
 
-    with entry_points.compiling(modes.Refit, {}):
+    with modes.Refit.entered({}):
         program = _refit.pre_export_lowering(trt_collectives.export(model, (x,)), settings)
         return _refit.post_lowering(program.run_decompositions(get_decompositions()).module(), settings)
 

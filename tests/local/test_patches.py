@@ -1,7 +1,9 @@
 """What ``enable`` changes in the process, and what it leaves alone."""
 
+import copy
 import gc
 import inspect
+import logging
 import pkgutil
 import sys
 import threading
@@ -13,12 +15,14 @@ import torch
 from packaging.version import Version
 
 import trt_collectives
+from tests.support.launch import ROOT
 from tests.support.programs import Program, all_reduce, data
 from trt_collectives import options
 from trt_collectives.cli.main import main
 from trt_collectives.integrations import patches, tensorrt
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.patching import Scope, Symbol
+from trt_collectives.runtime.call_guard import CallGuard
 
 pytestmark = pytest.mark.skipif(not tensorrt.is_rtx(), reason="offline builds need TensorRT-RTX")
 
@@ -185,3 +189,54 @@ def test_doctor_lists_each_patch_with_its_reason(capsys):
     printed = capsys.readouterr().out
     assert "all are as expected" in printed
     assert all(patch.reason in printed and all(str(x) in printed for x in patch.targets) for patch in ALL)
+
+
+def test_the_trial_export_of_a_distributed_model_leaves_its_state(world, stock_process):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.counts = {"calls": [torch.zeros(4)]}
+
+        def forward(self, x):
+            self.counts["calls"][0].add_(1)
+            return all_reduce(x)
+
+    trt_collectives.enable()
+    torch.export.export(model := Model(), (data(4),))
+    assert model.counts["calls"][0].tolist() == [0] * 4
+
+
+def test_a_backward_graph_is_lowered_by_us_too(world, stock_process, caplog):
+    linear = torch.nn.Linear(4, 4)
+    trt_collectives.enable()
+    compiled = torch.compile(lambda x: all_reduce(linear(x)), backend="tensorrt", options={"dryrun": True})
+    with torch.enable_grad():
+        total = compiled(data(2, 4)).sum()
+        with caplog.at_level(logging.INFO, "trt_collectives"):
+            total.backward()
+    assert "1 collective(s) on 1 group(s): 1 in native layers" in caplog.messages
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_a_module_that_was_loaded_before_enable_is_guarded_once_it_is_copied(world, stock_process, copied):
+    loaded = torch.export.load(ROOT / "tests" / "fixtures" / "compiled_outside_v1_rank0.pt2").module()
+    trt_collectives.enable()
+    assert [isinstance(each.forward, CallGuard) for each in (loaded, copied(loaded))] == [False, True]
+
+
+def test_only_a_function_with_collectives_outlasts_the_recompile_limit(world, stock_process):
+    def graphs_of(function):
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return torch_tensorrt_backend(graph, inputs, options={"dryrun": True})
+
+        graphs, compiled = [], torch.compile(function, backend=backend, dynamic=False)
+        for size in (2, 3, 4):
+            compiled(data(size))
+        return len(graphs)
+
+    from torch_tensorrt.dynamo.backend import torch_tensorrt_backend
+
+    trt_collectives.enable()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert (graphs_of(lambda x: all_reduce(x) + 1), graphs_of(lambda x: x.sin() + 1)) == (3, 2)

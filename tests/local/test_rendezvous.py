@@ -16,7 +16,7 @@ from tests.support.programs import all_reduce, all_to_all, data, fake_world, tra
 from tests.support.simulated_ranks import Job
 from trt_collectives import CollectiveError, ScheduleMismatch, verify
 from trt_collectives.distributed import calls, channel
-from trt_collectives.distributed.aborts import Call, Failure
+from trt_collectives.distributed.aborts import Abort, Call, Failure
 from trt_collectives.distributed.differences import difference_in_group
 from trt_collectives.distributed.digest import add_up, digest
 from trt_collectives.schedule import schedule_of
@@ -39,7 +39,7 @@ def meet_by_own_line(rank, *arguments, **options):
 
 def fail_in_capture(rank, line="job.py:2"):
     rank.log.begin(Call("compile", line))
-    rank.log.abort(Failure.of(rank.rank, "compile", KeyError("lost")), None, timedelta(seconds=1))
+    rank.log.abort(Abort(Failure.of(rank.rank, "compile", KeyError("lost")), line, None, []), timedelta(seconds=1))
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +120,29 @@ def test_a_rank_that_leaves_a_barrier_first_waits_for_its_peer_to_drop_the_recor
 
     job.run(lambda rank: meet(rank, "", SHORT), only=[1 - odd])
     assert job.run(program) == [["a", "a"]] * 2
+
+
+def test_a_failure_in_capture_that_all_have_heard_of_spares_a_smaller_group():
+    job = Job(3)
+    job.run(lambda rank: fail_in_capture(rank, "job.py:1"), only=[0])
+    errors = job.run(lambda rank: meet(rank, group=job.world, purpose="compile"), only=[1, 2])
+    assert kinds(errors) == [CollectiveError] * 2
+    assert job.run(lambda rank: meet(rank, "a", purpose="compile"), only=PAIR) == [["a", "a"]] * 2
+    assert job.run(lambda rank: meet(rank, "b", group=job.world, purpose="compile")) == [["b"] * 3] * 3
+    assert not any(rank.log.status.aborts for rank in job.ranks)
+
+
+def test_a_call_that_was_left_out_does_not_cancel_one_that_was_missed():
+    def loop(rank):
+        if rank.rank == 0:
+            with pytest.raises(TimeoutError):
+                meet(rank, 0)
+        return meet(rank, 1)
+
+    job = Job(2)
+    job.run(lambda rank: meet(rank, "", SHORT, line="job.py:2"), only=[0])
+    job.run(lambda rank: meet(rank, 0, SHORT), only=[1])
+    assert job.run(loop) == [[1, 1]] * 2
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -206,8 +229,9 @@ def test_a_failure_in_one_group_spares_the_next_rendezvous_of_a_larger_one():
 def test_long_work_is_awaited_only_while_the_rank_lives(odd):
     def work(rank, dies):
         rendezvous = rank.rendezvous([PAIR], 0.5)
-        rendezvous.all_gather("start", {})
-        if not (dies and rank.rank == odd):
+        if dies and rank.rank == odd:
+            rendezvous.all_gather("beginning", {})
+        else:
             with rendezvous, rendezvous.long_work():
                 time.sleep(1.3 * (rank.rank == odd))
 

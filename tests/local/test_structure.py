@@ -13,7 +13,7 @@ from tests.support.launch import ROOT
 from tests.support.programs import all_reduce, data, group_of, trace
 from trt_collectives import Options
 from trt_collectives.integrations import patches
-from trt_collectives.integrations.patching import Patch
+from trt_collectives.integrations.patching import Patch, Scope
 from trt_collectives.integrations.torch.distributed import (
     default_store,
     device_types,
@@ -103,6 +103,9 @@ def test_every_patch_is_in_the_table():
     for name, patch in vars(patches).items():
         if isinstance(patch, Patch) and patch.wrapper is None:
             assert users_of(rf"patches\.{name}\."), name
+        elif isinstance(patch, Scope):
+            assert patch in patches.SCOPES
+            assert not any(each.wrapper for each in patch.patches) or users_of(rf"patches\.{name}\.entered"), name
 
 
 def test_emitters_strategies_and_dtypes_are_spelled_out_in_one_file_each():

@@ -61,6 +61,11 @@ def device():
     return torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
 
 
+def on_the_device():
+    """Makes it the default. On a CPU that would only slow every op that is traced."""
+    return torch.device(device()) if HAS_GPU else contextlib.nullcontext()
+
+
 def delayed(stream):
     return contextlib.nullcontext() if HAS_GPU else gpu_double.settings(**{f"{stream}_delay_us": 2000 * (rank() == 1)})
 

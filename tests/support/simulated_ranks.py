@@ -38,9 +38,9 @@ class CountingStore:
 
 
 class SimulatedRank:
-    def __init__(self, rank, store):
+    def __init__(self, rank, size, store):
         self.rank, self.store = rank, CountingStore(store)
-        self.log = AbortLog(rank, lambda: self.store)
+        self.log = AbortLog(rank, size, lambda: self.store)
 
     def rendezvous(self, groups, seconds=60, purpose="verify"):
         return Rendezvous(groups, timedelta(seconds=seconds), purpose, log=self.log)
@@ -54,7 +54,7 @@ class SimulatedRank:
 class Job:
     def __init__(self, size, store=None):
         self.store, self.world = store or dist.HashStore(), tuple(range(size))
-        self.ranks = [SimulatedRank(rank, self.store) for rank in self.world]
+        self.ranks = [SimulatedRank(rank, size, self.store) for rank in self.world]
 
     def run(self, function, only=None):
         """Each rank's result or exception."""

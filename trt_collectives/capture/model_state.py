@@ -133,17 +133,20 @@ def snapshot(model: torch.nn.Module) -> Callable[[], None]:
     return restore
 
 
-@contextlib.contextmanager
-def with_values_restored(model: torch.nn.Module) -> Iterator[None]:
-    """torch's export really runs ``self.items[0].mul_(2)``, where no operand is a fake."""
+def snapshot_of_values(model: torch.nn.Module) -> Callable[[], None]:
+    """Returns a function that puts back the values of its plain tensors.
+
+    torch's export really runs ``self.items[0].mul_(2)``, where no operand is a fake.
+    """
     held = [attribute.value for attribute in attributes(model)]
     saved = [(x, x.detach().to("cpu", copy=True)) for x in tree_leaves(held) if _has_plain_data(x)]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for tensor, values in saved:
             if not torch.equal(tensor.cpu(), values):
                 tensor.detach().copy_(values)
+
+    return restore
 
 
 def _has_plain_data(value: Any) -> bool:

@@ -102,7 +102,6 @@ def _activate(arguments: Mapping[str, Any]) -> None:
     disable()
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.ENABLED.entered())
-        stack.enter_context(patches.ENGINE_BARRIER.replaced(lambda _: upstream.DistWithoutBarrier()))
         if upstream.FEATURES.get().torchscript_frontend:
             stack.enter_context(patches.TORCHSCRIPT.wrapped(entry_points.compile_torchscript))
         stack.enter_context(registry.registered())

@@ -100,8 +100,6 @@ class Compilation:
             if self._connects and schedule.collectives:
                 attachment = self._attach(schedule)
                 on_failure.callback(attachment.end)
-                # So that no rank begins a long build when a peer has already failed.
-                self._rendezvous.all_gather("ready", {})
             # Builds differ in length, and the first call of a rank that went ahead would time out.
             self._mode.call.enter_context(self._rendezvous.long_work())
             excluding_empty_inputs = patches.INPUT_RANGES.wrapped(self._context.requirements.exclude_empty_inputs)
@@ -170,7 +168,7 @@ class Compilation:
     def _building(self, module: fx.GraphModule) -> Iterator[None]:
         self._run_last_passes(module)
         marking = patches.MARK_OUTPUTS.wrapped(functools.partial(mark_outputs, self._context))
-        with accuracy.as_in_eager(in_fp32=not self._mode.has_chosen_accumulation), marking:
+        with accuracy.as_in_eager(in_fp32="use_fp32_acc" not in self._mode.given_settings), marking:
             yield
 
     def _finish(self, compiled: fx.GraphModule) -> fx.GraphModule:

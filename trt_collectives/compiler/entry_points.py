@@ -2,52 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
 
-from trt_collectives import options
 from trt_collectives.capture import log_sum_exp
-from trt_collectives.compiler import front_end, modes, modules, refitting
-from trt_collectives.distributed.calls import open_call
+from trt_collectives.compiler import front_end, modes, modules
 from trt_collectives.integrations import patches
-from trt_collectives.integrations.patching import set_to
 from trt_collectives.integrations.torch.dynamo import writes_to_its_inputs
 from trt_collectives.runtime.engine_guard import guarded
 
 _COLLECTIVE_IN_TORCHSCRIPT = re.compile(r"\b(\w*c10d\w*::|trt_collectives::|tensorrt::fused_nccl_)\w+")
 
 
-@contextlib.contextmanager
-def compiling(kind: type[modes.Mode], settings: Mapping[str, Any]) -> Iterator[None]:
-    """``settings`` are those that the user gave to Torch-TensorRT."""
-    chosen = options.with_defaults({})
-    with (
-        patches.COMPILE.entered(),
-        patches.GRAPH_EDIT.entered(),
-        open_call("compile", is_collective=kind.is_collective and (chosen.verify or chosen.connect)) as call,
-        set_to(modes.current, kind(call, "use_fp32_acc" in settings)),
-    ):
-        yield
-
-
 def _compile_as(kind: type[modes.Mode], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with compiling(kind, kwargs):
+    with kind.entered(kwargs):
         return stock(*args, **kwargs)
 
 
 compile_ahead_of_time = functools.partial(_compile_as, modes.Mode)
 compile_bare_engine = functools.partial(_compile_as, modes.BareEngine)
-
-
-def refit(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with patches.REFIT_COPY.replaced(refitting.copy_module_for_refit):
-        return _compile_as(modes.Refit, stock, *args, **kwargs)
+refit = functools.partial(_compile_as, modes.Refit)
 
 
 def compile_as_backend(stock: Callable[..., Any], /, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -55,13 +33,10 @@ def compile_as_backend(stock: Callable[..., Any], /, module: fx.GraphModule, *ar
     if writes_to_its_inputs(module.graph):
         # Its other way of tracing sends the writes to clones.
         kwargs = {"options": {**settings, "use_distributed_mode_trace": True}}
-    # Also in a graph without collectives, since torch.compile leaves an asynchronous one between two graphs.
-    keeping_clones = patches.DROPPED_OPS.replaced(lambda ops: ops - {torch.ops.aten.clone.default})
     with (
-        keeping_clones,
         front_end.refusing_assignments_to_data(module),
         log_sum_exp.spelled_out(module),
-        compiling(modes.TorchCompile, settings),
+        modes.TorchCompile.entered(settings),
     ):
         return stock(module, *args, **kwargs)
 

@@ -119,11 +119,12 @@ def around_torch_export(stock: Callable[..., ExportedProgram], model: Any, *args
     is_sharded = dtensor.dtensor_attributes(model) or any(map(data_parallel.is_wrapper, model.modules()))
     with patches.GRAPH_EDIT.entered():
         if not is_sharded and not patches.COMPILE.is_entered_here():
-            restore = model_state.snapshot(model)
+            restore, restore_values = model_state.snapshot(model), model_state.snapshot_of_values(model)
             program = _export_unless_distributed(model, export, is_strict=bool(how.get("strict")))
             if program is not None and not has_our_ops(program.graph_module):
                 return program
             restore()
+            restore_values()
         return _export_as_torch_would(stock, model, *args, **how)
 
 
@@ -237,7 +238,8 @@ def _export_unless_distributed(
 def _with_every_write(model: torch.nn.Module, trace: Callable[[], ExportedProgram]) -> ExportedProgram:
     assignments = Assignments(model)
     try:
-        with assignments.as_writes(), model_state.with_values_restored(model):
+        with assignments.as_writes(), contextlib.ExitStack() as stack:
+            stack.callback(model_state.snapshot_of_values(model))
             program = trace()
         if not model_state.writes_to_a_constant(program) and not assignments.need_buffers:
             return program

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from trt_collectives.capture import data_parallel, dtensor, model_state
+from trt_collectives.compiler import modes
 from trt_collectives.graph import queries
 from trt_collectives.graph.state import writes_state
 from trt_collectives.integrations.torch.tensors import tree_map
@@ -58,11 +59,18 @@ def _assignments_to_data(module: fx.GraphModule) -> list[fx.Node]:
 
 def trace_keeping_writes(stock: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """The graph then ends with its writes, as an exported one does, and an engine can make them in place."""
+    # A backward graph is compiled at its first use, after the backend has returned.
+    options["bw_compiler"] = modes.TorchCompile.entered(modes.current.get().given_settings)(options["fw_compiler"])
 
     def trace(module: fx.GraphModule, inputs: Any) -> Any:
         return stock(**options, keep_inference_input_mutations=not _assignments_to_data(module))(module, inputs)
 
     return trace
+
+
+def keeping_clones(dropped: frozenset[object]) -> frozenset[object]:
+    """Also in a graph without collectives, since torch.compile leaves an asynchronous one between two graphs."""
+    return dropped - {aten.clone.default}
 
 
 def clone_inputs(stock: Callable[..., fx.GraphModule], module: fx.GraphModule, settings: Any) -> fx.GraphModule:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import fx
@@ -11,9 +13,11 @@ from torch import fx
 from trt_collectives import options
 from trt_collectives.compiler import activation
 from trt_collectives.compiler.exporting import has_our_ops
-from trt_collectives.distributed.calls import OpenCall
+from trt_collectives.distributed.calls import OpenCall, open_call
 from trt_collectives.formats.refit_record import Record
 from trt_collectives.graph.state import writes_state
+from trt_collectives.integrations import patches
+from trt_collectives.integrations.patching import set_to
 from trt_collectives.passes.table import PASSES
 
 
@@ -30,8 +34,21 @@ class Mode:
     has_outer_graph: ClassVar[bool] = True
 
     call: OpenCall
-    # Torch-TensorRT's settings do not tell the user's ``use_fp32_acc=False`` from the default.
-    has_chosen_accumulation: bool
+    # Those that the user gave. Torch-TensorRT's own object does not tell them from its defaults.
+    given_settings: Mapping[str, Any]
+
+    @classmethod
+    @contextlib.contextmanager
+    def entered(cls, given_settings: Mapping[str, Any]) -> Iterator[None]:
+        """Applies the compiler's patches, with this mode as the current one."""
+        chosen = options.with_defaults({})
+        with (
+            patches.COMPILE.entered(),
+            patches.GRAPH_EDIT.entered(),
+            open_call("compile", is_collective=cls.is_collective and (chosen.verify or chosen.connect)) as call,
+            set_to(current, cls(call, given_settings)),
+        ):
+            yield
 
     def claims(self, module: fx.GraphModule, settings: Any) -> bool:
         """Whether the graph goes through our passes. Torch-TensorRT drops most writes to state."""

@@ -47,7 +47,7 @@ def compile_frame(stock: Callable[..., Any], callback: Any, frame: Any, *args: A
     code, region, built = frame.f_code, _regions.setdefault(callback, _Region()), list[CallGuard]()
     # At its limit Dynamo runs a function and all that it calls eagerly, where collectives never meet a peer's engine.
     has_no_limit = region.communicates or code in _communicating
-    lifted = patches.RECOMPILE_LIMIT.wrapped(_never_exceeded) if has_no_limit else contextlib.nullcontext()
+    lifted = patches.RECOMPILE.entered() if has_no_limit else contextlib.nullcontext()
     try:
         with lifted, patches.GRAPH_EDIT.entered(), set_to(_built, built):
             result = stock(callback, frame, *args, **kwargs)
@@ -65,7 +65,7 @@ def compile_frame(stock: Callable[..., Any], callback: Any, frame: Any, *args: A
     return result
 
 
-def _never_exceeded(stock: Callable[..., tuple[bool, str]], *args: Any) -> tuple[bool, str]:
+def never_exceeded(stock: Callable[..., tuple[bool, str]], *args: Any) -> tuple[bool, str]:
     is_exceeded, limit = stock(*args)
     if is_exceeded:
         _warn_of(limit)

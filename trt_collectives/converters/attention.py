@@ -15,17 +15,16 @@ from torch import fx
 
 from trt_collectives.converters import plugin_emitter
 from trt_collectives.converters.layers import Layers, Tensor, trt
+from trt_collectives.formats.versions import ATTENTION_FIELD_FORMAT
 from trt_collectives.graph.shapes import same_size, value_of
 from trt_collectives.ops.attention import DecodeAttention
 
 aten = torch.ops.aten
-# The version of the fields of the plugin DecodeAttention.
-_KERNEL_FORMAT = 1
 
 
 def emit_kernel(layers: Layers, node: fx.Node, inputs: Sequence[Any], fields: str) -> Tensor:
     call = DecodeAttention.from_json(fields)
-    plugin = plugin_emitter.create_plugin({"format": _KERNEL_FORMAT, **vars(call)}, "DecodeAttention")
+    plugin = plugin_emitter.create_plugin({"format": ATTENTION_FIELD_FORMAT, **vars(call)}, "DecodeAttention")
     return layers.output(layers.network.add_plugin_v3(list(map(layers.tensor, inputs)), [], plugin))
 
 

@@ -15,7 +15,7 @@ import dataclasses
 import json
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -36,6 +36,9 @@ class Call(NamedTuple):
 
     purpose: str
     line: str
+
+
+_NO_CALL = Call("", "")
 
 
 class Failure(NamedTuple):
@@ -63,6 +66,10 @@ class Abort(NamedTuple):
     groups: list[list[int]] | None
     gathered_since: list[list[int]]
 
+    @staticmethod
+    def from_plain(plain: list[Any]) -> Abort:
+        return Abort(Failure(*plain[0]), *plain[1:])
+
     def counts_for(self, ranks: Ranks) -> bool:
         return (self.groups is None or list(ranks) in self.groups) and list(ranks) not in self.gathered_since
 
@@ -74,7 +81,7 @@ class Status:
     # Tells this process from whichever had its rank before a restart.
     incarnation: str
     rank: int
-    call: Call = dataclasses.field(default=Call("", ""))
+    call: Call = _NO_CALL
     aborts: Sequence[Abort] = ()
     is_in_barrier: bool = False
 
@@ -84,8 +91,7 @@ class Status:
     @staticmethod
     def from_plain(plain: list[Any]) -> Status:
         incarnation, rank, call, aborts, is_in_barrier = plain
-        records = [Abort(Failure(*failure), *rest) for failure, *rest in aborts]
-        return Status(incarnation, rank, Call(*call), records, is_in_barrier)
+        return Status(incarnation, rank, Call(*call), list(map(Abort.from_plain, aborts)), is_in_barrier)
 
     def missed(self, peer: Status, ranks: Ranks) -> Abort | None:
         """The peer's record of the call that this rank is in, if there is one."""
@@ -93,19 +99,17 @@ class Status:
             [each for each in status.aborts if each.counts_for(ranks) and each.failure.purpose == self.call.purpose]
             for status in (self, peer)
         )
-        if len(theirs) <= len(own):
-            return None
         own_here, theirs_here = ([each for each in aborts if each.line == self.call.line] for aborts in (own, theirs))
         if len(theirs_here) > len(own_here):
             return theirs_here[len(own_here)]
-        return None if peer.call == self.call else theirs[len(own)]
+        return None if len(theirs) <= len(own) or peer.call == self.call else theirs[len(own)]
 
 
 class AbortLog:
     """One rank's records in one default process group, and what its peers have posted of theirs."""
 
-    def __init__(self, rank: int, find_store: Callable[[], Store]) -> None:
-        self.rank, self.find_store = rank, find_store
+    def __init__(self, rank: int, world_size: int, find_store: Callable[[], Store]) -> None:
+        self.rank, self._world_size, self.find_store = rank, world_size, find_store
         self.status = Status(uuid.uuid4().hex[:16], rank)
         # Holds the patch of ``dist.barrier`` while there are records.
         self._watch: contextlib.ExitStack | None = None
@@ -121,9 +125,8 @@ class AbortLog:
         if self.status.aborts:
             self._post()
 
-    def abort(self, failure: Failure, groups: Collection[Ranks] | None, timeout: timedelta) -> None:
-        record = Abort(failure, self.status.call.line, None if groups is None else list(map(list, groups)), [])
-        self.status.call = Call("", "")
+    def abort(self, record: Abort, timeout: timedelta) -> None:
+        self.status.call = _NO_CALL
         self._keep([*self.status.aborts, record])
         if self._heartbeat is not None:
             self._heartbeat.stop()
@@ -133,7 +136,9 @@ class AbortLog:
         if records := [each for each in self.status.aborts if each.counts_for(ranks)]:
             for record in records:
                 record.gathered_since.append(list(ranks))
-            self._keep([x for x in self.status.aborts if x.groups is None or len(x.gathered_since) < len(x.groups)])
+            still_open = [x for x in self.status.aborts if x.groups is None or len(x.gathered_since) < len(x.groups)]
+            # A gathering of all ranks is as good as a barrier.
+            self._keep([] if len(ranks) == self._world_size else still_open)
 
     @contextlib.contextmanager
     def in_barrier(self) -> Iterator[None]:
@@ -220,7 +225,7 @@ def abort_log() -> AbortLog:
                 raise CollectiveError("the default process group was destroyed")
             return default_store()
 
-        _by_world[world] = AbortLog(dist.get_rank(), find_store)
+        _by_world[world] = AbortLog(dist.get_rank(), dist.get_world_size(), find_store)
     return _by_world[world]
 
 

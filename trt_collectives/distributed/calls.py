@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from trt_collectives import options
-from trt_collectives.distributed.aborts import Failure, abort_log, has_peers
+from trt_collectives.distributed.aborts import Abort, Failure, abort_log, has_peers
 from trt_collectives.distributed.rendezvous import call_of_user
 from trt_collectives.integrations.patching import set_to
 
@@ -30,11 +30,11 @@ def open_call(purpose: str, *, is_collective: bool) -> Iterator[OpenCall]:
     if (call := _current.get(None)) is not None:
         yield call
         return
-    call = OpenCall()
+    call, begun = OpenCall(), call_of_user(purpose)
     # A model without collectives must compile even when the store has gone with rank 0.
     with contextlib.suppress(dist.DistError):
         if is_collective and has_peers():
-            abort_log().begin(call_of_user(purpose))
+            abort_log().begin(begun)
             call.may_keep_anyone_waiting = True
     try:
         with set_to(_current, call), call:
@@ -42,5 +42,6 @@ def open_call(purpose: str, *, is_collective: bool) -> Iterator[OpenCall]:
     except BaseException as error:
         if call.may_keep_anyone_waiting:
             with contextlib.suppress(dist.DistError):
-                abort_log().abort(Failure.of(dist.get_rank(), purpose, error), None, options.timeout_or_default())
+                record = Abort(Failure.of(dist.get_rank(), purpose, error), begun.line, None, [])
+                abort_log().abort(record, options.timeout_or_default())
         raise

@@ -17,7 +17,7 @@ from collections.abc import Callable, Generator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from trt_collectives.distributed.aborts import AbortLog, Failure, Status
+from trt_collectives.distributed.aborts import Abort, AbortLog, Failure, Status
 from trt_collectives.distributed.fingerprint import fingerprint
 from trt_collectives.errors import CollectiveError
 from trt_collectives.ops.groups import Ranks
@@ -37,7 +37,9 @@ class Channel:
         # Once all have gathered, it is the same on all members and unique to this rendezvous.
         self.id = ""
         self.has_gathered = False
-        self._log, self._seconds = log, timeout.total_seconds()
+        # A peer's record of this very call, once this rank has raised its error.
+        self.missed: Abort | None = None
+        self._log, self._seconds, self._purpose = log, timeout.total_seconds(), log.status.call.purpose
         self._store, self._is_leader = log.find_store(), log.rank == ranks[0]
         self._id_key = f"trt_collectives/rendezvous/{fingerprint(ranks)}"
         self._step = 0
@@ -107,8 +109,9 @@ class Channel:
                 break
             self.leave(None)
             self.id, self._step = "", 0
-            if verdict and (failure := verdict["late"].get(str(self._log.rank))):
-                raise Failure(*failure).as_error(self.ranks)
+            if verdict and (record := verdict["late"].get(str(self._log.rank))):
+                self.missed = Abort.from_plain(record)
+                raise self.missed.failure.as_error(self.ranks)
             keeps_waiting()
         if verdict["problem"]:
             raise CollectiveError(verdict["problem"])
@@ -136,7 +139,7 @@ class Channel:
         self._store.set(self._id_key, "")
         members = list(map(Status.from_plain, messages))
         ahead = [each for each in members if each.aborts]
-        late = {own.rank: abort.failure for own in members for x in ahead if (abort := own.missed(x, self.ranks))}
+        late = {own.rank: abort for own in members for x in ahead if (abort := own.missed(x, self.ranks))}
         return {"late": late, "problem": self._different_calls({each.call.purpose: each.rank for each in members})}
 
     def _raise_if_aborted(self) -> None:
@@ -151,6 +154,7 @@ class Channel:
             is_urgent = is_here or abort.failure.kind != TimeoutError.__name__
             is_certain = is_here and not peer.is_in_barrier
             if is_certain or (is_urgent and doubted_for > min(_DOUBT_SECONDS, self._seconds / 2)):
+                self.missed = abort
                 raise abort.failure.as_error(self.ranks)
 
     def _take_step(self, subject: str, message: Any, combine: Combine, go_on: Callable[[], bool]) -> Waiting[Any]:
@@ -163,7 +167,9 @@ class Channel:
                 self._answer([json.loads(text) for text in self._store.multi_get(keys)], combine)
             if self._store.check([self._key(self._step)]):
                 answer = json.loads(self._store.get(self._key(self._step)))
-                self._store.delete_key(self._key(self._step, self._log.rank))
+                # A member that gave up has written this answer, and the leader may be about to read the messages.
+                if answer is not None or self._step > 0:
+                    self._store.delete_key(self._key(self._step, self._log.rank))
                 self._step += 1
                 return answer
             if has_failed:
@@ -203,7 +209,7 @@ class Channel:
 
     def _timeout(self, ranks: list[int], what: str = "did not arrive at") -> TimeoutError:
         return TimeoutError(
-            f"rank {', '.join(map(str, ranks))} of group {list(self.ranks)} {what} {self._log.status.call.purpose} "
+            f"rank {', '.join(map(str, ranks))} of group {list(self.ranks)} {what} {self._purpose} "
             f"within {self._seconds:g} s; {self._advice}"
         )
 

@@ -6,10 +6,11 @@ The store works on every backend, involves no rank outside a group, and can tell
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
@@ -17,7 +18,7 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from trt_collectives.capture.interception import users_line
-from trt_collectives.distributed.aborts import AbortLog, Call, Failure, abort_log
+from trt_collectives.distributed.aborts import Abort, AbortLog, Call, Failure, abort_log
 from trt_collectives.distributed.channel import Channel, Result, Waiting
 from trt_collectives.distributed.heartbeat import Heartbeat
 from trt_collectives.ops.groups import Ranks
@@ -48,12 +49,13 @@ class Rendezvous:
         uses: Mapping[Ranks, str] | None = None,
         log: AbortLog | None = None,
     ) -> None:
-        self.groups, self.timeout, self.purpose = sorted(set(groups)), timeout, purpose
+        self.groups, self.timeout, self._purpose = sorted(set(groups)), timeout, purpose
         self._channels: list[Channel] = []
         if self.groups:
             self._log = log or abort_log()
             self.rank = self._log.rank
-            self._log.begin(call_of_user(purpose))
+            self._call = call_of_user(purpose)
+            self._log.begin(self._call)
             self._channels = [Channel(ranks, self._log, timeout, (uses or {}).get(ranks)) for ranks in self.groups]
 
     def all_gather(self, step: str, messages: Mapping[Ranks, Any]) -> dict[Ranks, dict[int, Any]]:
@@ -81,6 +83,13 @@ class Rendezvous:
                 break
         return {ranks: results[ranks] for ranks in self.groups}
 
+    def among(self, groups: Collection[Ranks]) -> Rendezvous:
+        """For steps that only some of the groups take."""
+        part = copy.copy(self)
+        part.groups = [ranks for ranks in self.groups if ranks in groups]
+        part._channels = [each for each in self._channels if each.ranks in groups]
+        return part
+
     def ids(self) -> dict[Ranks, str]:
         """After a step: for each group, a name that all its members have, and that no other rendezvous has."""
         return {channel.ranks: channel.id for channel in self._channels}
@@ -92,6 +101,8 @@ class Rendezvous:
         def finish(step: int, channel: Channel) -> Waiting[None]:
             yield from channel.reduce(f"finished {step}", None, lambda _: None, patient=True)
 
+        # Heartbeats count only among ranks that have gathered.
+        self.all_gather("beginning", {})
         with contextlib.ExitStack() as stack:
             if self.groups:
                 stack.callback(Heartbeat(self._log.beat, self.timeout).stop)
@@ -105,18 +116,25 @@ class Rendezvous:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if not self.groups:
             return
-        failure = None if error is None else Failure.of(self.rank, self.purpose, error)
+        failure = None if error is None else Failure.of(self.rank, self._purpose, error)
         # The store may be gone with a failed rank 0, and that is no reason to hide the first error.
         with contextlib.suppress(dist.DistError):
             for channel in self._channels:
                 channel.leave(failure)
-            if failure is not None and (untold := [each.ranks for each in self._channels if not each.has_gathered]):
-                self._log.abort(failure, untold, self.timeout)
+            if failure is not None and not all(each.has_gathered for each in self._channels):
+                self._log.abort(self._record_of(failure), self.timeout)
             if self.rank == 0 and not isinstance(error, TimeoutError):
                 deadline = time.monotonic() + _LINGER_SECONDS
                 for _poll in self._polls():
                     if all(channel.is_empty() for channel in self._channels) or time.monotonic() > deadline:
                         break
+
+    def _record_of(self, failure: Failure) -> Abort:
+        """That of a late rank is like its peer's, so that the two cancel in any group and at any line."""
+        missed = next((each.missed for each in self._channels if each.missed is not None), None)
+        groups = None if missed and missed.groups is None else list(map(list, self.groups))
+        gathered = [list(each.ranks) for each in self._channels if each.has_gathered]
+        return Abort(failure, missed.line if missed else self._call.line, groups, gathered)
 
     def _polls(self) -> Iterator[None]:
         # Larger groups ask less often, so that the store's load has a bound.

@@ -4,16 +4,19 @@ What a release stored must open in every later one. So before you change a relea
 that release (``tests/fixtures``). Then raise its number here, and give the new field a default. Where a default will
 not do, add a reader to this folder.
 
-Pickled modules, options and reports have no number. A new field needs a default on its class, and a class that moves
-needs an entry in ``pickled_names.py``.
+Pickled modules, options and reports have no number. A new field needs a default on its class, which for an option also
+serves older refit records. A class that moves needs an entry in ``pickled_names.py``.
 """
 
 from __future__ import annotations
 
 from trt_collectives.errors import CollectiveError
 
-# The plugins' fields: ``Collective.fields`` in ops/kinds.py. Equal to kFieldFormat in csrc/plugins/fields.h.
+# The collective plugin's fields are those of ``Collective`` in ops/kinds.py. Each is also in the op's schema, in the
+# C++ struct, in csrc/plugins/fields.cpp and in ``launch`` in csrc/python/module.cpp. Equal to kFieldFormat.
 FIELD_FORMAT = 2
+# The attention plugin's: ``DecodeAttention`` in ops/attention.py, and fields.cpp. Equal to kAttentionFieldFormat.
+ATTENTION_FIELD_FORMAT = 1
 # The ops' schemas in ops/, the manifest in schedule.py, and the description of state in graph/state.py.
 PROGRAM_FORMAT = 2
 # refit_record.py. A record names the passes that ran, so a new pass needs no new number. A pass or a converter that

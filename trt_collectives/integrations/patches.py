@@ -1,8 +1,8 @@
-"""Every patch of another library: its scope, targets, leading parameters, reason and wrapper.
+"""Every patch of another library. ``enable`` checks the targets, and ``doctor`` prints this list.
 
-Give a new one the shortest scope that will do. Its wrapper is called as ``wrapper(stock, *args, **kwargs)``. One that
-names none is applied by the code that needs it, as ``with patches.NAME.wrapped(wrapper)``. ``enable`` checks the
-targets, and ``doctor`` prints this list.
+A record is ``SCOPE.patch(targets, leading parameters, reason, wrapper)``, in the shortest scope that will do. Its
+wrapper is called as ``wrapper(stock, *args, **kwargs)`` while the scope is entered. One that names none is applied
+by the code that needs it, as ``with patches.NAME.wrapped(closure)``. So are all of TRACE, BUILD and OFFLINE.
 """
 
 from __future__ import annotations
@@ -13,13 +13,14 @@ ENABLED = Scope("From enable until disable")
 ENGINES = Scope("From the first module of ours until disable")
 COMPILE = Scope("During a call of one of Torch-TensorRT's entry points", per_thread=True)
 GRAPH_EDIT = Scope("While a graph is traced or compiled", per_thread=True)
+RECOMPILE = Scope("While torch.compile recompiles a function with collectives", per_thread=True)
 TRACE = Scope("During the trace of a model")
 BUILD = Scope("While the engines of a graph are built")
 CAUSAL_LM = Scope("During compile_causal_lm", per_thread=True)
 OFFLINE = Scope("Inside offline")
 NATIVE = Scope("While native engines hold torch's communicator")
 RECOVERY = Scope("From an aborted rendezvous until the next barrier")
-SCOPES = (ENABLED, ENGINES, COMPILE, GRAPH_EDIT, TRACE, BUILD, CAUSAL_LM, OFFLINE, NATIVE, RECOVERY)
+SCOPES = (ENABLED, ENGINES, COMPILE, GRAPH_EDIT, RECOMPILE, TRACE, BUILD, CAUSAL_LM, OFFLINE, NATIVE, RECOVERY)
 
 _DYNAMO = "torch_tensorrt.dynamo"
 _COMPILER, _REFIT, _TRACER = f"{_DYNAMO}._compiler", f"{_DYNAMO}._refit", f"{_DYNAMO}._tracer"
@@ -40,30 +41,30 @@ _GROUP_METHODS = """
 ENABLED.patch(
     f"torch_tensorrt:compile {_DYNAMO}:compile {_DYNAMO}:cross_compile_for_windows", None,
     "Ranks compile together here, which a lowering pass cannot tell.",
-    "compiler.entry_points:compile_ahead_of_time", in_place=True)
+    "compiler.entry_points:compile_ahead_of_time", how="redirect")
 ENABLED.patch(
     f"{_BACKEND}:aot_torch_tensorrt_aten_backend", "gm sample_inputs",
     "Under torch.compile a rank may recompile alone.",
-    "compiler.entry_points:compile_as_backend", in_place=True)
+    "compiler.entry_points:compile_as_backend", how="redirect")
 ENABLED.patch(
     f"{_DYNAMO}:refit_module_weights", "",
     "Refit must lower as the first compilation did, with no peer to ask.",
-    "compiler.entry_points:refit", in_place=True)
+    "compiler.entry_points:refit", how="redirect")
 ENABLED.patch(
     f"{_DYNAMO}:convert_exported_program_to_serialized_trt_engine", "exported_program",
     "A bare engine has no outer graph to carry out its effects.",
-    "compiler.entry_points:compile_bare_engine", in_place=True)
+    "compiler.entry_points:compile_bare_engine", how="redirect")
 ENABLED.patch(
     f"{_DYNAMO}:trace {_DYNAMO}:export {_MUTABLE}.get_exported_program {_MUTABLE}.load", None,
     "These export a model on its way to an engine, and torch's export drops writes to state.",
-    "compiler.entry_points:export_for_engine", in_place=True)
+    "compiler.entry_points:export_for_engine", how="redirect")
 ENABLED.patch(
     "torch_tensorrt:save", "module",
     "Some formats would lose a module's collectives or state.",
-    "compiler.saving:save", in_place=True)
+    "compiler.saving:save", how="redirect")
 TORCHSCRIPT = ENABLED.patch(
     "torch_tensorrt.ts:compile torch_tensorrt.ts:convert_method_to_trt_engine", "module",
-    "The TorchScript frontend cannot compile a collective. Patched only where it is built.", in_place=True)
+    "The TorchScript frontend cannot compile a collective. Patched only where it is built.", how="redirect")
 ENABLED.patch(
     "torch.export._trace:_export", "mod args kwargs dynamic_shapes",
     "torch.export fails on DTensors and asynchronous collectives. Other models are left to it.",
@@ -73,16 +74,18 @@ ENABLED.patch(
     "It would drop an unused collective, and rule out one row for each rank.",
     "compiler.exporting:decompose")
 ENABLED.patch(
-    "torch.export:ExportedProgram.module torch.fx.graph_module:_deserialize_graph_module", None,
-    "A module that is loaded or unpickled has lost its guard.",
+    "torch.export:ExportedProgram.module torch.fx.graph_module:_deserialize_graph_module "
+    "torch.fx:GraphModule.__copy__ torch.fx:GraphModule.__deepcopy__", None,
+    "A module that is loaded or copied has lost its guard.",
     "compiler.entry_points:load_module")
 ENABLED.patch(
     "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__", "self frame cache_entry frame_state",
     "A function with collectives must not fall back to eager, or fail to recompile, on one rank unnoticed.",
     "compiler.recompiles:compile_frame")
-ENGINE_BARRIER = ENABLED.patch(
+ENABLED.patch(
     f"{_DYNAMO}.runtime._TRTEngine:dist", None,
-    "Loading a native engine ends with a barrier, though a rank may load or refit alone.")
+    "Loading a native engine ends with a barrier, though a rank may load or refit alone.",
+    "integrations.torch_tensorrt:DistWithoutBarrier", how="replace")
 
 ENGINES.patch(
     f"{_ENGINE}.create_output_tensors", "self",
@@ -125,9 +128,10 @@ COMPILE.patch(
     f"{_BACKEND}:repair_input_aliasing", "gm settings",
     "It clones the inputs, so writes would go to the clones.",
     "compiler.front_end:clone_inputs")
-DROPPED_OPS = COMPILE.patch(
+COMPILE.patch(
     f"{_DYNAMO}.lowering.passes.fold_get_attr_item_calls:_IDENTITY_FUNCTIONS", None,
-    "It drops a clone that an in-place collective then writes to.")
+    "It drops a clone that an in-place collective then writes to.",
+    "compiler.front_end:keeping_clones", how="replace")
 COMPILE.patch(
     f"{_COMPILER}:deallocate_module", "module",
     "Offloading leaves the shards of DTensor parameters on the GPU.",
@@ -163,9 +167,10 @@ COMPILE.patch(
     f"{_REFIT}:check_module_output", "new_module refitted_module arg_inputs",
     "It takes the effects among a lowered module's outputs for results.",
     "compiler.refitting:verify_output")
-REFIT_COPY = COMPILE.patch(
+COMPILE.patch(
     f"{_REFIT}:copy", None,
-    "Its deep copy shares the engines, so refit would change the original.")
+    "Its deep copy shares the engines, so refit would change the original.",
+    "compiler.refitting:copy_module_for_refit", how="replace")
 COMPILE.patch(
     f"{_DYNAMO}._exporter:ExportedProgram", "root graph graph_signature state_dict range_constraints module_call_graph",
     "Without retracing, it refuses writes in place and omits the ranges of data-dependent sizes.",
@@ -180,9 +185,10 @@ GRAPH_EDIT.patch(
     "torch.fx:Node.is_impure", "self",
     "Dead-code elimination drops control flow that holds a collective, and Torch-TensorRT's own collectives.",
     "graph.stock:is_impure")
-RECOMPILE_LIMIT = GRAPH_EDIT.patch(
+RECOMPILE.patch(
     "torch._dynamo.convert_frame:exceeds_recompile_limit", "cache_size compile_id",
-    "At the limit a function with collectives would run eagerly on one rank. Others keep their limit.")
+    "At the limit a function with collectives would run eagerly on one rank. Others keep their limit.",
+    "compiler.recompiles:never_exceeded")
 
 GROUP_METHODS = TRACE.patch(
     " ".join(f"torch.distributed:ProcessGroup.{name}" for name in _GROUP_METHODS.split()), None,
@@ -278,5 +284,5 @@ NATIVE.patch(
 RECOVERY.patch(
     "torch.distributed:barrier", "group async_op",
     "After it, no peer can still be late for the aborted call.",
-    "distributed.aborts:barrier", in_place=True)
+    "distributed.aborts:barrier", how="redirect")
 # fmt: on

@@ -11,11 +11,14 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 # Called as ``wrapper(stock, *args, **kwargs)`` in place of ``stock(*args, **kwargs)``.
 Wrapper = Callable[..., Any]
+# "redirect" is for a function that users may have imported by name. "replace" is for a value: its wrapper is called
+# once, with the stock value, and returns the new one.
+How = Literal["wrap", "redirect", "replace"]
 
 
 def temporarily(owner: object, name: str, value: object) -> contextlib.AbstractContextManager[object]:
@@ -82,13 +85,13 @@ class Patch:
     parameters: tuple[str, ...] | None
     reason: str
     wrapper: str | None
-    in_place: bool
+    how: How
 
     @contextlib.contextmanager
     def wrapped(self, wrapper: Wrapper) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for target in self.targets:
-                stack.enter_context(target.redirected(wrapper) if self.in_place else target.wrapped(wrapper))
+                stack.enter_context(target.redirected(wrapper) if self.how == "redirect" else target.wrapped(wrapper))
             yield
 
     def replaced(self, change: Callable[[Any], object]) -> contextlib.AbstractContextManager[object]:
@@ -121,11 +124,11 @@ class Scope:
         self._is_entered_here = contextvars.ContextVar(duration, default=False)
 
     def patch(
-        self, targets: str, parameters: str | None, reason: str, wrapper: str | None = None, *, in_place: bool = False
+        self, targets: str, parameters: str | None, reason: str, wrapper: str | None = None, how: How = "wrap"
     ) -> Patch:
         """Adds a record. ``targets`` and ``parameters`` are separated by spaces."""
         expected = None if parameters is None else tuple(parameters.split())
-        self.patches.append(Patch(self, tuple(map(Symbol, targets.split())), expected, reason, wrapper, in_place))
+        self.patches.append(Patch(self, tuple(map(Symbol, targets.split())), expected, reason, wrapper, how))
         return self.patches[-1]
 
     def is_entered_here(self) -> bool:
@@ -152,7 +155,10 @@ class Scope:
             for patch in self.patches:
                 if patch.wrapper is not None:
                     wrapper = pkgutil.resolve_name(f"trt_collectives.{patch.wrapper}")
-                    stack.enter_context(patch.wrapped(self._if_here(wrapper) if self._per_thread else wrapper))
+                    if patch.how == "replace":
+                        stack.enter_context(patch.replaced(wrapper))
+                    else:
+                        stack.enter_context(patch.wrapped(self._if_here(wrapper) if self._per_thread else wrapper))
             self._applied = stack.pop_all()
 
     def _if_here(self, wrapper: Wrapper) -> Wrapper:

@@ -139,8 +139,11 @@ def registered_native_engines() -> list[Any]:
 
 
 class DistWithoutBarrier:
+    def __init__(self, dist: object) -> None:
+        self._dist = dist
+
     def __getattr__(self, name: str) -> Any:
-        return (lambda: None) if name == "barrier" else getattr(torch.distributed, name)
+        return (lambda: None) if name == "barrier" else getattr(self._dist, name)
 
 
 def create_torchs_communicator() -> None:

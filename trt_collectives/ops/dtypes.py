@@ -1,6 +1,8 @@
-"""What each dtype can do. One that is not listed travels through ``torch.distributed``, between engines.
+"""What each dtype can do. A collective of one that is not listed runs between engines.
 
-A dtype that NCCL reduces also needs its name in ``DType``, in csrc/core/collective.h.
+Three traits have a counterpart in C++. NCCL needs a member of ``DType`` in csrc/core/collective.h, with its name and
+size in collective.cpp and its NCCL type in communicator.cpp. PLUGIN needs a case in csrc/plugins/base.cpp, and FLOAT
+one wherever csrc/kernels names ``DType::BFloat16``.
 """
 
 from __future__ import annotations

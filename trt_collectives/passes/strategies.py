@@ -1,7 +1,8 @@
 """The ways in which the core can run a collective, other than as a plain NCCL call. Each needs a symmetric window.
 
-A strategy says which collectives it takes, and what its slot must hold. A new one needs a class and a pass here, that
-pass's row in ``table.py``, and a route in csrc/core/launcher.cpp.
+A strategy says which collectives it takes, and what its slot must hold. A new one needs a class and its pass at the end
+of this file, that pass's row in ``table.py`` with a switch in options.py, and a member of ``Strategy`` in
+csrc/core/collective.h with its name, its check in ``Collective::validate`` and its route in launcher.cpp.
 """
 
 from __future__ import annotations
@@ -238,4 +239,4 @@ class CopyEngine(Strategy):
 
 STRATEGIES = {each.name: each for each in (Fused(), Symmetric(), CopyEngine())}
 # The passes.
-fused_kernel, symmetric, copy_engine = (each.apply for each in STRATEGIES.values())
+fused_kernel, symmetric, copy_engine = Fused().apply, Symmetric().apply, CopyEngine().apply

@@ -2,10 +2,11 @@
 
 A pass is a function ``(module: fx.GraphModule, context: Context)`` that edits the module in place. Its docstring
 shows before and after. It makes nodes with ``Editor``, compares sizes with graph/shapes.py, and reports through
-``context.changed`` and ``context.skip``. Test it with ``run_passes``, and against eager in tests/ranks.
+``context.changed`` and ``context.skip``. Test it with ``run_passes`` in tests/support, and against eager.
 
-A rewrite at the engine's boundary goes into compiler/boundary/. It adds named outputs through ``context.outputs``, and
-leaves what the outer graph must do with them in ``context.finishers``.
+A rewrite at the engine's boundary goes into compiler/boundary/, and gets an ``EngineContext``. It adds named outputs
+through ``context.outputs``, and leaves what the outer graph must do with them in ``context.finishers``. A bare engine
+has no outer graph: its caller is told the outputs' names, so refuse there what that is not enough for.
 
 The table imports no pass, so that ``Options`` can check names against it.
 """

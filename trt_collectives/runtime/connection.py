@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -127,6 +128,7 @@ class Connection:
     def attach(self, rendezvous: Rendezvous, schedule: Schedule, earlier: Attachment | None = None) -> Attachment:
         """Gives a module its buffers, or leaves it those that it has. Its groups must be open."""
         name = fingerprint(schedule.to_plain())
+        rendezvous = rendezvous.among([self.ranks[group.ranks] for group in schedule.groups()])
         p2p = self._connect_p2p(rendezvous, schedule) if rendezvous.groups else self._joined.get(name, ())
         kept = earlier if earlier is not None and earlier.connection is self and earlier.end.alive else None
         # A peer's module may be a new copy, or its last connect may have failed after this rank's had succeeded.
@@ -161,8 +163,10 @@ class Connection:
         So all ranks that a module's links join, directly or not, share one.
         """
         links = [self.ranks[link.ranks] for link in schedule.links() if schedule.uses_core]
-        if component := tuple(flood(rendezvous, links, "component", None)):
-            with Rendezvous([component], rendezvous.timeout, rendezvous.purpose) as own:
+        ids = flood(rendezvous, links, "component", uuid.uuid4().hex[:8])
+        if component := tuple(ids):
+            # These ranks are known to be in one call, so its purpose is one that no abort record has.
+            with Rendezvous([component], rendezvous.timeout, f"P2P connection {ids[component[0]]}") as own:
                 self._create_communicators(own, [component])
             self.has_p2p = True
         return component

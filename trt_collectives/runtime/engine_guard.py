@@ -30,7 +30,6 @@ class EngineGuard(CallGuard):
     def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
         assert isinstance(module, fx.GraphModule)
         super()._take_over(module, schedule)
-        _guard_copies_of(module)
         self.connects_itself = True
         self._is_native = schedule.has_native_layers
         self._native_engines: list[native_communicator.Place] | None = None
@@ -100,13 +99,6 @@ def guarded(module: fx.GraphModule) -> fx.GraphModule:
     if _is_compiled(module.graph) and (schedule := compiled_schedule(module)) is not None:
         EngineGuard.of(module, schedule)
     return module
-
-
-def _guard_copies_of(module: fx.GraphModule) -> None:
-    """Each graph module has a class of its own."""
-    for name in ("__copy__", "__deepcopy__"):
-        stock = getattr(type(module).__base__, name)
-        setattr(type(module), name, lambda *args, stock=stock: guarded(stock(*args)))
 
 
 def _is_compiled(graph: fx.Graph) -> bool:
