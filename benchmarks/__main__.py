@@ -28,7 +28,7 @@ COMMANDS = {
     "host_memory": [*PYTHON, "benchmarks.host_memory"],
     "generation_gpu": [*PYTHON, "benchmarks.generation_gpu"],
     "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),
-    "kernel": [CPP_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_double")],
+    "kernel": [CPP_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_fake")],
 }
 OFFLINE = ("counts", "compile_share", "compile_scaling", "call", "overlap", "ring", "experts", "generation")
 OFFLINE += ("plans", "host_memory")

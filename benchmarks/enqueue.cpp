@@ -5,7 +5,7 @@
 #include <new>
 
 #include "core/windows.h"
-#include "double/control.h"
+#include "fake/control.h"
 #include "plugin_fields.h"
 
 using namespace trtc;
@@ -52,14 +52,14 @@ bool measure(const Path& path) {
     return failures;
   };
   const auto launches = [] {
-    return double_get("cudaLaunchKernel") + double_get("ncclAllReduce") + double_get("ncclAllGather") +
-           double_get("ncclAlltoAll");
+    return fake_get("cudaLaunchKernel") + fake_get("ncclAllReduce") + fake_get("ncclAllGather") +
+           fake_get("ncclAlltoAll");
   };
 
-  // The double sets up its counters on first use.
+  // The fake sets up its counters on first use.
   int failures = enqueue();
-  const long calls_before = double_get("calls"), launches_before = launches(),
-             copies_before = double_get("cudaMemcpyAsync");
+  const long calls_before = fake_get("calls"), launches_before = launches(),
+             copies_before = fake_get("cudaMemcpyAsync");
   const long allocations_before = allocations;
   double nanoseconds[kRounds];
   for (double& result : nanoseconds) {
@@ -71,8 +71,8 @@ bool measure(const Path& path) {
   std::sort(nanoseconds, nanoseconds + kRounds);
   const auto each = [](long total) { return total / (kCalls * kRounds); };
   std::printf("%-36s %4.0f ns, %2ld CUDA and NCCL calls, %ld launches, %ld copies, %ld allocations\n", path.name,
-              nanoseconds[kRounds / 2], each(double_get("calls") - calls_before), each(launches() - launches_before),
-              each(double_get("cudaMemcpyAsync") - copies_before), allocated);
+              nanoseconds[kRounds / 2], each(fake_get("calls") - calls_before), each(launches() - launches_before),
+              each(fake_get("cudaMemcpyAsync") - copies_before), allocated);
   return failures == 0 && allocated == 0;
 }
 
@@ -93,7 +93,7 @@ int main() {
   reserve_window(reservation, kSymmetricSlot, kSlotBytes, alone, Strategy::Symmetric);
   reserve_window(reservation, kFusedSlot, kSlotBytes, alone, Strategy::Fused);
   begin_call(reservation);
-  double_set("inert", 1);
+  fake_set("inert", 1);
 
   const char* llama = "residual, keep, rms_norm 1e-05 round weight";
   const std::vector<Phase> whole{Phase::Whole}, split{Phase::Start, Phase::Wait};

@@ -1,4 +1,4 @@
-"""The arithmetic and the weights of a network's experts, beside the least possible. It runs on the doubles."""
+"""The arithmetic and the weights of a network's experts, beside the least possible. It runs on the fakes."""
 
 import logging
 import tempfile
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from benchmarks.timing import say
-from tests.support import causal_lms, gpu_double
+from tests.support import causal_lms, fake_gpu
 from tests.support.compiler import running_engines
 
 # The routing of Qwen3-30B-A3B and of Mixtral-8x7B. The widths cancel out, and no other weight has these.
@@ -42,7 +42,7 @@ def costs(model, whole, own_experts, tokens):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    gpu_double.load()
+    fake_gpu.load()
     trt_collectives.init_distributed()
     with running_engines(), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         trt_collectives.enable(backend="plugin")

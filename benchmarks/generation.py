@@ -1,4 +1,4 @@
-"""What a decoded token costs on the host. It runs on the doubles."""
+"""What a decoded token costs on the host. It runs on the fakes."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from benchmarks.timing import say
-from tests.support import causal_lms, cuda_graphs, gpu_double
+from tests.support import causal_lms, cuda_graphs, fake_gpu
 from tests.support.causal_lms import prompts
 from tests.support.compiler import running_engines
 from tests.support.trt_runtime import ExecutionContext
@@ -66,7 +66,7 @@ def host_times(layers):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    gpu_double.load()
+    fake_gpu.load()
     trt_collectives.init_distributed()
     with running_engines(), torch.no_grad():
         trt_collectives.enable(backend="plugin")

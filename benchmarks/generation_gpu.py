@@ -1,7 +1,7 @@
 """Time to the first token and tokens a second, beside transformers, torch.compile, stock Torch-TensorRT and vLLM.
 
 Each contender is a job of its own, so that it has the GPUs to itself and its failure ends no other. Without a GPU each
-runs once, small, on the doubles, and no figures are printed: they would mean nothing.
+runs once, small, on the fakes, and no figures are printed: they would mean nothing.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import torch.distributed as dist
 import transformers
 
 import trt_collectives
-from tests.support import causal_lms, gpu_double
+from tests.support import causal_lms, fake_gpu
 from tests.support.compiler import HAS_GPU, running_engines
 from tests.support.launch import ROOT, mpirun_command
 
@@ -94,7 +94,7 @@ def with_static_cache(model, config):
 
 def run_rank(arguments):
     if not HAS_GPU:
-        gpu_double.load()
+        fake_gpu.load()
     device = trt_collectives.init_distributed()
     plan = transformers.DistributedConfig(tp_size=dist.get_world_size(), tp_plan="auto")
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -181,9 +181,7 @@ def report(batch, results):
 
 def compare(arguments):
     print(
-        f"{arguments.ranks} ranks on {torch.cuda.get_device_name()}"
-        if HAS_GPU
-        else "no GPU: a smoke test on the doubles"
+        f"{arguments.ranks} ranks on {torch.cuda.get_device_name()}" if HAS_GPU else "no GPU: a smoke test on the fakes"
     )
     with tempfile.TemporaryDirectory() as folder:
         if arguments.checkpoint is None:

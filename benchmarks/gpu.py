@@ -1,6 +1,6 @@
 """Latency of each collective, and Llama prefill and decode, beside eager NCCL and stock Torch-TensorRT.
 
-Without a GPU it runs once, small, on the doubles, and prints no figures: they would mean nothing.
+Without a GPU it runs once, small, on the fakes, and prints no figures: they would mean nothing.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import transformers
 
 import trt_collectives
 from benchmarks.timing import median_seconds, say
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, STRATEGIES, running_engines
 from tests.support.programs import Program, all_gather, all_reduce, reduce_scatter, size
 from trt_collectives.cli.demo import shard
@@ -122,9 +122,9 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=8 if HAS_GPU else 1)
     logging.disable(logging.WARNING)
     if not HAS_GPU:
-        gpu_double.load()
+        fake_gpu.load()
     device = trt_collectives.init_distributed()
-    say(f"{size()} ranks on {torch.cuda.get_device_name()}" if HAS_GPU else "no GPU: a smoke test on the doubles")
+    say(f"{size()} ranks on {torch.cuda.get_device_name()}" if HAS_GPU else "no GPU: a smoke test on the fakes")
     with running_engines(), torch.no_grad():
         latencies(device)
         llama(device, parser.parse_args().layers)

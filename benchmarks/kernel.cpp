@@ -7,7 +7,7 @@
 
 using namespace trtc;
 
-#ifdef ON_DOUBLE
+#ifdef ON_FAKE
 constexpr bool kIsGpu = false;
 #else
 constexpr bool kIsGpu = true;
@@ -42,7 +42,7 @@ int main() {
       if (kIsGpu) {
         std::printf("%.0f GB/s, %.0f%% of a copy's %.0f GB/s\n", kernel / 1e9, 100 * kernel / copy, copy / 1e9);
       } else {
-        std::puts("ran on the double, where a figure would mean nothing");
+        std::puts("ran on the fake, where a figure would mean nothing");
       }
     }
   }

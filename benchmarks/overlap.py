@@ -1,4 +1,4 @@
-"""A simulation: the share of link time that overlap hides, on the double's link and the network executor."""
+"""A simulation: the share of link time that overlap hides, on the fake's link and the network executor."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from benchmarks.timing import median_seconds, say
-from tests.support import gpu_double, messages, models
+from tests.support import fake_gpu, messages, models
 from tests.support.compiler import Compiler, engines_of, running_engines
 from tests.support.programs import Program, data, size
 
@@ -41,7 +41,7 @@ def worst_seconds(model, x, product_seconds, **options):
 
 
 def simulate(model, x, *, products, product_seconds, transfers, transfer_bytes, transfer_seconds):
-    with gpu_double.settings(link_bytes_per_second=int(transfer_bytes / transfer_seconds)):
+    with fake_gpu.settings(link_bytes_per_second=int(transfer_bytes / transfer_seconds)):
         blocking, overlapped = (worst_seconds(model, x, product_seconds, overlap=each) for each in (False, True))
     compute, link = products * product_seconds, transfers * transfer_seconds
     say(f"simulated: {compute:.2f} s of compute, {link:.2f} s of link")
@@ -64,7 +64,7 @@ def ring():
 
 
 logging.disable(logging.WARNING)
-gpu_double.load()
+fake_gpu.load()
 trt_collectives.init_distributed()
 with running_engines(), torch.no_grad():
     ring() if sys.argv[1:] == ["ring"] else weight_sharded()

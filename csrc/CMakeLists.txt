@@ -21,7 +21,7 @@ target_compile_options(trt_collectives_headers INTERFACE -Wall -Wextra -Wpedanti
 add_library(trt_collectives_gpu INTERFACE)
 target_link_libraries(trt_collectives_gpu INTERFACE ${NCCL_LIBRARY} ${CUDART_LIBRARY})
 
-# The tests build these sources a second time, against their double of CUDA and NCCL.
+# The tests build these sources a second time, against their fake of CUDA and NCCL.
 add_library(trt_collectives_sources INTERFACE)
 target_link_libraries(trt_collectives_sources INTERFACE trt_collectives_headers Threads::Threads ${CMAKE_DL_LIBS})
 target_sources(trt_collectives_sources INTERFACE

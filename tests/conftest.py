@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_configure(config):
-    from tests.support import gpu_double
+    from tests.support import fake_gpu
     from tests.support.launch import PROGRESS_VARIABLE
     from tests.support.lockstep import Lockstep
     from tests.support.startup import sitecustomize  # noqa: F401
@@ -16,7 +16,7 @@ def pytest_configure(config):
     if PROGRESS_VARIABLE not in os.environ:
         return
     if not torch.cuda.is_available():
-        gpu_double.load()
+        fake_gpu.load()
     config.pluginmanager.register(Lockstep())
 
 

@@ -85,7 +85,7 @@ int32_t trtCollectivesCarryExchanges(int64_t reservation, const int32_t* ranks, 
     const trtc::Ranks group(ranks, ranks + size);
     std::vector<int32_t> positions(group.size());
     std::iota(positions.begin(), positions.end(), 0);
-    trtc::carry_exchanges(reservation, group, group, positions);
+    trtc::set_p2p_communicator(reservation, group, group, positions);
   });
 }
 

@@ -90,9 +90,9 @@ Communicator* Connections::find(const Ranks& compiled) const {
   return own == communicators.end() ? nullptr : own->second.get();
 }
 
-const Reservation* Connections::with_carrier(ReservationId reservation) const {
+const Reservation* Connections::with_p2p(ReservationId reservation) const {
   const auto entry = reservations.find(reservation);
-  return entry != reservations.end() && entry->second.carrier ? &entry->second : nullptr;
+  return entry != reservations.end() && entry->second.p2p ? &entry->second : nullptr;
 }
 
 Reservation& Connections::reservation(ReservationId id) {
@@ -197,11 +197,11 @@ bool open_mailboxes(ReservationId reservation, int32_t slot) {
   return all.slot(reservation, slot).open_mailboxes(all.watchdog.alarm());
 }
 
-void carry_exchanges(ReservationId reservation, const Ranks& actual, const Ranks& compiled,
-                     const std::vector<int32_t>& positions) {
+void set_p2p_communicator(ReservationId reservation, const Ranks& actual, const Ranks& compiled,
+                          const std::vector<int32_t>& positions) {
   const Claim claim;
   Connections& all = open_connections();
-  Communicator& carrier = communicator_of(all, actual);
+  Communicator& p2p = communicator_of(all, actual);
   if (compiled.size() != positions.size()) fail("each rank needs one position");
   std::map<int32_t, int32_t> by_rank;
   for (size_t i = 0; i < compiled.size(); ++i) {
@@ -209,13 +209,13 @@ void carry_exchanges(ReservationId reservation, const Ranks& actual, const Ranks
     by_rank[compiled[i]] = positions[i];
   }
   Reservation& owner = all.reservation(reservation);
-  owner.carrier = &carrier;
-  owner.carrier_positions = std::move(by_rank);
+  owner.p2p = &p2p;
+  owner.p2p_positions = std::move(by_rank);
 }
 
-bool carries_exchanges() {
+bool has_p2p_communicator() {
   const Claim claim;
-  return connections && connections->with_carrier(current_reservation());
+  return connections && connections->with_p2p(current_reservation());
 }
 
 bool can_release(ReservationId reservation) {
@@ -241,9 +241,9 @@ uint64_t launches_in(const Ranks& actual) {
 
 uint64_t messages_with(ReservationId reservation, int32_t rank) {
   const Claim claim;
-  const Reservation* owner = connections ? connections->with_carrier(reservation) : nullptr;
-  if (!owner || !owner->carrier_positions.count(rank)) return 0;
-  return owner->carrier->messages_with(owner->carrier_positions.at(rank));
+  const Reservation* owner = connections ? connections->with_p2p(reservation) : nullptr;
+  if (!owner || !owner->p2p_positions.count(rank)) return 0;
+  return owner->p2p->messages_with(owner->p2p_positions.at(rank));
 }
 
 uint64_t launches_on(Route route) {

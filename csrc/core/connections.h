@@ -36,10 +36,10 @@ TRTC_EXPORT bool register_window(ReservationId reservation, int32_t slot);
 TRTC_EXPORT bool open_mailboxes(ReservationId reservation, int32_t slot);
 // Has the reservation's exchanges travel on the communicator of `actual`, in which the rank that was compiled as
 // `compiled[i]` has position `positions[i]`. Their peers must choose the same communicator.
-TRTC_EXPORT void carry_exchanges(ReservationId reservation, const Ranks& actual, const Ranks& compiled,
-                                 const std::vector<int32_t>& positions);
+TRTC_EXPORT void set_p2p_communicator(ReservationId reservation, const Ranks& actual, const Ranks& compiled,
+                                      const std::vector<int32_t>& positions);
 // Whether that was done for the reservation of the current call.
-TRTC_EXPORT bool carries_exchanges();
+TRTC_EXPORT bool has_p2p_communicator();
 // False while a CUDA graph may hold the reservation's addresses, and after a failure, when work may be stuck on them.
 TRTC_EXPORT bool can_release(ReservationId reservation);
 // Waits for the device, and frees the slots. NCCL places a new window by those that exist, so all ranks of a group
@@ -62,7 +62,7 @@ class Connections {
   // The communicator for what was compiled for these ranks, or null.
   Communicator* find(const Ranks& compiled) const;
   // The reservation, if it has a communicator for exchanges; else null.
-  const Reservation* with_carrier(ReservationId reservation) const;
+  const Reservation* with_p2p(ReservationId reservation) const;
   Reservation& reservation(ReservationId id);
   Slot& slot(ReservationId reservation, int32_t number);
   void note_capture_of(ReservationId reservation);

@@ -80,7 +80,7 @@ void Launcher::launch(cudaStream_t stream) try {
 Communicator& Launcher::checked_communicator(const Connections& connections) {
   if (current_call_failed()) fail("an earlier collective of this call failed");
   Communicator& communicator =
-      collective_.kind == Kind::Exchange ? carrier_of_exchange(connections) : communicator_of_group(connections);
+      collective_.kind == Kind::Exchange ? p2p_communicator(connections) : communicator_of_group(connections);
   if (communicator.broken()) fail("the communicator failed earlier; disconnect and connect again on every rank");
   connections.require_current_device();
   for (const Operand& operand : operands_) collective_.validate(operand);
@@ -98,21 +98,21 @@ Communicator& Launcher::communicator_of_group(const Connections& connections) co
 }
 
 // Also gives each operand its peer there.
-Communicator& Launcher::carrier_of_exchange(const Connections& connections) {
-  const Reservation* reservation = connections.with_carrier(current_reservation());
+Communicator& Launcher::p2p_communicator(const Connections& connections) {
+  const Reservation* reservation = connections.with_p2p(current_reservation());
   if (!reservation) fail("its peers are not connected; pass the module to trt_collectives.connect()");
-  const auto in_carrier = [&](int32_t position) {
-    const auto found = reservation->carrier_positions.find(collective_.ranks[position]);
-    if (found == reservation->carrier_positions.end()) {
-      fail("rank ", collective_.ranks[position], " is not in ", describe(reservation->carrier->ranks()));
+  const auto position_in_p2p = [&](int32_t position) {
+    const auto found = reservation->p2p_positions.find(collective_.ranks[position]);
+    if (found == reservation->p2p_positions.end()) {
+      fail("rank ", collective_.ranks[position], " is not in ", describe(reservation->p2p->ranks()));
     }
     return found->second;
   };
-  if (in_carrier(collective_.position) != reservation->carrier->position()) {
+  if (position_in_p2p(collective_.position) != reservation->p2p->position()) {
     fail("this was compiled for rank ", collective_.ranks[collective_.position], ", which is another one");
   }
-  for (size_t i = 0; i < operands_.size(); ++i) operands_[i].peer = in_carrier(collective_.peer_of(i));
-  return *reservation->carrier;
+  for (size_t i = 0; i < operands_.size(); ++i) operands_[i].peer = position_in_p2p(collective_.peer_of(i));
+  return *reservation->p2p;
 }
 
 template <typename Launch>

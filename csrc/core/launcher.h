@@ -38,7 +38,7 @@ class TRTC_EXPORT Launcher {
  private:
   Communicator& checked_communicator(const Connections& connections);
   Communicator& communicator_of_group(const Connections& connections) const;
-  Communicator& carrier_of_exchange(const Connections& connections);
+  Communicator& p2p_communicator(const Connections& connections);
   Route run(Connections& connections, Communicator& communicator, const Lane& lane);
   std::optional<Route> run_fused(Connections& connections, Communicator& communicator, const Lane& lane,
                                  const BoundEpilogue& epilogue);

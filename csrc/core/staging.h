@@ -53,8 +53,8 @@ struct Reservation {
   bool was_captured = false;
   RuleChoice rule_choice;
   // Where its exchanges travel, and the position there of each rank that they were compiled for.
-  Communicator* carrier = nullptr;
-  std::map<int32_t, int32_t> carrier_positions;
+  Communicator* p2p = nullptr;
+  std::map<int32_t, int32_t> p2p_positions;
 };
 
 }  // namespace trtc

@@ -117,8 +117,8 @@ PYBIND11_MODULE(_cpp, module) {
   module.def("test_mailboxes", test_mailboxes, "reservation"_a, "slot"_a, "size"_a, "ranks_on_gpu"_a, no_gil);
   module.def("require_right_epilogue", require_right_epilogue, no_gil);
   module.def("fault_of_sum_kernel", fault_of_sum_kernel, no_gil);
-  module.def("carry_exchanges", carry_exchanges, "reservation"_a, "actual"_a, "compiled"_a, "positions"_a);
-  module.def("carries_exchanges", carries_exchanges);
+  module.def("set_p2p_communicator", set_p2p_communicator, "reservation"_a, "actual"_a, "compiled"_a, "positions"_a);
+  module.def("has_p2p_communicator", has_p2p_communicator);
   module.def("messages_with", messages_with, "reservation"_a, "rank"_a);
   module.def("can_release", can_release, "reservation"_a);
   module.def("release_slots", release_slots, "reservation"_a, "slots"_a, no_gil);

@@ -1,4 +1,4 @@
-# The C++ tests, the double that they and the Python tests run on, and the C++ benchmarks.
+# The C++ tests, the fake that they and the Python tests run on, and the C++ benchmarks.
 # The default target needs no GPU. The target gpu_programs has those tests and benchmarks that do.
 cmake_minimum_required(VERSION 3.24)
 project(trt_collectives_tests LANGUAGES CXX)
@@ -40,22 +40,22 @@ target_link_libraries(timing_shim PRIVATE ${kernel_objects} trt_collectives_head
 target_link_options(timing_shim PRIVATE LINKER:--no-undefined)
 add_dependencies(timing_shim trt_collectives)
 
-# On the double, the kernels' own source is compiled as C++, against the double's kernels/platform.cuh.
+# On the fake, the kernels' own source is compiled as C++, against the fake's kernels/platform.cuh.
 get_target_property(kernels trt_collectives KERNEL_SOURCES)
 set(kernel_flags -fno-strict-aliasing -ffp-contract=off)
 set_source_files_properties(${kernels} one_launch_test.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_flags}")
-add_library(double_headers INTERFACE)
-target_include_directories(double_headers INTERFACE double/include)
-target_link_libraries(double_headers INTERFACE trt_collectives_headers)
-add_library(core_on_double INTERFACE)
-target_link_libraries(core_on_double INTERFACE trt_collectives_sources)
-target_sources(core_on_double INTERFACE ${kernels}
-  double/clock.cpp double/control.cpp double/kernel_faults.cpp double/kernels.cpp double/memory.cpp double/mesh.cpp
-  double/nccl.cpp double/streams.cpp double/warp.cpp)
+add_library(fake_headers INTERFACE)
+target_include_directories(fake_headers INTERFACE fake/include)
+target_link_libraries(fake_headers INTERFACE trt_collectives_headers)
+add_library(core_on_fake INTERFACE)
+target_link_libraries(core_on_fake INTERFACE trt_collectives_sources)
+target_sources(core_on_fake INTERFACE ${kernels}
+  fake/clock.cpp fake/control.cpp fake/kernel_faults.cpp fake/kernels.cpp fake/memory.cpp fake/mesh.cpp
+  fake/nccl.cpp fake/streams.cpp fake/warp.cpp)
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_library(sanitized_core STATIC)
-target_link_libraries(sanitized_core PUBLIC double_headers PRIVATE core_on_double)
+target_link_libraries(sanitized_core PUBLIC fake_headers PRIVATE core_on_fake)
 target_compile_options(sanitized_core PUBLIC ${sanitizers} -O0 -g1)
 target_link_options(sanitized_core PUBLIC ${sanitizers})
 add_library(sanitized_cases OBJECT ${cases} fault_test.cpp)
@@ -71,31 +71,31 @@ file(GENERATE OUTPUT planted_fault_link.txt CONTENT
   "'$<JOIN:$<TARGET_OBJECTS:sanitized_cases>,' '>' '$<TARGET_FILE:sanitized_core>' ${link_flags} -pthread")
 
 # Loaded first, it stands in for the shipped library of the same name. -Bsymbolic keeps its calls from torch's CUDA.
-add_library(library_on_double SHARED)
-target_link_libraries(library_on_double PUBLIC double_headers PRIVATE core_on_double)
-target_link_options(library_on_double PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
-target_compile_options(library_on_double PRIVATE -O2)
-set_target_properties(library_on_double PROPERTIES OUTPUT_NAME trt_collectives LIBRARY_OUTPUT_DIRECTORY double)
+add_library(library_on_fake SHARED)
+target_link_libraries(library_on_fake PUBLIC fake_headers PRIVATE core_on_fake)
+target_link_options(library_on_fake PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
+target_compile_options(library_on_fake PRIVATE -O2)
+set_target_properties(library_on_fake PROPERTIES OUTPUT_NAME trt_collectives LIBRARY_OUTPUT_DIRECTORY fake)
 
 # They connect some sixty times, which under the sanitizers takes minutes.
 add_executable(self_test_tests harness.cpp fused_case.cpp self_test_test.cpp)
-target_link_libraries(self_test_tests PRIVATE library_on_double)
+target_link_libraries(self_test_tests PRIVATE library_on_fake)
 target_compile_options(self_test_tests PRIVATE -O0)
 
 add_library(printing_profiler MODULE printing_profiler.cpp)
 target_link_libraries(printing_profiler PRIVATE trt_collectives_headers)
 
-add_library(timing_shim_on_double MODULE ${shim_sources} $<TARGET_OBJECTS:library_on_double>)
-target_link_libraries(timing_shim_on_double PRIVATE double_headers ${shim_libraries})
-target_link_options(timing_shim_on_double PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
+add_library(timing_shim_on_fake MODULE ${shim_sources} $<TARGET_OBJECTS:library_on_fake>)
+target_link_libraries(timing_shim_on_fake PRIVATE fake_headers ${shim_libraries})
+target_link_options(timing_shim_on_fake PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
 
-add_executable(kernel_benchmark_on_double ${root}/benchmarks/kernel.cpp)
-target_link_libraries(kernel_benchmark_on_double PRIVATE library_on_double)
-target_compile_definitions(kernel_benchmark_on_double PRIVATE ON_DOUBLE)
+add_executable(kernel_benchmark_on_fake ${root}/benchmarks/kernel.cpp)
+target_link_libraries(kernel_benchmark_on_fake PRIVATE library_on_fake)
+target_compile_definitions(kernel_benchmark_on_fake PRIVATE ON_FAKE)
 
 if(TENSORRT_INCLUDE_DIR)
   add_executable(enqueue_benchmark ${root}/benchmarks/enqueue.cpp driver.cpp)
-  target_link_libraries(enqueue_benchmark PRIVATE library_on_double)
+  target_link_libraries(enqueue_benchmark PRIVATE library_on_fake)
 
   target_sources(sanitized_tests PRIVATE attention_plugin_test.cpp driver.cpp plugin_test.cpp)
 
@@ -103,6 +103,6 @@ if(TENSORRT_INCLUDE_DIR)
   find_package(pybind11 CONFIG HINTS ${PACKAGE_DIRS} PATH_SUFFIXES pybind11/share/cmake/pybind11)
   if(Python_FOUND AND pybind11_FOUND)
     pybind11_add_module(plugin_driver NO_EXTRAS driver.cpp driver_module.cpp)
-    target_link_libraries(plugin_driver PRIVATE library_on_double)
+    target_link_libraries(plugin_driver PRIVATE library_on_fake)
   endif()
 endif()

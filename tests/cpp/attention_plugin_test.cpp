@@ -4,7 +4,7 @@
 
 #include "attention_case.h"
 #include "core/call.h"
-#include "double/control.h"
+#include "fake/control.h"
 #include "include/trt_collectives.h"
 #include "plugin_fields.h"
 
@@ -72,7 +72,7 @@ void expect_refusal(const std::vector<Field>& fields, const std::string& fragmen
 }  // namespace
 
 TEST(fields_of_attention_live_through_build_and_runtime) {
-  double_set("multiprocessors", 8);
+  fake_set("multiprocessors", 8);
   AttentionLayer windowed = with_all_options(attention_layer(2, 1, 8, 16));
   windowed.window = 430, windowed.chunk = 435;
   for (const AttentionLayer& description : {attention_layer(2, 1, 8, 16), windowed}) {
@@ -86,9 +86,9 @@ TEST(fields_of_attention_live_through_build_and_runtime) {
     const std::vector<driver::Expression> shape{{{"input", 0, 0}}, {{"constant", 1, 0}}, {{"constant", 32, 0}}};
     EXPECT(layer.plugin_name() == kName && layer.output_types() == std::vector{std::get<1>(inputs[0])}, "");
     EXPECT(layer.output_shapes().at(0) == shape, "");
-    const long launches = double_get("cudaLaunchKernel");
+    const long launches = fake_get("cudaLaunchKernel");
     EXPECT(layer.build(inputs, outputs, true) == fields, "every field to be stored as it was given");
-    EXPECT(tensors.output.read() == std::vector<double>(64) && double_get("cudaLaunchKernel") == launches,
+    EXPECT(tensors.output.read() == std::vector<double>(64) && fake_get("cudaLaunchKernel") == launches,
            "the build only to write zeros");
 
     driver::Context context(fields, kName);
@@ -103,7 +103,7 @@ TEST(fields_of_attention_live_through_build_and_runtime) {
     EXPECT(last_error_has("needs a workspace"), trtCollectivesLastError());
     tensors.expect_right();
   }
-  double_set("multiprocessors", 0);
+  fake_set("multiprocessors", 0);
 }
 
 TEST(fields_of_attention_decide_the_inputs) {

@@ -1,7 +1,7 @@
-// What only the double can provoke.
+// What only the fake can provoke.
 #include <thread>
 
-#include "double/control.h"
+#include "fake/control.h"
 #include "fused_call.h"
 
 using namespace harness;
@@ -22,20 +22,20 @@ ReservationId reserve(int slots) {
 }
 
 // Kernels always run with random pauses in this program.
-const bool has_jitter = (double_set("kernel_jitter", 1), true);
+const bool has_jitter = (fake_set("kernel_jitter", 1), true);
 
 // Calls of the function while `body` runs.
 template <typename Body>
 long calls_of(const char* function, Body body) {
-  const long before = double_get(function);
+  const long before = fake_get(function);
   body();
-  return double_get(function) - before;
+  return fake_get(function) - before;
 }
 
 }  // namespace
 
-TEST(double_in_progress_is_awaited) {
-  double_set("in_progress_polls", 3);
+TEST(fake_in_progress_is_awaited) {
+  fake_set("in_progress_polls", 3);
   connect_group(world());
   const Tensor input(DType::Int32, std::vector<double>(world_size(), 1)), output(DType::Int32, world_size());
   launch(sum_on(world()), input, output, world_size());
@@ -43,47 +43,47 @@ TEST(double_in_progress_is_awaited) {
   launch(collective_on(world(), Kind::AllToAll), input, output, world_size());
   EXPECT(output.read()[0] == 1, "");
   EXPECT(FusedCall(world()).check({}) == Route::OneShot, "the window's handle to be awaited");
-  double_set("in_progress_polls", 0);
+  fake_set("in_progress_polls", 0);
 }
 
-TEST(double_whole_call_follows_a_started_one_of_another_group) {
+TEST(fake_whole_call_follows_a_started_one_of_another_group) {
   const Ranks all = world(), reversed(all.rbegin(), all.rend());
   connect_group(all);
   connect_group(reversed);
   Tensor input(DType::Int32, {1.0});
   const Tensor first(DType::Int32, 1), second(DType::Int32, 1);
-  double_set("side_delay_us", 20'000);
+  fake_set("side_delay_us", 20'000);
   begin_call(reserve(1));
   launch(half_of(sum_on(all), Phase::Start), input, first, 1);
   input.write({2.0});
   launch(sum_on(reversed), input, second, 1);
   launch(half_of(sum_on(all), Phase::Wait), input, first, 1);
   end_call();
-  double_set("side_delay_us", 0);
+  fake_set("side_delay_us", 0);
   EXPECT(first.read()[0] == world_size() && second.read()[0] == 2 * world_size(), "");
 }
 
-TEST(double_fused_falls_back_on_all_ranks_together) {
+TEST(fake_fused_falls_back_on_all_ranks_together) {
   const bool is_last = rank() == world_size() - 1;
   const std::function<void()> obstacles[] = {
-      [&] { double_set("no_windows", is_last); },
-      [&] { double_set("no_windows", 1), double_set("nccl_version", 22809); },
-      [&] { double_set("ranks_per_host", 1); },
-      [&] { double_fail("ncclMemAlloc", is_last ? 0 : -1); },
-      [&] { double_fail("cudaLaunchKernel", is_last ? 0 : -1); },
+      [&] { fake_set("no_windows", is_last); },
+      [&] { fake_set("no_windows", 1), fake_set("nccl_version", 22809); },
+      [&] { fake_set("ranks_per_host", 1); },
+      [&] { fake_fail("ncclMemAlloc", is_last ? 0 : -1); },
+      [&] { fake_fail("cudaLaunchKernel", is_last ? 0 : -1); },
   };
   connect_group(world());
   for (const auto& put_in_the_way : obstacles) {
     put_in_the_way();
     const FusedCall call(world());
-    for (const char* name : {"no_windows", "nccl_version", "ranks_per_host"}) double_set(name, 0);
+    for (const char* name : {"no_windows", "nccl_version", "ranks_per_host"}) fake_set(name, 0);
     EXPECT(call.is_window == 0 && call.check({DType::Float16, 3, 24, kLlama}) == Route::Nccl, "");
   }
   EXPECT(FusedCall(world(), FusedCall::kBytes + is_last).is_window == 0, "no window where sizes differ");
   EXPECT(FusedCall(world()).is_window == 1, "");
 }
 
-TEST(double_fused_is_one_launch_and_no_copy) {
+TEST(fake_fused_is_one_launch_and_no_copy) {
   connect_group(world());
   const FusedTensors tensors({DType::BFloat16, 2, 64, kLlama}, rank(), world_size());
   const FusedCall call(world());
@@ -93,7 +93,7 @@ TEST(double_fused_is_one_launch_and_no_copy) {
   tensors.expect_right();
 }
 
-TEST(double_a_call_records_one_event) {
+TEST(fake_a_call_records_one_event) {
   connect_group(world());
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   const auto five_sums = [&] {
@@ -103,7 +103,7 @@ TEST(double_a_call_records_one_event) {
   EXPECT(calls_of("cudaEventRecord", five_sums) == 5, "one for each collective outside a call");
 }
 
-TEST(double_a_call_that_dawdles_after_its_collectives_is_no_stall) {
+TEST(fake_a_call_that_dawdles_after_its_collectives_is_no_stall) {
   connect_group(world());
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   begin_call(kNoReservation);
@@ -115,7 +115,7 @@ TEST(double_a_call_that_dawdles_after_its_collectives_is_no_stall) {
   EXPECT(!end_call() && output.read()[0] == world_size(), "");
 }
 
-TEST(double_a_call_may_end_inside_a_capture) {
+TEST(fake_a_call_may_end_inside_a_capture) {
   connect_group(world());
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   begin_call(kNoReservation);
@@ -130,7 +130,7 @@ TEST(double_a_call_may_end_inside_a_capture) {
   EXPECT(output.read()[0] == world_size(), "");
 }
 
-TEST(double_a_symmetric_bucket_is_not_copied) {
+TEST(fake_a_symmetric_bucket_is_not_copied) {
   const Ranks all = world();
   connect_group(all);
   const ReservationId reservation = new_reservation();
@@ -152,14 +152,14 @@ TEST(double_a_symmetric_bucket_is_not_copied) {
   EXPECT(output.read() == std::vector<double>(2, world_size()), "");
 }
 
-TEST(double_counts_have_64_bits) {
+TEST(fake_counts_have_64_bits) {
   const Collective gather = collective_on(world(), Kind::AllGather);
   const Operand huge{nullptr, nullptr, DType::Float32, int64_t{1} << 20, int64_t{1} << 20};
   EXPECT(gather.output_bytes(huge) == (size_t{1} << 42) * world_size(), "");
 }
 
 // Each call fails in turn, in each position. Under capture too, where no graph may come of it.
-TEST(double_any_failed_call_is_an_error) {
+TEST(fake_any_failed_call_is_an_error) {
   const Ranks alone{rank()};
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   for (const bool capturing : {false, true}) {
@@ -170,8 +170,8 @@ TEST(double_any_failed_call_is_an_error) {
         connect(alone, 0, make_unique_id(), std::chrono::seconds(60));
         begin_call(reserve(2));
         if (capturing) cudaStreamBeginCapture(nullptr, cudaStreamCaptureModeGlobal);
-        const long before = double_get(function);
-        double_fail(function, skip);
+        const long before = fake_get(function);
+        fake_fail(function, skip);
         bool raised = false;
         try {
           const Collective sum = sum_on(alone), exchange = collective_on(alone, Kind::AllToAll);
@@ -182,8 +182,8 @@ TEST(double_any_failed_call_is_an_error) {
         } catch (const Error& error) {
           raised = std::string(error.what()).find(function) != std::string::npos;
         }
-        const bool injected = double_get(function) - before > skip;
-        double_fail(function, -1);
+        const bool injected = fake_get(function) - before > skip;
+        fake_fail(function, -1);
         end_call();
         EXPECT(raised == injected && (skip > 0 || injected), function, " after ", skip);
         if (cudaGraph_t graph = nullptr; capturing) {
@@ -197,46 +197,46 @@ TEST(double_any_failed_call_is_an_error) {
   }
 }
 
-TEST(double_watchdog_leaves_a_capture_alone) {
+TEST(fake_watchdog_leaves_a_capture_alone) {
   connect_group(world());
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   // This keeps an event pending, which the watchdog queries during the capture.
-  double_set("main_delay_us", 100'000);
+  fake_set("main_delay_us", 100'000);
   launch(sum_on(world()), input, output, 1);
   cudaGraph_t graph = nullptr;
   cudaStreamBeginCapture(nullptr, cudaStreamCaptureModeGlobal);
   launch(sum_on(world()), input, output, 1);
   std::this_thread::sleep_for(std::chrono::milliseconds(80));
-  double_set("main_delay_us", 0);
+  fake_set("main_delay_us", 0);
   EXPECT(cudaStreamEndCapture(nullptr, &graph) == cudaSuccess, "");
   cudaGraphDestroy(graph);
 }
 
-TEST(double_connections_do_not_leak) {
+TEST(fake_connections_do_not_leak) {
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   const Ranks all = world();
-  const long before = double_get("live_objects");
+  const long before = fake_get("live_objects");
   for (int round = 0; round < 100; ++round) {
     connect_group(all);
     const ReservationId reservation = reserve(1);
     allocate_slot(reservation, 1, 4096, &all);
     EXPECT(register_window(reservation, 1), "");
     EXPECT(open_mailboxes(reservation, 1), "");
-    const long connected = double_get("live_objects");
+    const long connected = fake_get("live_objects");
     launch(sum_on(all), input, output, 1);
-    EXPECT(double_get("live_objects") == connected && output.read()[0] == world_size(), "");
+    EXPECT(fake_get("live_objects") == connected && output.read()[0] == world_size(), "");
     disconnect();
   }
-  EXPECT(double_get("live_objects") == before, "");
+  EXPECT(fake_get("live_objects") == before, "");
 }
 
 // It has a prefix of its own because it is slow, and the number of ranks does not bear on it.
 TEST(endurance_launches_do_not_leak) {
   const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
   connect_group(world());
-  const long connected = double_get("live_objects");
+  const long connected = fake_get("live_objects");
   for (int call = 0; call < 10'000; ++call) launch(sum_on(world()), input, output, 1);
-  EXPECT(double_get("live_objects") == connected && output.read()[0] == world_size(), "");
+  EXPECT(fake_get("live_objects") == connected && output.read()[0] == world_size(), "");
 }
 
 // The watchdog must end these. The host waits for the device inside the call, before or after it has an event.
@@ -254,7 +254,7 @@ static void stall(bool ends_the_call) {
 TEST(stall_inside_a_call) { stall(false); }
 TEST(stall_after_a_call) { stall(true); }
 
-// These must end the process: they show that the double is strict.
+// These must end the process: they show that the fake is strict.
 TEST(violation_of_count) {
   connect_group(world());
   const Tensor input(DType::Float32, 1 + rank()), output(DType::Float32, 1 + rank());

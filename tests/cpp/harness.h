@@ -1,4 +1,4 @@
-// What the C++ tests share. Each runs on every rank of a job, on a GPU or on the double.
+// What the C++ tests share. Each runs on every rank of a job, on a GPU or on the fake.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -11,7 +11,7 @@
 using namespace harness;
 
 // Null on a GPU.
-extern "C" __attribute__((weak)) void double_set(const char* name, long value);
+extern "C" __attribute__((weak)) void fake_set(const char* name, long value);
 
 namespace {
 
@@ -140,7 +140,7 @@ TEST(protocol_changing_sizes_and_random_delays) {
   calls.check([&](int) { return random() % 4 ? 0 : random() % 3000; });
 }
 
-// Rank 0 has one block, and on the double it reads late. So it has not yet read a call when its peers send the next,
+// Rank 0 has one block, and on the fake it reads late. So it has not yet read a call when its peers send the next,
 // which is larger or smaller.
 TEST(protocol_peers_a_whole_call_ahead) {
   for (Algorithm algorithm : kAlgorithms) {
@@ -150,7 +150,7 @@ TEST(protocol_peers_a_whole_call_ahead) {
       calls.add({DType::Float32, rows, 32, kLlama, calls.count()}, algorithm);
     for (int call = 0; call < calls.count(); ++call) {
       for (int rank = 0; rank < 3; ++rank) {
-        if (double_set) double_set("late_reader_us", rank == 0 ? 40'000 : 0);
+        if (fake_set) fake_set("late_reader_us", rank == 0 ? 40'000 : 0);
         calls.launch(call, rank);
       }
     }

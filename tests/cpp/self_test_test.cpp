@@ -1,7 +1,7 @@
-// The kernels' self-test, with faults and clocks that only the double has.
+// The kernels' self-test, with faults and clocks that only the fake has.
 #include <thread>
 
-#include "double/control.h"
+#include "fake/control.h"
 #include "fused_call.h"
 
 using namespace harness;
@@ -17,15 +17,15 @@ const FusedCase kSmall{DType::Float16, 3, 24, kLlama};
 
 // A setting for as long as this lives.
 struct Setting {
-  Setting(const char* name, long value) : name(name), before(double_get(name)) { double_set(name, value); }
-  ~Setting() { double_set(name, before); }
+  Setting(const char* name, long value) : name(name), before(fake_get(name)) { fake_set(name, value); }
+  ~Setting() { fake_set(name, before); }
   const char* name;
   long before;
 };
 
 int last() { return world_size() - 1; }
 long on_last(long value, long otherwise = 0) { return rank() == last() ? value : otherwise; }
-long fused_launches() { return double_get("wrong_all_reduce"); }
+long fused_launches() { return fake_get("wrong_all_reduce"); }
 const SelfTests::OfGroup& findings(const Ranks& ranks = world()) {
   return Connections::current()->self_tests.groups[ranks];
 }
@@ -56,7 +56,7 @@ unsigned blocks_of(const FusedCall& call) {
 TEST(selftest_any_wrong_launch_on_one_rank_sends_all_to_nccl) {
   for (long launch = 0; launch < kCheckedLaunches; ++launch) {
     connect_anew();
-    double_fail("wrong_all_reduce", on_last(launch, -1));
+    fake_fail("wrong_all_reduce", on_last(launch, -1));
     expect_fallback(concat("on rank ", last(), ": ", launch < 10 ? "one" : "two", "-shot gave"), "measured", kTiny);
   }
   // The group remembers it until it disconnects.
@@ -72,9 +72,9 @@ TEST(selftest_a_stall_on_one_rank_sends_all_to_nccl) {
   // In one shot, in two, and while it is timed.
   for (long launch : {0L, 10L, kCheckedLaunches + 3}) {
     connect_anew();
-    double_fail("mute_all_reduce", on_last(launch, -1));
+    fake_fail("mute_all_reduce", on_last(launch, -1));
     expect_fallback("it stalled, waiting for rank", "measured", 2048);
-    double_fail("mute_all_reduce", -1);
+    fake_fail("mute_all_reduce", -1);
   }
 }
 
@@ -83,7 +83,7 @@ TEST(selftest_an_error_on_one_rank_sends_all_to_nccl) {
   // The first ones are of the ballots and the mailboxes.
   for (const auto& [function, skip] : {std::pair("cudaMalloc", 5), std::pair("cudaLaunchKernel", 3)}) {
     connect_anew();
-    double_fail(function, on_last(skip, -1));
+    fake_fail(function, on_last(skip, -1));
     expect_fallback(concat("on rank ", last(), ": ", function, " failed"), "fixed", kTiny);
   }
 }
@@ -92,7 +92,7 @@ TEST(selftest_without_memory_to_time_in_it_takes_the_fixed_rule) {
   connect_group(world());
   FusedCall(world(), kTiny, "fixed");
   // The first ones are of the ballots and the mailboxes.
-  double_fail("cudaMalloc", on_last(4, -1));
+  fake_fail("cudaMalloc", on_last(4, -1));
   EXPECT(FusedCall(world(), kTiny, "measured").is_window == 1 && findings().timings.empty(), "");
 }
 
@@ -164,7 +164,7 @@ TEST(selftest_nccls_connecting_is_not_counted) {
   connect_group(world());
   const Setting lazy("nccl_connect_ns", 5'000'000'000);
   const FusedCall call(world(), kRoomy, "measured");
-  EXPECT(double_get("nccl_connect_ns") == 0 && findings().timings.size() == 5 && findings().seconds < 0.1, "");
+  EXPECT(fake_get("nccl_connect_ns") == 0 && findings().timings.size() == 5 && findings().seconds < 0.1, "");
   EXPECT(findings().timings[0].nccl < 25, findings().timings[0].nccl);
 }
 
@@ -199,12 +199,12 @@ TEST(selftest_a_chosen_rule_ignores_the_clock) {
 
 TEST(selftest_a_wrong_epilogue_is_an_error_on_all_ranks) {
   for (long launch = 0; launch < 9; ++launch) {
-    double_fail("wrong_epilogue", on_last(launch, -1));
+    fake_fail("wrong_epilogue", on_last(launch, -1));
     connect_anew();
     expect_error("Compile with fused_all_reduce=False", [] { FusedCall call(world()); });
   }
   // Without a window, each launch fails.
-  double_fail("wrong_epilogue", 0);
+  fake_fail("wrong_epilogue", 0);
   connect_anew();
   const FusedTensors tensors(kSmall, rank(), world_size());
   for (int call = 0; call < 2; ++call) {
@@ -216,11 +216,11 @@ TEST(selftest_a_wrong_epilogue_is_an_error_on_all_ranks) {
 TEST(selftest_a_wrong_sum_leaves_the_copy_engines) {
   for (long launch = 0; launch <= 6; ++launch) {
     connect_anew();
-    double_fail("wrong_sum", on_last(launch, -1));
+    fake_fail("wrong_sum", on_last(launch, -1));
     int32_t is_window = -1;
     EXPECT(connect_window("copy_engine", is_window) == 0 && is_window == (launch == 6), launch);
   }
-  double_fail("wrong_sum", -1);
+  fake_fail("wrong_sum", -1);
 }
 
 TEST(selftest_a_window_across_hosts_is_none) {

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 
 import trt_collectives
-from tests.support.compiler import engines_of, needs_double
+from tests.support.compiler import engines_of, needs_fake_gpu
 from tests.support.layers import trt
 from tests.support.programs import Program, all_reduce, data
 from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.routing import EXPERT_LINEAR
 
-pytestmark = [pytest.mark.ranks(2), needs_double]
+pytestmark = [pytest.mark.ranks(2), needs_fake_gpu]
 
 
 def products_of_each_kind(x, weight, experts):

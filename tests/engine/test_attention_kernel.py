@@ -13,7 +13,7 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, device
 from tests.support.programs import rank
 from trt_collectives import CollectiveError
@@ -211,7 +211,7 @@ def test_the_cache_gets_the_bits_that_transformers_would_write(dtype):
 def test_launches_repeat_to_the_bit_whichever_block_is_last(dtype):
     example = check(layer(2, 1), dtype, [(0, 0, 599)])
     first = launch(example)
-    with contextlib.nullcontext() if HAS_GPU else gpu_double.settings(multiprocessors=4, kernel_jitter=1):
+    with contextlib.nullcontext() if HAS_GPU else fake_gpu.settings(multiprocessors=4, kernel_jitter=1):
         assert all(torch.equal(launch(example), first) for _ in range(4))
 
 
@@ -248,11 +248,11 @@ def test_a_graph_follows_the_lengths_and_slots_of_each_replay(dtype):
     output = torch.empty(2, 1, 16, dtype=dtype)
     workspace = torch.empty(attention.workspace_bytes(fields, dtype, 2), dtype=torch.uint8)
     inputs = [(x.data_ptr(), str(x.dtype).removeprefix("torch."), x.numel()) for x in captured.inputs]
-    graph = torch.cuda.CUDAGraph() if HAS_GPU else gpu_double.Graph()
+    graph = torch.cuda.CUDAGraph() if HAS_GPU else fake_gpu.Graph()
     with torch.cuda.graph(graph) if HAS_GPU else graph:
         stream = torch.cuda.current_stream().cuda_stream if HAS_GPU else 0
         addresses = output.data_ptr(), workspace.data_ptr(), stream
-        # On the doubles, cpp.decode_attention would wait, which a capture does not allow.
+        # On the fakes, cpp.decode_attention would wait, which a capture does not allow.
         launch_only = getattr(cpp.decode_attention, "__wrapped__", cpp.decode_attention)
         launch_only(cpp.AttentionLayer(**fields), 2, inputs, *addresses, H100)
     for seed, rows in enumerate([[(2, 0, 599), (0, 3, 4)], [(1, 9, 30), (3, 100, 520)], [(0, 0, 400), (1, 0, 599)]]):
@@ -324,7 +324,7 @@ def test_a_failed_self_test_names_the_option(fault, monkeypatch):
             monkeypatch.setattr(attention_check, "_own_stream", lambda _: contextlib.nullcontext(lambda: False))
         elif "Launch" in fault:
             if HAS_GPU:
-                pytest.skip("only the double can be made to fail")
-            stack.enter_context(gpu_double.failing("cudaLaunchKernel"))
+                pytest.skip("only the fake can be made to fail")
+            stack.enter_context(fake_gpu.failing("cudaLaunchKernel"))
         with pytest.raises(CollectiveError, match=rf"{fault}.*enable\(attention_kernel=False\)"):
             attention_check.check(layer(head_dim=513 if "513" in fault else 8), FP32, device())

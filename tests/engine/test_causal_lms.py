@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import trt_collectives
 from tests.support import causal_lms
 from tests.support.causal_lms import assert_generates_alike, prompts
-from tests.support.compiler import engines_of, needs_double, require_plugins
+from tests.support.compiler import engines_of, needs_fake_gpu, require_plugins
 from trt_collectives.runtime import attention
 
 pytestmark = pytest.mark.ranks(2)
@@ -191,7 +191,7 @@ def test_a_setting_that_splits_the_engines_is_warned_of_and_saved(caplog, tmp_pa
         assert_generates_alike(each, whole, prompts(6))
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_kernel_that_is_wrong_on_one_gpu_raises_on_all_ranks_and_names_the_option(monkeypatch):
     if dist.get_rank() == 1:
         monkeypatch.setattr(

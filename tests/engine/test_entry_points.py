@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import trt_collectives
 from tests.support import models
 from tests.support.causal_lms import local
-from tests.support.compiler import HAS_GPU, engines_of, needs_double, profile
+from tests.support.compiler import HAS_GPU, engines_of, needs_fake_gpu, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_like_eager, assert_same, data, rank
 from trt_collectives.compiler import saving
 
@@ -144,7 +144,7 @@ def test_settings_that_work(plugin, name):
     plugin.compare(compiled, Program(forward, weight), x, orders=1)
 
 
-@needs_double
+@needs_fake_gpu
 def test_offloading_takes_the_shards_of_dtensors_along(plugin):
     """With one device, a move is a copy to new memory."""
 
@@ -235,7 +235,7 @@ def bindings_of(upstream, plan):
     return list(engine.inputs | engine.outputs)
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_bare_engine_announces_its_further_outputs(upstream, caplog):
     # Its output is also the input's new value.
     model = Program(lambda x: x.copy_(all_reduce(x)))

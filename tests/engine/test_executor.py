@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.collective_layers import Guarded
-from tests.support.compiler import engines_of, needs_double, profile
+from tests.support.compiler import engines_of, needs_fake_gpu, profile
 from tests.support.programs import Program, all_reduce, data, rank, size
 
-pytestmark = [needs_double, pytest.mark.ranks(2)]
+pytestmark = [needs_fake_gpu, pytest.mark.ranks(2)]
 
 
 def executor_of(compiled):
@@ -18,9 +18,9 @@ def executor_of(compiled):
 
 
 def test_only_one_rank_enqueues_during_the_build(plugin):
-    before = gpu_double.get("cudaMemsetAsync")
+    before = fake_gpu.get("cudaMemsetAsync")
     plugin.compile(Program(all_reduce), [data(4)], connect=False)
-    assert gpu_double.get("cudaMemsetAsync") - before == (rank() == 0)
+    assert fake_gpu.get("cudaMemsetAsync") - before == (rank() == 0)
 
 
 def test_identical_layers_are_merged_and_others_are_not(plugin):

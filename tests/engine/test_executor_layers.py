@@ -9,7 +9,7 @@ from torch import nn
 
 import trt_collectives
 from tests.support import plan_trailer
-from tests.support.compiler import needs_double
+from tests.support.compiler import needs_fake_gpu
 from tests.support.description import Reader, Recorder
 from tests.support.executor import Executor
 from tests.support.layers import TRT_DTYPES, trt
@@ -18,7 +18,7 @@ from tests.support.programs import all_reduce, assert_same, data, rank
 
 pytestmark = pytest.mark.ranks(2)
 FP8 = torch.float8_e4m3fn
-# Before the doubles replace it with one that needs Torch-TensorRT's interpreter.
+# Before the fakes replace it with one that needs Torch-TensorRT's interpreter.
 REAL_BUILD = trt.Builder.build_serialized_network
 
 
@@ -147,7 +147,7 @@ def row(*values):
     return torch.tensor(values, dtype=torch.float32).view(1, 1, 1, -1)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.alone
 def test_padding(sketch):
     """Each digit of a result shows which input one tap of the kernel met."""
@@ -180,7 +180,7 @@ def test_padding(sketch):
     )
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.alone
 def test_ties_go_to_even_and_large_values_saturate(sketch):
     scaled = [0.5, 1.5, 2.5, -2.5, 7.5, -8.5, 17, 19, 127.5, -129, 480, -torch.inf]
@@ -196,7 +196,7 @@ def test_ties_go_to_even_and_large_values_saturate(sketch):
     sketch.check(cases)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.alone
 def test_scales_for_each_channel_and_a_zero_point(sketch):
     # Square, so that the wrong axis would fit too.
@@ -210,7 +210,7 @@ def test_scales_for_each_channel_and_a_zero_point(sketch):
     sketch.check([*cases, (stored, scales.diag() @ weight.to(FP8).float())])
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.alone
 def test_blocks_and_packed_constants(sketch):
     weight, scales, cases = data(64, 64) * 8, 2 ** data(2, 64, seed=1).round(), []
@@ -225,7 +225,7 @@ def test_blocks_and_packed_constants(sketch):
     sketch.check([*cases, (sketch.dequantize(packed, [[1.0, 2], [3, 4]]), expected)])
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.alone
 def test_a_scale_may_be_an_input(sketch):
     x, scale = sketch.input(torch.tensor([1.0, 4.0])), sketch.input(torch.tensor(3.0))
@@ -262,7 +262,7 @@ REFUSED = {
 }
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.alone
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_the_header_rules_out_or_leaves_open_raises(sketch, message):

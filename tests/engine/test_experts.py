@@ -6,7 +6,7 @@ import torch
 import trt_collectives
 from tests.support import causal_lms
 from tests.support.causal_lms import assert_generates_alike, prompts
-from tests.support.compiler import needs_double, profile, require_plugins
+from tests.support.compiler import needs_fake_gpu, profile, require_plugins
 from tests.support.programs import Program, all_reduce, data, rank
 from trt_collectives.errors import CaptureError
 from trt_collectives.ops.routing import EXPERT_LINEAR
@@ -120,7 +120,7 @@ def test_the_blocks_hold_any_routing(plugin, experts, choices):
             torch.testing.assert_close(model(x, chosen), expected, rtol=1e-4, atol=1e-4)
 
 
-@needs_double
+@needs_fake_gpu
 def test_decode_reads_only_the_chosen_weights_and_prefill_no_more_for_more_tokens(plugin):
     compiled = compiled_products(plugin, two_products(EXPERTS, 2), 2)
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double, models
-from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of, needs_double
+from tests.support import fake_gpu, models
+from tests.support.compiler import HAS_GPU, STRATEGIES, Compiler, engines_of, needs_fake_gpu
 from tests.support.programs import (
     Program,
     all_gather,
@@ -66,11 +66,11 @@ def test_a_first_collective_under_capture(plugin):
     trt_collectives.disconnect()
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_failure_under_capture_leaves_no_graph_to_replay(plugin):
     compiled = plugin.check(doubled(), data(4))
     trt_collectives.disconnect()
-    with pytest.raises(AssertionError, match="CUDA error 901"), gpu_double.Graph(), pytest.raises(CollectiveError):
+    with pytest.raises(AssertionError, match="CUDA error 901"), fake_gpu.Graph(), pytest.raises(CollectiveError):
         compiled(data(4))
 
 
@@ -106,17 +106,17 @@ def test_a_second_thread_is_refused(plugin):
     plugin.compare(compiled, doubled(), x)
 
 
-@needs_double
+@needs_fake_gpu
 def test_the_wrong_current_device(plugin):
     compiled = plugin.compile(doubled(), [data(4)])
-    gpu_double.load().cudaSetDevice(1)
+    fake_gpu.load().cudaSetDevice(1)
     with pytest.raises(CollectiveError, match="the current device is 1, but this process connected on device 0"):
         compiled(data(4))
-    gpu_double.load().cudaSetDevice(0)
+    fake_gpu.load().cudaSetDevice(0)
     plugin.compare(compiled, doubled(), data(4))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.parametrize("strategy", ["overlap", "copy_engine"])
 def test_no_injected_error_yields_unwritten_outputs(plugin, strategy, capfd):
     def forward(x, *shards):
@@ -135,44 +135,44 @@ def test_no_injected_error_yields_unwritten_outputs(plugin, strategy, capfd):
         "ncclAllGather",
         *(["ncclReduceScatter"] if strategy == "overlap" else ["ncclAlltoAll", "cudaLaunchKernel"]),
     ]
-    with gpu_double.settings(nccl_version=23102):
+    with fake_gpu.settings(nccl_version=23102):
         compiled = plugin.compile(model, [x], **STRATEGIES[strategy])
         for function in functions:
-            before = gpu_double.get(function)
+            before = fake_gpu.get(function)
             plugin.compare(compiled, model, x, orders=1)
-            calls = gpu_double.get(function) - before
+            calls = fake_gpu.get(function) - before
             assert calls > 0, function
             for skip in range(calls):
-                with gpu_double.failing(function, skip), pytest.raises(CollectiveError, match=f"{function} failed"):
+                with fake_gpu.failing(function, skip), pytest.raises(CollectiveError, match=f"{function} failed"):
                     compiled(x)
                 assert f"{function} failed" in capfd.readouterr().err
                 # Work that both ranks did launch must end before either aborts it.
-                gpu_double.load().cudaDeviceSynchronize()
+                fake_gpu.load().cudaDeviceSynchronize()
                 dist.barrier()
                 trt_collectives.disconnect()
                 trt_collectives.connect(compiled)
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_communicator_stays_broken_until_it_is_made_again(plugin):
     compiled = plugin.compile(doubled(), [data(4)])
-    with gpu_double.failing("ncclAllReduce"), pytest.raises(CollectiveError, match="ncclAllReduce failed"):
+    with fake_gpu.failing("ncclAllReduce"), pytest.raises(CollectiveError, match="ncclAllReduce failed"):
         compiled(data(4))
     with pytest.raises(CollectiveError, match="disconnect and connect again"):
         compiled(data(4))
 
 
-@needs_double
+@needs_fake_gpu
 def test_calls_in_progress_are_awaited(plugin):
-    with gpu_double.settings(in_progress_polls=3):
+    with fake_gpu.settings(in_progress_polls=3):
         plugin.check(models.weight_sharded(), data(32, 48), **STRATEGIES["overlap"])
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_failure_to_connect_on_one_rank_reaches_the_other(plugin):
     compiled = plugin.compile(models.weight_sharded(), [data(32, 48)], connect=False, **STRATEGIES["overlap"])
     for function in ("ncclGetUniqueId", "cudaMalloc"):
-        fault = gpu_double.failing(function) if rank() == 0 else contextlib.nullcontext()
+        fault = fake_gpu.failing(function) if rank() == 0 else contextlib.nullcontext()
         with fault, pytest.raises(CollectiveError, match=f"{function} failed"):
             trt_collectives.connect(compiled)
     trt_collectives.connect(compiled)
@@ -187,7 +187,7 @@ def test_disconnect_refuses_while_a_graph_is_alive(plugin):
         assert_same(replay(data(4, seed=1)), doubled()(data(4, seed=1)))
 
 
-@needs_double
+@needs_fake_gpu
 def test_nothing_leaks():
     lowered = trt_collectives.lower(trt_collectives.export(doubled(), (data(4),)), symmetric=True)
     x, counts = data(4), []
@@ -198,7 +198,7 @@ def test_nothing_leaks():
         for _ in range(10_000 if round_ == 1 else 1):
             lowered(x)
         trt_collectives.disconnect()
-        counts.append((gpu_double.get("live_objects"), len(lowered._forward_hooks)))
+        counts.append((fake_gpu.get("live_objects"), len(lowered._forward_hooks)))
         if round_ in (1, 99):
             dist.barrier()
             counts[-1] += (default_store().num_keys(),)
@@ -308,6 +308,6 @@ def test_plugin_fields_of_format_1_still_run(plugin):
         result = torch.empty_like(torch.tensor(expected[kind]))
         outputs = [token] if phase == "start" else [result, token]
         assert plugin_driver.Context(fields).enqueue(buffers([x, token]), buffers(outputs), 0) == 0
-        gpu_double.synchronize()
+        fake_gpu.synchronize()
         assert phase == "start" or result.tolist() == expected[kind]
     assert cpp.end_call() is None and size() == 2

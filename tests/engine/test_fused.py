@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import epilogues, gpu_double
-from tests.support.compiler import HAS_GPU, Compiler, delayed, device, engines_of, needs_double, profile
+from tests.support import epilogues, fake_gpu
+from tests.support.compiler import HAS_GPU, Compiler, delayed, device, engines_of, needs_fake_gpu, profile
 from tests.support.epilogues import WIDTH, assert_rounds_like
 from tests.support.models import Logits
 from tests.support.programs import Program, all_reduce, assert_same, data, grid, lower_export, rank, size
@@ -24,7 +24,7 @@ SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))
 
 @pytest.fixture
 def fused():
-    with contextlib.nullcontext() if HAS_GPU else gpu_double.settings(kernel_jitter=1):
+    with contextlib.nullcontext() if HAS_GPU else fake_gpu.settings(kernel_jitter=1):
         yield Compiler(backend="plugin", **FUSED)
 
 
@@ -112,29 +112,29 @@ def test_two_groups_beside_other_strategies(fused):
         fused.compare(compiled, forward, data(4, WIDTH), orders=3)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 @pytest.mark.quick
 def test_a_call_is_one_launch_for_each_sum_no_copy_and_one_event(fused):
     compiled = fused.compile(epilogues.stack(layers=3), [data(2, WIDTH)])
     expected = {"cudaLaunchKernel": 3, "cudaMemcpyAsync": 0, "ncclAllReduce": 0, "cudaEventRecord": 1}
-    before = {function: gpu_double.get(function) for function in expected}
+    before = {function: fake_gpu.get(function) for function in expected}
     fused.compare(compiled, epilogues.stack(layers=3), data(2, WIDTH), orders=1)
-    assert {function: gpu_double.get(function) - before[function] for function in expected} == expected
+    assert {function: fake_gpu.get(function) - before[function] for function in expected} == expected
     kinds = {step.kind for step in engines_of(compiled)[0].executor.steps}
     assert not kinds & {"REDUCE", "UNARY", "ELEMENTWISE", "NORMALIZATION"}
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(3)
 def test_all_ranks_fall_back_together_to_nccl_and_the_same_epilogue(fused, caplog):
     model, x = epilogues.stack(), data(3, WIDTH)
     compiled = fused.compile(model, [x])
     faults = [
-        gpu_double.settings(no_windows=rank() == 1),
-        gpu_double.settings(no_windows=1, nccl_version=22809),
-        gpu_double.settings(ranks_per_host=1),
-        gpu_double.failing("ncclMemAlloc", skip=0 if rank() == 2 else -1),
+        fake_gpu.settings(no_windows=rank() == 1),
+        fake_gpu.settings(no_windows=1, nccl_version=22809),
+        fake_gpu.settings(ranks_per_host=1),
+        fake_gpu.failing("ncclMemAlloc", skip=0 if rank() == 2 else -1),
     ]
     for fault in faults:
         trt_collectives.disconnect()

@@ -8,12 +8,12 @@ import torch
 import transformers
 
 import trt_collectives
-from tests.support import causal_lms, cuda_graphs, gpu_double
+from tests.support import causal_lms, cuda_graphs, fake_gpu
 from tests.support.causal_lms import VOCABULARY, assert_generates_alike, prompts
 from tests.support.compiler import (
     HAS_GPU,
     engines_of,
-    needs_double,
+    needs_fake_gpu,
     on_the_device,
     require_plugins,
     running_engines,
@@ -176,7 +176,7 @@ def test_a_request_in_inference_mode_and_one_on_another_thread(model, whole):
         threads.submit(assert_generates_alike, model, whole, prompts(5)).result()
 
 
-@needs_double
+@needs_fake_gpu
 def test_decode_is_captured_once_for_each_batch_size_and_no_profile_is_switched(model, whole, monkeypatch):
     def spy(owner, name):
         monkeypatch.setattr(owner, name, mock.create_autospec(method := getattr(owner, name), side_effect=method))
@@ -215,7 +215,7 @@ def test_a_cache_that_one_rank_cannot_allocate_raises_on_all(model, whole, monke
     assert_generates_alike(model, whole, prompts(3))
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_context_that_one_rank_cannot_make_raises_on_all(model, whole, monkeypatch):
     model.runner.free()
     assert_generates_alike(model, whole, prompts(3))
@@ -227,17 +227,17 @@ def test_a_context_that_one_rank_cannot_make_raises_on_all(model, whole, monkeyp
     assert_generates_alike(model, whole, prompts(3, 2))
 
 
-@needs_double
+@needs_fake_gpu
 def test_releasing_its_graphs_waits_for_no_collective(model, whole):
     """After a failure one may be stuck, which only the abort in ``disconnect`` ends."""
     assert_generates_alike(model, whole, prompts(3))
-    with mock.patch.object(gpu_double, "synchronize") as synchronize:
+    with mock.patch.object(fake_gpu, "synchronize") as synchronize:
         connection.current().release_graphs()
     synchronize.assert_not_called()
     assert_generates_alike(model, whole, prompts(3))
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_call_that_tensorrt_refuses_raises(model, whole):
     refusing = mock.patch.object(ExecutionContext, "execute_async_v3", return_value=False)
     with refusing, pytest.raises(CollectiveError, match="TensorRT refused to run the engine"):

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double, models
-from tests.support.compiler import STRATEGIES, Compiler, needs_double, profile
+from tests.support import fake_gpu, models
+from tests.support.compiler import STRATEGIES, Compiler, needs_fake_gpu, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError, ScheduleMismatch
 from trt_collectives.runtime.core import cpp
@@ -55,13 +55,13 @@ def test_a_module_that_comes_back_connects_at_its_first_call(way, options, tmp_p
     assert_same(come_back().forward(x), doubled()(x))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.parametrize("way", ["compile", *WAYS_BACK])
 @pytest.mark.stock_export
 def test_a_failure_is_an_exception_through_forward_too(plugin, way, tmp_path):
     module = plugin.compile(doubled(), [data(4)])
     module = module if way == "compile" else WAYS_BACK[way](module, tmp_path, data(4))()
-    with gpu_double.failing("ncclAllReduce"), pytest.raises(CollectiveError, match="ncclAllReduce failed"):
+    with fake_gpu.failing("ncclAllReduce"), pytest.raises(CollectiveError, match="ncclAllReduce failed"):
         module.forward(data(4))
 
 
@@ -79,7 +79,7 @@ def test_the_first_call_verifies(plugin, tmp_path):
         load()(data(4))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.quick
 def test_an_engine_that_tensorrt_refuses_to_run(plugin):
     from tests.support.trt_runtime import ExecutionContext
@@ -219,17 +219,17 @@ def test_a_rank_at_the_recompile_limit_stays_in_its_engines(emitter):
         torch.compiler.reset()
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_compiled_module_that_is_dropped_gives_its_buffers_back(plugin):
     counts = []
     for _ in range(4):
         plugin.check(doubled(), data(4), symmetric=True)
         collect()
-        counts.append(gpu_double.get("live_objects"))
+        counts.append(fake_gpu.get("live_objects"))
     assert counts[1] == counts[3], counts
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_hundred_modules_come_and_go_with_no_growth():
     program = trt_collectives.export(models.weight_sharded(), (x := data(32, 48),))
     lowered = [trt_collectives.lower(program, **STRATEGIES[name]) for name in ("overlap", "symmetric")]
@@ -242,5 +242,5 @@ def test_a_hundred_modules_come_and_go_with_no_growth():
         if index % 10 == 9:
             collect()
         if index % 10 == 1:
-            counts.append(gpu_double.get("live_objects"))
+            counts.append(fake_gpu.get("live_objects"))
     assert max(counts[5:]) <= max(counts[1:5]), counts

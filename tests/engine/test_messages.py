@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double, messages
-from tests.support.compiler import Compiler, delayed, needs_double, profile
+from tests.support import fake_gpu, messages
+from tests.support.compiler import Compiler, delayed, needs_fake_gpu, profile
 from tests.support.messages import wait_for
 from tests.support.programs import Program, all_reduce, assert_same, data, group_of, rank, size
 from trt_collectives import CollectiveError
@@ -70,7 +70,7 @@ def test_float8_is_exchanged_in_pytorch(plugin):
 
 
 @pytest.mark.ranks(3)
-def test_a_module_that_connects_again_follows_its_peers_to_another_carrier():
+def test_a_module_that_connects_again_follows_its_peers_to_another_p2p_communicator():
     def lowered(function):
         trt_collectives.connect(module := trt_collectives.lower(trt_collectives.export(function, (data(4, 3),))))
         return module
@@ -153,10 +153,10 @@ def test_a_cuda_graph_replays_an_exchange(plugin):
             assert_same(replay(data(4, seed=seed)), model(data(4, seed=seed)))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(3)
 def test_a_gather_and_a_scatter_move_only_their_pieces(plugin):
     compiled, x = plugin.compile(Program(messages.gathers_and_scatters), [data(4, 3)]), data(4, 3)
-    before = gpu_double.get("bytes_sent")
+    before = fake_gpu.get("bytes_sent")
     compiled(x)
-    assert gpu_double.get("bytes_sent") - before == x.nbytes * (size() - 1 if rank() == 1 else 1)
+    assert fake_gpu.get("bytes_sent") - before == x.nbytes * (size() - 1 if rank() == 1 else 1)

@@ -8,12 +8,12 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support import torch_nccl
-from tests.support.compiler import Compiler, engines_of, needs_double
+from tests.support.compiler import Compiler, engines_of, needs_fake_gpu
 from tests.support.programs import Program, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError
 from trt_collectives.runtime import connection, native_communicator
 
-pytestmark = [pytest.mark.ranks(2), needs_double]
+pytestmark = [pytest.mark.ranks(2), needs_fake_gpu]
 MODEL = Program(lambda x: all_reduce(x * 2) + 1)
 
 
@@ -54,7 +54,7 @@ def test_disconnect_releases_the_contexts(native):
 
 
 def test_the_end_of_the_world_releases_them_first(native):
-    """The double fails in ``shutdown`` if a context is left. Its gloo group must live on for the other tests."""
+    """The fake fails in ``shutdown`` if a context is left. Its gloo group must live on for the other tests."""
     with mock.patch.object(torch_nccl, "_shut_down_gloo") as shut_down:
         compiled = native.check(MODEL, data(4))
         dist.group.WORLD.shutdown()

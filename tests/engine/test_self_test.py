@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import trt_collectives
-from tests.support import epilogues, gpu_double
-from tests.support.compiler import device, needs_double
+from tests.support import epilogues, fake_gpu
+from tests.support.compiler import device, needs_fake_gpu
 from tests.support.epilogues import WIDTH
 from tests.support.programs import Program, all_reduce, assert_same, data, grid, lower_export, rank, size
 from tests.support.routes import require_symmetric_memory, taking
@@ -32,7 +32,7 @@ def assert_takes(route, model, module):
 
 
 def on_rank_1(fault):
-    return gpu_double.failing(fault, skip=0 if rank() == 1 else -1)
+    return fake_gpu.failing(fault, skip=0 if rank() == 1 else -1)
 
 
 @pytest.mark.ranks(3)
@@ -54,7 +54,7 @@ def test_explain_shows_the_times_and_a_rule_that_can_be_pinned(plugin):
     assert (list(pinned.rule), pinned.rule_source, pinned.timings) == (measured["rule"], "given", ())
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 @pytest.mark.quick
 @pytest.mark.parametrize(
@@ -65,19 +65,19 @@ def test_a_loaded_module_takes_its_rule_from_the_options_or_the_slowest_rank(rul
     torch.export.save(torch.export.export(lowered, (data(4, WIDTH),)), tmp_path / "model.pt2")
     trt_collectives.enable(fused_all_reduce_rule=rule)
     loaded = torch.export.load(tmp_path / "model.pt2").module()
-    with gpu_double.settings(trip_ns=90_000 * rank()):
+    with fake_gpu.settings(trip_ns=90_000 * rank()):
         trt_collectives.connect(loaded)
     assert_takes(route, model, loaded)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_a_second_module_is_not_tested_again():
     (model, first), (_, second) = summed(), summed(fused_all_reduce_max_bytes=4096)
     trt_collectives.connect(first)
-    launches = gpu_double.get("wrong_all_reduce")
+    launches = fake_gpu.get("wrong_all_reduce")
     trt_collectives.connect(second)
-    assert gpu_double.get("wrong_all_reduce") == launches
+    assert fake_gpu.get("wrong_all_reduce") == launches
     assert [trt_collectives.explain(each).self_tests[0].rule for each in (first, second)] == [
         (4 << 20,) * 2,
         (4096,) * 2,
@@ -116,14 +116,14 @@ def test_all_ranks_raise_if_one_has_another_rule():
         assert_same(lowered(data(4, WIDTH)), model(data(4, WIDTH)))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize(
     ("fault", "why"), [("wrong_all_reduce", "rank 1: one-shot gave"), ("mute_all_reduce", "stalled")]
 )
 def test_a_fault_on_one_rank_sends_the_group_to_nccl_with_one_warning(fault, why, caplog):
     (model, first), (_, second) = summed(), summed()
-    with on_rank_1(fault), gpu_double.settings(timer_slowdown=int(fault == "mute_all_reduce")):
+    with on_rank_1(fault), fake_gpu.settings(timer_slowdown=int(fault == "mute_all_reduce")):
         trt_collectives.connect(first, second)
     assert caplog.text.count("falls back to plain NCCL") == 1 and why in caplog.text
     for module in (first, second):
@@ -131,18 +131,18 @@ def test_a_fault_on_one_rank_sends_the_group_to_nccl_with_one_warning(fault, why
         assert why in str(trt_collectives.explain(module))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_mailboxes_that_one_rank_cannot_open_send_the_group_to_nccl(caplog):
     model, lowered = summed()
     # The first nine check the epilogue.
-    with gpu_double.failing("cudaLaunchKernel", skip=9 if rank() == 1 else -1):
+    with fake_gpu.failing("cudaLaunchKernel", skip=9 if rank() == 1 else -1):
         trt_collectives.connect(lowered)
     assert "falls back to plain NCCL: rank 1 could not prepare the fused kernel" in caplog.text
     assert_takes("nccl", model, lowered)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_a_wrong_epilogue_raises_on_all_ranks_also_without_the_fused_kernel():
     _, lowered = summed(fused_all_reduce_max_bytes=1)
@@ -153,7 +153,7 @@ def test_a_wrong_epilogue_raises_on_all_ranks_also_without_the_fused_kernel():
     assert_takes("nccl", model, lowered)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(4)
 def test_only_the_groups_of_a_faulty_launch_fall_back():
     model, lowered = summed_over_a_grid()
@@ -165,7 +165,7 @@ def test_only_the_groups_of_a_faulty_launch_fall_back():
         assert_same(lowered(data(4, WIDTH)), model(data(4, WIDTH)))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(3)
 def test_ranks_that_the_job_knows_to_share_a_gpu_split_it():
     """Whether or not they are in one group, where the core would see it by itself."""
@@ -174,7 +174,7 @@ def test_ranks_that_the_job_knows_to_share_a_gpu_split_it():
     with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties):
         assert launch._any_gpu_is_shared(device())
     try:
-        with gpu_double.settings(multiprocessors=4):
+        with fake_gpu.settings(multiprocessors=4):
             trt_collectives.connect(lowered)
             assert trt_collectives.explain(lowered).self_tests[0].blocks == (2 if rank() < 2 else 4)
             assert_takes("one_shot", model, lowered)
@@ -182,7 +182,7 @@ def test_ranks_that_the_job_knows_to_share_a_gpu_split_it():
         default_store().delete_key(launch._gpu_keys()[rank()])
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_doctor_shows_the_result(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "init_distributed", lambda **_: device())

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support.compiler import STRATEGIES, Compiler, needs_double, profile
+from tests.support.compiler import STRATEGIES, Compiler, needs_fake_gpu, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, rank, reduce_scatter, size
 from trt_collectives import CollectiveError
 
@@ -128,7 +128,7 @@ class Server:
             served.module(data(5 * size(), 8 + rank()))
 
     def call_refused_on_one_rank(self):
-        """The peers make no call: on a GPU theirs would return, and on the double it would wait."""
+        """The peers make no call: on a GPU theirs would return, and on the fake it would wait."""
         served, x = self.pick(), self.input()
         trt_collectives.connect(served.module, timeout=TIMEOUT)
         dist.barrier()
@@ -165,7 +165,7 @@ WEIGHTS = {
 }
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_two_thousand_steps():
     server = Server()

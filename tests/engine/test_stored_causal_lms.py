@@ -5,10 +5,10 @@ import pytest
 import trt_collectives
 from tests.fixtures import models_v2 as models
 from tests.support.causal_lms import assert_generates_alike, prompts
-from tests.support.compiler import needs_double, require_plugins
+from tests.support.compiler import needs_fake_gpu, require_plugins
 from tests.support.fixtures import FOLDER
 
-pytestmark = [needs_double, pytest.mark.ranks(2)]
+pytestmark = [needs_fake_gpu, pytest.mark.ranks(2)]
 
 
 def loaded(name):

@@ -9,8 +9,8 @@ import torch
 import trt_collectives
 from tests.fixtures import models_v1 as models
 from tests.fixtures import models_v2
-from tests.support import gpu_double
-from tests.support.compiler import HAS_GPU, Compiler, device, engines_of, needs_double
+from tests.support import fake_gpu
+from tests.support.compiler import HAS_GPU, Compiler, device, engines_of, needs_fake_gpu
 from tests.support.fixtures import FOLDER, stored_module, stored_program, stored_refit
 from tests.support.programs import Program, all_reduce, assert_like_eager, assert_same, group_of, rank
 from tests.support.routes import counting_routes, require_symmetric_memory, taking
@@ -95,12 +95,12 @@ def test_a_pickled_connected_module_gets_new_buffers(x):
     assert taken["window"] > 0
 
 
-@needs_double
+@needs_fake_gpu
 def test_nccl_finds_the_new_buffers_of_a_pickled_module_in_windows(x):
     trt_collectives.connect(module := stored_module("connected_module", rank()))
-    before = gpu_double.get("window_collectives")
+    before = fake_gpu.get("window_collectives")
     module(x)
-    assert gpu_double.get("window_collectives") > before
+    assert fake_gpu.get("window_collectives") > before
 
 
 def test_a_pickled_module_with_rooted_collectives_runs(x):
@@ -157,7 +157,7 @@ def test_a_new_refit_record_gives_the_graph_that_was_compiled(plugin, name):
     assert [models.outline(lowered_for_refit(model, x, engine.settings))] == outlines
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.parametrize(("version", "ties"), [(2, 1), (RECORD_FORMAT, 0)])
 def test_a_native_engine_is_refitted_with_the_ordering_layers_of_its_own_format(version, ties):
     """From format 3 on, a slice is known to need what it is cut from."""
@@ -250,7 +250,7 @@ def test_a_program_of_format_2_runs_and_is_lowered_again(stage, name, x):
         assert_like_its_model(module, oracle(name), x)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.parametrize("name", models_v2.EXPORTED)
 def test_an_export_of_format_2_compiles(enabled, name, x):
     import torch_tensorrt
@@ -260,7 +260,7 @@ def test_an_export_of_format_2_compiles(enabled, name, x):
     assert_like_its_model(compiled, oracle(name), x)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.parametrize("name", models_v2.COMPILED)
 def test_a_compiled_module_of_format_2_runs(enabled, name, x):
     assert_like_its_model(module := loaded(name).module(), oracle(name), x)
@@ -269,7 +269,7 @@ def test_a_compiled_module_of_format_2_runs(enabled, name, x):
             module(x)
 
 
-@needs_double
+@needs_fake_gpu
 def test_a_compiled_module_of_format_2_keeps_its_checks(enabled, x):
     module = loaded("decoder").module()
     for _ in range(3):
@@ -283,7 +283,7 @@ def test_a_compiled_module_of_format_2_keeps_its_checks(enabled, x):
         module(x, 4)
 
 
-@needs_double
+@needs_fake_gpu
 def test_the_files_hold_every_op_and_plugin_field_of_format_2(enabled):
     compiled = list(map(loaded, models_v2.COMPILED))
     programs = [stored_program(f"exported_{name}", rank(), 2) for name in models_v2.EXPORTED]
@@ -311,7 +311,7 @@ def test_the_files_hold_every_op_and_plugin_field_of_format_2(enabled):
     [
         ("lowered_module", lambda: Program(models.rooted)),
         ("connected_module", models_v2.epilogues),
-        pytest.param("compiled_decoder", models_v2.Decoder, marks=needs_double),
+        pytest.param("compiled_decoder", models_v2.Decoder, marks=needs_fake_gpu),
     ],
 )
 def test_a_pickled_module_of_format_2_runs(enabled, name, model, x):
@@ -329,7 +329,7 @@ def test_a_refit_record_of_format_2_gives_the_graph_that_was_compiled(enabled, n
     assert models.outline(lowered_for_refit(case.model(seed=3), models.values(4, 4), settings)) == compiled_graph
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.parametrize("name", models_v2.PICKLED)
 def test_an_engine_of_format_2_is_refitted(enabled, name, x):
     import torch_tensorrt

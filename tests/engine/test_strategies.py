@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import trt_collectives
-from tests.support import gpu_double, models
-from tests.support.compiler import HAS_GPU, STRATEGIES, delayed, engines_of, needs_double, profile
+from tests.support import fake_gpu, models
+from tests.support.compiler import HAS_GPU, STRATEGIES, delayed, engines_of, needs_fake_gpu, profile
 from tests.support.programs import (
     Program,
     all_gather,
@@ -70,7 +70,7 @@ def test_each_strategy_with_a_delayed_rank_and_with_graph_replays(plugin, strate
     assert (strategy in used(compiled)) != avoids_nccls_hang
     require_planned_windows(compiled)
     if not HAS_GPU:
-        before = gpu_double.get("window_collectives"), gpu_double.get("copy_engine_collectives")
+        before = fake_gpu.get("window_collectives"), fake_gpu.get("copy_engine_collectives")
 
     for seed, stream in enumerate(("side", "main")):
         with delayed(stream):
@@ -82,11 +82,11 @@ def test_each_strategy_with_a_delayed_rank_and_with_graph_replays(plugin, strate
 
     if not HAS_GPU:
         copies = strategy == "copy_engine" and not avoids_nccls_hang
-        assert (gpu_double.get("window_collectives") > before[0]) == (copies or strategy == "symmetric")
-        assert (gpu_double.get("copy_engine_collectives") > before[1]) == copies
+        assert (fake_gpu.get("window_collectives") > before[0]) == (copies or strategy == "symmetric")
+        assert (fake_gpu.get("copy_engine_collectives") > before[1]) == copies
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_edges_hold_the_compute_between_start_and_wait(plugin):
     compiled = plugin.check(models.weight_sharded(layers=6), batch(), **STRATEGIES["overlap"])
@@ -140,20 +140,20 @@ def test_the_size_rule_applies_to_each_call(plugin):
             plugin.compare(compiled, model, data(rows, 64), orders=1)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_nccl_gets_a_window_only_where_the_size_rule_chose_one(plugin):
     _, compiled = with_a_size_rule(plugin)
     for rows, route in ROUTE_BY_ROWS.items():
-        before = gpu_double.get("window_collectives")
+        before = fake_gpu.get("window_collectives")
         compiled(data(rows, 64))
-        assert gpu_double.get("window_collectives") - before == (route == "window")
+        assert fake_gpu.get("window_collectives") - before == (route == "window")
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_two_ranks_use_the_copy_engines_once_nccl_is_mended(plugin):
-    with gpu_double.settings(nccl_version=23102):
+    with fake_gpu.settings(nccl_version=23102):
         compiled = plugin.check(models.weight_sharded(), batch(), **STRATEGIES["copy_engine"])
     assert "copy_engine" in used(compiled)
 
@@ -163,7 +163,7 @@ def test_two_ranks_use_the_copy_engines_once_nccl_is_mended(plugin):
     plugin.compare(compiled, models.weight_sharded(), batch())
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("fault", ["unsupported", "allocation", "two hosts", "wrong sum"])
 def test_all_ranks_fall_back_together_and_say_so_once(plugin, caplog, fault):
@@ -171,28 +171,28 @@ def test_all_ranks_fall_back_together_and_say_so_once(plugin, caplog, fault):
     compiled = plugin.compile(model, [batch()], **STRATEGIES["copy_engine"], symmetric=True)
     trt_collectives.disconnect()
     faults = {
-        "unsupported": gpu_double.settings(no_windows=1),
-        "allocation": gpu_double.failing("ncclMemAlloc", skip=1),
-        "two hosts": gpu_double.settings(ranks_per_host=1),
-        "wrong sum": gpu_double.failing("wrong_sum"),
+        "unsupported": fake_gpu.settings(no_windows=1),
+        "allocation": fake_gpu.failing("ncclMemAlloc", skip=1),
+        "two hosts": fake_gpu.settings(ranks_per_host=1),
+        "wrong sum": fake_gpu.failing("wrong_sum"),
     }
     with faults[fault] if rank() == 1 else contextlib.nullcontext(), caplog.at_level(logging.WARNING):
         trt_collectives.connect(compiled)
         trt_collectives.connect(compiled)
 
-    before = gpu_double.get("window_collectives")
+    before = fake_gpu.get("window_collectives")
     with counting_routes() as taken:
         assert_close(compiled(batch()), model(batch()))
-    assert gpu_double.get("window_collectives") == before and set(taken) == {"nccl"}
+    assert fake_gpu.get("window_collectives") == before and set(taken) == {"nccl"}
     assert caplog.text.count("falls back to plain NCCL") == 1
     assert "Group [0, 1, 2] falls back to plain NCCL" in str(trt_collectives.explain(compiled))
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("setting", ["no_windows", "ranks_per_host"])
 def test_a_group_without_symmetric_memory_is_not_switched(plugin, setting):
-    with gpu_double.settings(**{setting: 1}):
+    with fake_gpu.settings(**{setting: 1}):
         compiled = plugin.check(models.weight_sharded(), batch(), **STRATEGIES["copy_engine"])
     assert used(compiled) == {"direct", "overlap"}
 
@@ -243,15 +243,15 @@ def test_a_saved_lowered_program_gets_its_buffers_from_connect(strategy):
     assert taken["nccl"] > 0 and (taken["window"] > 0) == (strategy in NEED_WINDOWS)
 
 
-@needs_double
+@needs_fake_gpu
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_strategy_of_a_saved_lowered_program_reaches_cuda_and_nccl(strategy):
     counters = {"direct": "ncclAllReduce", "overlap": "cudaStreamWaitEvent", "symmetric": "window_collectives"}
     loaded, counter = loaded_and_connected(strategy), counters.get(strategy, "copy_engine_collectives")
-    before = gpu_double.get(counter)
+    before = fake_gpu.get(counter)
     loaded(batch())
-    assert gpu_double.get(counter) > before
+    assert fake_gpu.get(counter) > before
 
 
 @pytest.mark.ranks(2)

@@ -35,14 +35,14 @@ def assert_passes(*arguments):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.parametrize("prefix", ["core", "double", "plugin"])
-def test_on_the_double_under_the_sanitizers(prefix, ranks, tmp_path):
+@pytest.mark.parametrize("prefix", ["core", "fake", "plugin"])
+def test_on_the_fake_under_the_sanitizers(prefix, ranks, tmp_path):
     if prefix == "plugin":
         require_plugins()
     assert_passes("sanitized_tests", prefix, ranks, tmp_path)
 
 
-def test_the_self_test_on_the_double(tmp_path):
+def test_the_self_test_on_the_fake(tmp_path):
     """On three ranks, where two-shot can win."""
     assert_passes("self_test_tests", "selftest", 3, tmp_path)
 
@@ -69,7 +69,7 @@ def test_on_a_gpu(prefix, ranks, tmp_path):
 @pytest.mark.parametrize(
     ("test", "message"), [("count", "mismatched"), ("kind", "mismatched"), ("bounds", "past the end")]
 )
-def test_the_double_is_strict(test, message, tmp_path):
+def test_the_fake_is_strict(test, message, tmp_path):
     result = run_cpp("sanitized_tests", f"violation_of_{test}", 2, tmp_path)
     assert result.returncode != 0 and "VIOLATION" in result.stdout and message in result.stdout
 
@@ -94,7 +94,7 @@ def test_the_shipped_library_links_nccl_and_neither_tensorrt_nor_python():
     assert cpp.library_path() == str(ROOT / "trt_collectives" / "lib" / "libtrt_collectives.so")
     needed = run(["readelf", "--dynamic", cpp.library_path()]).stdout
     assert "libnccl.so.2" in needed and not any(name in needed for name in ("nvinfer", "libpython", "libtorch"))
-    assert not hasattr(ctypes.CDLL(cpp.library_path()), "double_set")
+    assert not hasattr(ctypes.CDLL(cpp.library_path()), "fake_set")
 
 
 @pytest.mark.quick

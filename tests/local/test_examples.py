@@ -10,7 +10,7 @@ import torch
 from packaging.version import Version
 
 from tests.support import causal_lms
-from tests.support.compiler import HAS_GPU, needs_double, require_plugins, require_room_for
+from tests.support.compiler import HAS_GPU, needs_fake_gpu, require_plugins, require_room_for
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import _without_import_warnings, small_llama
 from trt_collectives.cli.main import main
@@ -43,7 +43,7 @@ def test_the_demo():
     assert ("from the engines" if HAS_GPU else "from the lowered graph over gloo") in output
 
 
-@needs_double
+@needs_fake_gpu
 def test_the_demo_prints_only_its_own_lines():
     """On a GPU, NCCL and TensorRT may add theirs."""
     known = r"\[ *[\d.]+ s\] |rank \d: |$|> What is|b['\"]"
@@ -159,15 +159,15 @@ def test_the_cpp_sample_compiles(tmp_path):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, `make bench` runs them in full")
-def test_the_gpu_benchmarks_run_on_the_doubles():
+def test_the_gpu_benchmarks_run_on_the_fakes():
     require_plugins()
     output = output_of(mpirun_command(2, sys.executable, "-m", "benchmarks.gpu"))
     assert output.count("eager ran | stock ran | native ran") == 4 and " us" not in output
-    assert output_of([CPP_BUILD / "kernel_benchmark_on_double"]).count("ran on the double") == 9
+    assert output_of([CPP_BUILD / "kernel_benchmark_on_fake"]).count("ran on the fake") == 9
 
 
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, `make bench` runs it in full")
-def test_the_gpu_benchmark_of_generation_runs_on_the_doubles():
+def test_the_gpu_benchmark_of_generation_runs_on_the_fakes():
     require_plugins()
     output = output_of([sys.executable, "-m", "benchmarks.generation_gpu", "--only", "ours", "eager", "vllm"])
     assert output.count("ran; the first 4 tokens are eager's") == 2 and "tokens/s" not in output

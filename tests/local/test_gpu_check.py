@@ -64,7 +64,7 @@ def test_a_failed_rank_ends_its_peers_and_their_children(runner, tmp_path):
     assert not child.exists() or not child.read_text()
 
 
-def test_a_fallback_is_no_pass_and_on_the_doubles_a_failure(runner):
+def test_a_fallback_is_no_pass_and_on_the_fakes_a_failure(runner):
     script = "[ $RANK = 0 ] || echo FALLBACK: no windows"
     assert shell(runner, script, ranks=2) == Result(script, Outcome.FALLBACK, "no windows")
     assert shell(runner, "echo FALLBACK: no windows; exit 1").outcome == Outcome.FAILED
@@ -240,14 +240,14 @@ def test_the_report_of_one_gpu(tmp_path):
     assert "1 x Made-up GPU (SM 90" in text and "| NCCL | 2.28.9 |" in text and data["machine"]["gpus"] == [GPU]
     assert "1 passed, 1 failed, 1 fallback, 0 skipped, 0 not run" in text and r"| `b` | fallback | x \| y |" in text
     assert "| 4096 | 8192 | 100.00 (2684 GB/s) |" in text and "last output of `c`" in text
-    assert re.search(r"as streams on one GPU\n\n.*launch cost only", text) and "doubles" not in text
+    assert re.search(r"as streams on one GPU\n\n.*launch cost only", text) and "fakes" not in text
     assert {each["contender"] for each in data["figures"] if each["launch_cost_only"]} == {"one-shot"}
 
 
 def test_there_are_no_figures_without_a_gpu(tmp_path):
     findings = Findings(figures=timed(Setting.EPILOGUE, 1, {lineup.EPILOGUE: 123.25, lineup.MEMCPY: 123.25}))
     text, data = written(tmp_path, machine_with(0), findings)
-    assert "No GPU was used" in text and data["device"] == "double" and "123.25" not in text + json.dumps(data)
+    assert "No GPU was used" in text and data["device"] == "fake" and "123.25" not in text + json.dumps(data)
     assert {target["verdict"] for target in data["targets"]} == {"not settled"}
 
 

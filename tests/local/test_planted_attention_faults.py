@@ -69,15 +69,15 @@ int planted_fault = std::atoi(std::getenv("PLANTED_FAULT"));
 """
 SELF_TEST = """
 import ctypes, sys, torch
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from trt_collectives import CollectiveError
 from trt_collectives.runtime import attention_check
 
-# Loaded before the C++ module, the faulty kernel takes the place of the double's.
+# Loaded before the C++ module, the faulty kernel takes the place of the fake's.
 faulty = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 fields = dict(cache=0, slots=1, max_length=4096, heads=2, kv_heads=1, head_dim=8, v_head_dim=8, rotary_dim=8)
 fields |= dict(has_sinks=1, scale=0.1, softcap=0.0, norm="none")
-with gpu_double.as_the_device():
+with fake_gpu.as_the_device():
     for index in sys.argv[2:]:
         ctypes.c_int.in_dll(faulty, "planted_fault").value = int(index)
         attention_check._check.cache_clear()
@@ -122,8 +122,8 @@ def test_the_kernels_tests_catch_each_fault(tmp_path):
 
 
 def test_the_self_test_catches_faults_and_names_the_option(tmp_path):
-    double = CPP_BUILD / "double"
-    library = build(tmp_path, ["-fPIC"], ["-shared", double / "libtrt_collectives.so", f"-Wl,-rpath,{double}"])
+    fake = CPP_BUILD / "fake"
+    library = build(tmp_path, ["-fPIC"], ["-shared", fake / "libtrt_collectives.so", f"-Wl,-rpath,{fake}"])
     indices = [NO_FAULT, *map(list(FAULTS).index, SEEN_BY_THE_SELF_TEST)]
     result = run([sys.executable, "-c", SELF_TEST, library, *indices], env={"PLANTED_FAULT": str(NO_FAULT)})
     assert result.returncode == 0, result.stdout

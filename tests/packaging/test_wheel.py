@@ -23,12 +23,12 @@ def wheel():
     return path
 
 
-def test_the_wheel_holds_the_product_and_no_double(wheel):
+def test_the_wheel_holds_the_product_and_no_fake(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name.removeprefix("trt_collectives/") for name in archive.namelist()}
         library = archive.read("trt_collectives/lib/libtrt_collectives.so")
     assert {"py.typed", "_cpp.pyi", "include/trt_collectives.h"} <= names
-    assert not [name for name in names if "test" in name or "double" in name] and b"double_set" not in library
+    assert not [name for name in names if "test" in name or "fake" in name] and b"fake_set" not in library
     assert not [name for name in names if "NvInfer" in name]
     [sdist] = DIST.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:

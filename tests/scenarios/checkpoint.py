@@ -1,4 +1,4 @@
-"""Generates with a sharded model's network on the doubles, through the real plugins and both kernels' source."""
+"""Generates with a sharded model's network on the fakes, through the real plugins and both kernels' source."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, running_engines
 from trt_collectives.cli import demo
 from trt_collectives.runtime.core import cpp
@@ -21,7 +21,7 @@ def fused_launches():
 def main(arguments):
     if HAS_GPU:
         return "with a GPU, `make demo` runs the real engines"
-    gpu_double.load()
+    fake_gpu.load()
     device = trt_collectives.init_distributed()
     model, input_ids, decode = demo.load(arguments.checkpoint, arguments.prompt)
     # So that there are as many tokens to compare as were asked for.
@@ -49,7 +49,7 @@ def main(arguments):
         assert tokens == expected_tokens, (tokens, expected_tokens)
         torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
     print(
-        f"rank {dist.get_rank()}, on the doubles: 2 engines that share "
+        f"rank {dist.get_rank()}, on the fakes: 2 engines that share "
         f"{sum(x.nbytes for x in compiled.weights.values()) / 1e6:.1f} MB of weights, each with {len(sums) // 2} fused "
         f"all-reduces, {sum(bool(each.epilogue) for each in sums) // 2} with an epilogue; "
         f"{len(compiled.layout.kernel_calls)} layers with the attention kernel; before and after a save and load, the "

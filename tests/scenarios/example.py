@@ -1,4 +1,4 @@
-"""Runs an example that needs GPUs, on the doubles if there are none. Twice, since a plan loads only in its process."""
+"""Runs an example that needs GPUs, on the fakes if there are none. Twice, since a plan loads only in its process."""
 
 import runpy
 import sys
@@ -6,11 +6,11 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, running_engines
 
 if not HAS_GPU:
-    gpu_double.load()
+    fake_gpu.load()
 del sys.argv[0]
 with running_engines():
     with mock.patch.object(dist, "destroy_process_group"):

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import causal_lms, gpu_double, models
+from tests.support import causal_lms, fake_gpu, models
 from tests.support.compiler import HAS_GPU, running_engines
 from tests.support.programs import assert_same, data
 
 if not HAS_GPU:
-    gpu_double.load()
+    fake_gpu.load()
 samples = Path(sys.argv[1])
 os.chdir(samples.parent)
 with torch.device(trt_collectives.init_distributed()), running_engines(), torch.no_grad():

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, Compiler, running_engines
 from tests.support.programs import Program, all_reduce, data, rank, trace
 from trt_collectives.integrations.torch.distributed import default_store
@@ -42,7 +42,7 @@ def restarted():
 
 def remade(folder):
     if not HAS_GPU:
-        gpu_double.load()
+        fake_gpu.load()
     process, store = int(os.environ["OMPI_COMM_WORLD_RANK"]), dist.FileStore(f"{folder}/store")
     torch.set_default_device(f"cuda:{process % torch.cuda.device_count()}" if HAS_GPU else "cpu")
     with running_engines():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, Compiler, engines_of, running_engines
 from tests.support.programs import Program, all_gather, all_reduce, data, rank
 
@@ -70,13 +70,13 @@ def exits_with_a_graph_alive():
 
 if __name__ == "__main__":
     if not HAS_GPU:
-        gpu_double.load()
+        fake_gpu.load()
     torch.set_default_device(trt_collectives.init_distributed())
     torch.set_grad_enabled(False)
     # Never closed: no scenario may rely on a disconnect.
     stack = contextlib.ExitStack()
     needs_engines = sys.argv[1] in ("unchecked", "profiled", "exits_with_a_graph_alive")
     if needs_engines or not HAS_GPU:
-        stack.enter_context(running_engines() if needs_engines else gpu_double.as_the_device())
+        stack.enter_context(running_engines() if needs_engines else fake_gpu.as_the_device())
     trt_collectives.disconnect = lambda: None
     kept_alive = globals()[sys.argv[1]]()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.layers import DTYPES, TRT_DTYPES, trt
 from tests.support.programs import reduce_ranks
 
@@ -154,7 +154,7 @@ class PluginLayer:
         fields = self.driver.build(buffers(inputs), buffers(x.tensor for x in outputs), dist.get_rank() == 0)
         # What the build made is gone before the engine is loaded.
         self.driver = None
-        gpu_double.synchronize()
+        fake_gpu.synchronize()
         for output in outputs:
             output.check()
         return {"plugin_name": self.plugin_name, "fields": fields, "shapes": self.shapes}

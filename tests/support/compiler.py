@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import trt_collectives
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.programs import assert_same, clones, rank
 from trt_collectives.graph.queries import all_nodes
 from trt_collectives.graph.sites import is_site
 from trt_collectives.runtime.core import plugin_headers_version
 
 HAS_GPU = torch.cuda.is_available()
-needs_double = pytest.mark.skipif(HAS_GPU, reason="only the double can provoke or observe this")
+needs_fake_gpu = pytest.mark.skipif(HAS_GPU, reason="only the fake can provoke or observe this")
 
 # Options that force each fast path on small tensors.
 STRATEGIES = {
@@ -51,7 +51,7 @@ def running_engines():
             from tests.support.stand_ins import executing
 
             stack.enter_context(executing())
-            stack.enter_context(gpu_double.as_the_device())
+            stack.enter_context(fake_gpu.as_the_device())
         stack.callback(trt_collectives.disconnect)
         stack.callback(trt_collectives.disable)
         yield
@@ -67,7 +67,7 @@ def on_the_device():
 
 
 def delayed(stream):
-    return contextlib.nullcontext() if HAS_GPU else gpu_double.settings(**{f"{stream}_delay_us": 2000 * (rank() == 1)})
+    return contextlib.nullcontext() if HAS_GPU else fake_gpu.settings(**{f"{stream}_delay_us": 2000 * (rank() == 1)})
 
 
 def profile(*shapes, dtype=torch.float32):
@@ -128,7 +128,7 @@ class Compiler:
         """Yields a function that replays a CUDA graph of the module on new values."""
         x = x.clone()
         compiled(x)
-        graph = torch.cuda.CUDAGraph() if HAS_GPU else gpu_double.Graph()
+        graph = torch.cuda.CUDAGraph() if HAS_GPU else fake_gpu.Graph()
         with torch.cuda.graph(graph) if HAS_GPU else graph:
             result = compiled(x)
 

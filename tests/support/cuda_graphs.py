@@ -1,4 +1,4 @@
-"""``torch.cuda``'s graphs and streams, as torch/cuda/graphs.py describes them, on the double."""
+"""``torch.cuda``'s graphs and streams, as torch/cuda/graphs.py describes them, on the fake."""
 
 import contextlib
 import types
@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from trt_collectives.compiler import stepping
 from trt_collectives.runtime import executable, replay
 
@@ -20,7 +20,7 @@ class CUDAGraph:
     def capture_begin(self, capture_error_mode="global"):
         assert CUDAGraph.on_side_stream, "CUDA graphs must be captured on a non-default stream"
         assert self._graph is None, "this CUDAGraph instance already owns a captured graph"
-        self._graph = gpu_double.Graph().__enter__()
+        self._graph = fake_gpu.Graph().__enter__()
 
     def capture_end(self):
         self._graph.__exit__()
@@ -38,14 +38,14 @@ class CUDAGraph:
 
 
 def _synchronize(_device=None):
-    assert gpu_double.Graph.capturing is None, "a stream cannot be synchronized during a capture"
-    gpu_double.synchronize()
+    assert fake_gpu.Graph.capturing is None, "a stream cannot be synchronized during a capture"
+    fake_gpu.synchronize()
 
 
 def _assert_async(condition, message, stock=torch._assert_async):
     """On a GPU it is a kernel, which a capture records and does not run."""
     assert len(message.encode()) < 255, "Message length must be smaller than 255"
-    if graph := gpu_double.Graph.capturing:
+    if graph := fake_gpu.Graph.capturing:
         graph.assertions.append(lambda: stock(condition, message))
     else:
         stock(condition, message)
@@ -53,7 +53,7 @@ def _assert_async(condition, message, stock=torch._assert_async):
 
 @contextlib.contextmanager
 def standing_in():
-    """The double has one stream. Like full TensorRT, and unlike TensorRT-RTX, the executor can be captured."""
+    """The fake has one stream. Like full TensorRT, and unlike TensorRT-RTX, the executor can be captured."""
     stream = types.SimpleNamespace(cuda_stream=0, synchronize=_synchronize, wait_stream=lambda _: None)
     cuda = types.SimpleNamespace(
         CUDAGraph=CUDAGraph,

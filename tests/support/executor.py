@@ -12,13 +12,13 @@ import random
 import torch
 import torch.distributed as dist
 
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.collective_layers import Plugin, native_result_shape, spoil
 from tests.support.quantization_layers import QUANTIZATIONS
 
 
 def on_stream(work):
-    if graph := gpu_double.Graph.capturing:
+    if graph := fake_gpu.Graph.capturing:
         graph.add(work)
     else:
         work()
@@ -96,7 +96,7 @@ class Executor:
 
     def run(self, inputs):
         """Returns whether every enqueue succeeded, and the outputs."""
-        graph, outputs = gpu_double.Graph.capturing, self._outputs
+        graph, outputs = fake_gpu.Graph.capturing, self._outputs
         last_reader = {tensor: step for step in self.order for tensor in step.inputs}
         values = dict(zip(self.network.inputs, inputs, strict=True))
 
@@ -110,7 +110,7 @@ class Executor:
                     has_failed, workspace = step.function.enqueue(arguments, guarded)
                     guarded.append(workspace)
                 if not graph:
-                    gpu_double.synchronize()
+                    fake_gpu.synchronize()
                 for buffer in guarded:
                     on_stream(buffer.check)
             elif step.kind == "KV_CACHE_UPDATE":

@@ -1,4 +1,4 @@
-"""What the doubles append to a real plan, so that any process can run it: the network, as JSON and raw bytes.
+"""What the fakes append to a real plan, so that any process can run it: the network, as JSON and raw bytes.
 
 Fixtures hold this layout and the description inside it for ever. Only add to either, and keep reading what is older.
 

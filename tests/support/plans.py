@@ -177,7 +177,7 @@ def _shape(value, symbols):
 
 
 def _plugins_launches(node, results, symbols):
-    """And the bytes that are alive at the plugin. tests/engine checks these counts on the doubles."""
+    """And the bytes that are alive at the plugin. tests/engine checks these counts on the fakes."""
     values = [*filter(lambda x: x is not None, map(tensor_of, node.all_input_nodes)), *results]
     operands = [
         Operand("", tuple(x if isinstance(x, int) else None for x in value.shape), value.itemsize) for value in values

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import trt_collectives
-from tests.support import gpu_double
+from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, device
 from trt_collectives.runtime.core import cpp
 
@@ -78,16 +78,16 @@ def taking(**expected):
 
 @contextlib.contextmanager
 def launching(kernel, times):
-    """Asserts how often one of our kernels runs. The double has no names, so there it must be the only one."""
+    """Asserts how often one of our kernels runs. The fake has no names, so there it must be the only one."""
     if HAS_GPU:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             yield
             torch.cuda.synchronize()
         launches = sum(kernel in event.name for event in profile.events())
     else:
-        before = gpu_double.get("cudaLaunchKernel")
+        before = fake_gpu.get("cudaLaunchKernel")
         yield
-        launches = gpu_double.get("cudaLaunchKernel") - before
+        launches = fake_gpu.get("cudaLaunchKernel") - before
     assert launches == times
 
 

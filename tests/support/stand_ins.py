@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from tests.support import cuda_graphs, gpu_double, plan_trailer, torch_nccl
+from tests.support import cuda_graphs, fake_gpu, plan_trailer, torch_nccl
 from tests.support.description import Reader, Recorder
 from tests.support.launch import PROGRESS_VARIABLE
 from tests.support.layers import trt
@@ -28,15 +28,15 @@ FLOATS = ("FLOAT", "HALF", "BF16")
 REFIT_FLAGS = (trt.BuilderFlag.REFIT, trt.BuilderFlag.REFIT_IDENTICAL)
 
 
-class _TorchOnTheDouble:
+class _TorchOnTheFake:
     """``torch`` as Torch-TensorRT's runtime sees it: one device, whose memory is the host's, and one stream."""
 
-    _stream = types.SimpleNamespace(cuda_stream=0, wait_stream=lambda _: None, synchronize=gpu_double.synchronize)
+    _stream = types.SimpleNamespace(cuda_stream=0, wait_stream=lambda _: None, synchronize=fake_gpu.synchronize)
     cuda = types.SimpleNamespace(
         current_device=lambda: torch.device("cpu"),
         get_device_properties=lambda _: GPU,
         stream=contextlib.nullcontext,
-        synchronize=gpu_double.synchronize,
+        synchronize=fake_gpu.synchronize,
         **dict.fromkeys(("Stream", "current_stream", "default_stream"), lambda _, stream=_stream: stream),
     )
 
@@ -45,7 +45,7 @@ class _TorchOnTheDouble:
 
     def empty(self, *args, **kwargs):
         tensor = torch.empty(*args, **kwargs)
-        if graph := gpu_double.Graph.capturing:
+        if graph := fake_gpu.Graph.capturing:
             graph.pool.append(tensor)
         return tensor
 
@@ -139,8 +139,8 @@ def _running():
     executor = property(lambda module: module.engine.cuda_engine.executor)
     with (
         mock.patch.multiple(trt, Runtime=Runtime, Refitter=Refitter),
-        mock.patch.object(engines, "torch", _TorchOnTheDouble()),
-        mock.patch.object(layout, "torch", _TorchOnTheDouble()),
+        mock.patch.object(engines, "torch", _TorchOnTheFake()),
+        mock.patch.object(layout, "torch", _TorchOnTheFake()),
         mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor),
         mock.patch.object(modules.logger, "filters", [lambda record: "not on a CUDA device" not in record.msg]),
         # The default cache of compiled kernels is a file that real engines read.

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.support import gpu_double, plan_trailer, torch_nccl
+from tests.support import fake_gpu, plan_trailer, torch_nccl
 from tests.support.collective_layers import spoil
 from tests.support.executor import Executor, on_stream
 from tests.support.layers import DTYPES, trt
@@ -34,7 +34,7 @@ def _refuse(reason):
 
 
 class Runtime:
-    """Loads the plans that were built on the doubles, by any process."""
+    """Loads the plans that were built on the fakes, by any process."""
 
     def __init__(self, _logger):
         pass
@@ -192,7 +192,7 @@ class ExecutionContext:
             if self._addresses[output] != self._addresses[source]:
                 return self._leave_unwritten(f"the output {output} does not have the address of the cache {source}")
 
-        if graph := gpu_double.Graph.capturing:
+        if graph := fake_gpu.Graph.capturing:
             assert self._changes_at_last_run == self.changes, "TensorRT needs a run with these shapes before a capture"
             graph.conditions.append(lambda changes=self.changes: self.changes == changes)
         self._changes_at_last_run = self.changes

@@ -78,5 +78,5 @@ def unbindable_dtypes(settings: Any, *, in_runtime: bool) -> tuple[torch.dtype, 
     """What cannot be an engine's input or output. ``in_runtime`` says that Torch-TensorRT's will run it."""
     is_cpp = in_runtime and upstream.FEATURES.get().torch_tensorrt_runtime
     # TensorRT has no float64, and only with this setting does Torch-TensorRT cast it around an engine.
-    doubles = () if settings.truncate_double else (torch.float64,)
-    return (*(dtypes_with(Trait.NOT_IN_CPP_RUNTIME) if is_cpp else ()), *doubles)
+    float64 = () if settings.truncate_double else (torch.float64,)
+    return (*(dtypes_with(Trait.NOT_IN_CPP_RUNTIME) if is_cpp else ()), *float64)

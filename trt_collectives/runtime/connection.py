@@ -143,7 +143,7 @@ class Connection:
         if p2p:
             ends = (zip(link.ranks, self.ranks[link.ranks], strict=True) for link in schedule.links())
             positions = {compiled: p2p.index(actual) for pairs in ends for compiled, actual in pairs}
-            cpp.carry_exchanges(attachment.lease.reservation, p2p, list(positions), list(positions.values()))
+            cpp.set_p2p_communicator(attachment.lease.reservation, p2p, list(positions), list(positions.values()))
         self._joined[name] = p2p
         return attachment
 

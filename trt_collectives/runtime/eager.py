@@ -68,7 +68,7 @@ def _is_for_core(call: Collective, inputs: Sequence[torch.Tensor]) -> bool:
     """From the arguments alone, so that all ranks choose alike."""
     current = connection.current()
     if call.kind is EXCHANGE:
-        is_connected = current.has_p2p and cpp.carries_exchanges()
+        is_connected = current.has_p2p and cpp.has_p2p_communicator()
     else:
         is_connected = call.group.ranks in current.in_core
     is_known = not call.kind.reduces or (call.reduction in REDUCTIONS and all(x.dtype in _IN_NCCL for x in inputs))

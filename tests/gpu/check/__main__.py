@@ -1,4 +1,4 @@
-"""Checks and times the core and the kernels on this machine's GPUs, or else checks them on the doubles."""
+"""Checks and times the core and the kernels on this machine's GPUs, or else checks them on the fakes."""
 
 import argparse
 import functools
@@ -51,7 +51,7 @@ def run_stages(runner, stages):
 
 def check(runner, machine, folder):
     if not machine.gpus:
-        print("There is no GPU, so this runs on the doubles and gives no figures.", flush=True)
+        print("There is no GPU, so this runs on the fakes and gives no figures.", flush=True)
     runner.environment |= machine.environment()
     runner.allows_fallbacks = bool(machine.gpus)
     programs = build(runner, machine, folder)
@@ -81,7 +81,7 @@ def main(seconds=BUDGET_SECONDS, folder=ROOT / "build"):
     print()
     for target in report.write(folder, machine or Machine(), runner.findings):
         print(f"{target.verdict}: {target.claim} ({target.evidence})")
-    where = "On the doubles" if machine and not machine.gpus else "Checks"
+    where = "On the fakes" if machine and not machine.gpus else "Checks"
     print(f"{where}: {report.summary(runner.findings)}. See {folder / 'gpu-check.md'}")
     return status or int(runner.findings.count(Outcome.FAILED) > 0 or machine is None)
 

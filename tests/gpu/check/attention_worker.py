@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tests.gpu.check import ROOT, lineup
-from tests.gpu.check.device import Double, Gpu
+from tests.gpu.check.device import Fake, Gpu
 from tests.gpu.check.findings import Setting
 from tests.gpu.check.shim import Shim
 
@@ -106,9 +106,9 @@ TEAMS = {
 
 class AttentionJob:
     def __init__(self, setting, has_gpu, shim, folder):
-        self.shim, self.device = shim, Gpu(0) if has_gpu else Double(shim)
+        self.shim, self.device = shim, Gpu(0) if has_gpu else Fake(shim)
         self.stream = self.device.new_stream()
-        self.sizes = lineup.sizes(setting) if has_gpu else lineup.ATTENTION_SIZES_ON_THE_DOUBLE
+        self.sizes = lineup.sizes(setting) if has_gpu else lineup.ATTENTION_SIZES_ON_THE_FAKE
         self._l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size if has_gpu else 0
         self._setting, self._figures = setting, folder / "figures.jsonl"
 

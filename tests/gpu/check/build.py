@@ -20,7 +20,7 @@ FILES = {
     "timing_shim": "libtiming_shim.so",
     "kernel_benchmark": "kernel_benchmark",
     "sanitized_tests": "sanitized_tests",
-    "timing_shim_on_double": "libtiming_shim_on_double.so",
+    "timing_shim_on_fake": "libtiming_shim_on_fake.so",
 }
 
 
@@ -61,7 +61,7 @@ def build(runner, machine, folder):
         compare_libraries(runner, machine, on_gpu[0])
     if machine.gpus:
         return Programs(*on_gpu, nvcc)
-    targets, of_make_test = ["sanitized_tests", "timing_shim_on_double"], ROOT / "build" / "tests"
+    targets, of_make_test = ["sanitized_tests", "timing_shim_on_fake"], ROOT / "build" / "tests"
     if (of_make_test / "CMakeCache.txt").exists():
         return Programs(*build_targets(runner, of_make_test, targets, {"PATH": TOOLS}))
     return Programs(*build_targets(runner, folder, targets, no_tensorrt))

@@ -1,4 +1,4 @@
-"""Streams, graphs and the clock: all that differs between a GPU and the double."""
+"""Streams, graphs and the clock: all that differs between a GPU and the fake."""
 
 import contextlib
 import itertools
@@ -43,8 +43,8 @@ class Gpu:
         return 1000 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
 
 
-class Double:
-    """tests/cpp/double, which takes CPU tensors. It has no clock."""
+class Fake:
+    """tests/cpp/fake, which takes CPU tensors. It has no clock."""
 
     torch_device = torch.device("cpu")
 

@@ -33,7 +33,7 @@ TOKENS = {
     Setting.PROCESSES: (1, 16, 128),
     Setting.GPUS: (1, 2, 4, 8, 16, 32, 64, 128),
 }
-SIZES_ON_THE_DOUBLE = [(1, 64), (5, 128)]
+SIZES_ON_THE_FAKE = [(1, 64), (5, 128)]
 ELEMENT_BYTES = 2
 
 ATTENTION = "our attention"
@@ -45,7 +45,7 @@ HEAD_DIM = 128
 # The batch and the positions.
 ATTENTION_SIZES = [(batch, positions) for positions in (512, 2048, 8192, 32768) for batch in (1, 4, 16)]
 ATTENTION_BANDWIDTH_SIZE = 16, 8192
-ATTENTION_SIZES_ON_THE_DOUBLE = [(2, 32)]
+ATTENTION_SIZES_ON_THE_FAKE = [(2, 32)]
 
 
 def sizes(setting):

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from tests.gpu.check import lineup, targets
 from tests.gpu.check.findings import Outcome, Setting
 
-ON_THE_DOUBLES = (
-    "**No GPU was used.** What ran, ran on the CPU doubles of CUDA and NCCL, so there are no figures. "
+ON_THE_FAKES = (
+    "**No GPU was used.** What ran, ran on the CPU fakes of CUDA and NCCL, so there are no figures. "
     "The programs for a GPU were at most compiled and linked."
 )
-PREFACES = {"gpu": [], "double": [ON_THE_DOUBLES], "none": ["**Nothing was checked**, since torch did not load."]}
+PREFACES = {"gpu": [], "fake": [ON_THE_FAKES], "none": ["**Nothing was checked**, since torch did not load."]}
 METHOD = (
     "Microseconds for each call, in bf16: the median over replays of a CUDA graph of many calls, on the slowest rank. "
     "Sums have a residual and an RMS norm. Each contender's values were checked first. A dash means not timed."
@@ -119,7 +119,7 @@ def checks_section(results):
 def write(folder, machine, findings):
     """Returns the targets."""
     figures = findings.figures if machine.gpus else []
-    device = "gpu" if machine.gpus else "double" if machine.torch else "none"
+    device = "gpu" if machine.gpus else "fake" if machine.torch else "none"
     judged = targets.judge(machine, figures)
     blocks = [
         "# GPU check",

@@ -73,7 +73,7 @@ class TimingJobs:
             self._runner.note(name, Outcome.NOT_RUN, "the shim was not built")
             return
         folder = self._runner.folder_of(name)
-        device = "gpu" if self._machine.gpus else "double"
+        device = "gpu" if self._machine.gpus else "fake"
         arguments = [team, setting, ranks, device, self._programs.shim, folder]
         common = ENVIRONMENTS.get(team, {})
         if team == "torch_symmetric" and setting == Setting.PROCESSES:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from tests.gpu.check import lineup
-from tests.gpu.check.device import Double, Gpu
+from tests.gpu.check.device import Fake, Gpu
 from tests.gpu.check.findings import Setting
 from tests.gpu.check.measure import Bench, WrongValues
 from tests.gpu.check.problem import Problem
@@ -24,10 +24,10 @@ MANY, FEW = (100, 9), (3, 3)
 class Worker:
     def __init__(self, setting, ranks, has_gpu, shim, folder):
         self.rank, self.ranks, self.shim = int(os.environ["RANK"]), ranks, shim
-        self.device = Gpu(self.rank) if has_gpu else Double(shim)
+        self.device = Gpu(self.rank) if has_gpu else Fake(shim)
         # Of the ranks that are in this process.
         self.streams = {} if setting == Setting.STREAMS else {self.rank: self.device.new_stream()}
-        self.sizes = lineup.sizes(setting) if has_gpu else lineup.SIZES_ON_THE_DOUBLE
+        self.sizes = lineup.sizes(setting) if has_gpu else lineup.SIZES_ON_THE_FAKE
         self.most_elements = max(tokens * width for tokens, width in self.sizes)
         self._bench = Bench(self.device, self.gather, *(MANY if has_gpu and setting != Setting.PROCESSES else FEW))
         self._figures = folder / "figures.jsonl"

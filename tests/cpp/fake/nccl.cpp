@@ -10,11 +10,11 @@
 #include <utility>
 
 #include "core/error.h"
-#include "double/clock.h"
-#include "double/mesh.h"
-#include "double/reduce.h"
+#include "fake/clock.h"
+#include "fake/mesh.h"
+#include "fake/reduce.h"
 
-using namespace gpu_double;
+using namespace fake_gpu;
 using trtc::concat;
 
 struct ncclWindow_vidmem {

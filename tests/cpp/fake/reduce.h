@@ -8,9 +8,9 @@
 #include <type_traits>
 #include <vector>
 
-#include "double/device.h"
+#include "fake/device.h"
 
-namespace gpu_double {
+namespace fake_gpu {
 
 template <typename Visit>
 auto with_element(ncclDataType_t type, Visit visit) {
@@ -77,4 +77,4 @@ inline void reduce(ncclDataType_t type, ncclRedOp_t op, const std::vector<const 
   });
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu

@@ -1,5 +1,5 @@
 // Stands in front of csrc/kernels/platform.cuh, so that a C++ compiler builds the product's kernels for CPU threads.
-// double/kernels.cpp runs them.
+// fake/kernels.cpp runs them.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -27,7 +27,7 @@
 extern thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 
-namespace gpu_double {
+namespace fake_gpu {
 
 // With the setting kernel_jitter, sometimes lets the other threads, blocks and ranks get ahead.
 void maybe_fall_behind();
@@ -45,7 +45,7 @@ void multiply_add(bool is_bfloat16, const uint32_t* a, const uint32_t* b, float*
 cudaError_t cudaLaunchKernel(void (*call)(void (*)(), const void*), void (*kernel)(), dim3 blocks, unsigned threads,
                              const void* argument, size_t argument_bytes, cudaStream_t stream);
 
-}  // namespace gpu_double
+}  // namespace fake_gpu
 
 namespace trtc {
 
@@ -56,34 +56,34 @@ inline uint64_t load_relaxed(const uint64_t* from) { return __atomic_load_n(from
 inline void store_relaxed(uint64_t* to, uint64_t word) { __atomic_store_n(to, word, __ATOMIC_RELAXED); }
 
 inline void exchange_relaxed(uint64_t* at, uint64_t word) {
-  gpu_double::maybe_fall_behind();
+  fake_gpu::maybe_fall_behind();
   __atomic_exchange_n(at, word, __ATOMIC_RELAXED);
 }
 
 // PTX makes a vector access two accesses, in no particular order.
 inline Packet load_relaxed(const Packet* from) {
-  gpu_double::wait_until_reading_begins();
+  fake_gpu::wait_until_reading_begins();
   Packet packet;
-  const int first = gpu_double::first_word();
+  const int first = fake_gpu::first_word();
   packet.words[first] = load_relaxed(&from->words[first]);
   packet.words[1 - first] = load_relaxed(&from->words[1 - first]);
   return packet;
 }
 
 inline void store_relaxed(Packet* to, Packet packet) {
-  const int first = gpu_double::first_word();
+  const int first = fake_gpu::first_word();
   store_relaxed(&to->words[first], packet.words[first]);
-  gpu_double::maybe_fall_behind();
+  fake_gpu::maybe_fall_behind();
   store_relaxed(&to->words[1 - first], packet.words[1 - first]);
 }
 
 inline uint32_t fetch_add(uint32_t* at, uint32_t amount) {
-  gpu_double::maybe_fall_behind();
+  fake_gpu::maybe_fall_behind();
   return __atomic_fetch_add(at, amount, __ATOMIC_RELAXED);
 }
 
 inline bool arrive(uint32_t* counter, uint32_t count) {
-  gpu_double::maybe_fall_behind();
+  fake_gpu::maybe_fall_behind();
   // As PTX's atom.inc.
   uint32_t before = __atomic_load_n(counter, __ATOMIC_RELAXED);
   while (!__atomic_compare_exchange_n(counter, &before, before >= count - 1 ? 0 : before + 1, false, __ATOMIC_ACQ_REL,
@@ -110,12 +110,12 @@ inline uint32_t high_halves(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xFF
 
 template <typename T>
 void multiply_add(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&c)[4]) {
-  gpu_double::multiply_add(std::is_same_v<T, __nv_bfloat16>, a, b, c);
+  fake_gpu::multiply_add(std::is_same_v<T, __nv_bfloat16>, a, b, c);
 }
 
 inline int64_t nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count() /
-         gpu_double::timer_slowdown();
+         fake_gpu::timer_slowdown();
 }
 
 void yield_to_others();
@@ -126,8 +126,8 @@ void launch(void (*kernel)(Argument), dim3 blocks, unsigned threads, cudaStream_
   const auto call = [](void (*erased)(), const void* copy) {
     reinterpret_cast<void (*)(Argument)>(erased)(*static_cast<const Argument*>(copy));
   };
-  check(gpu_double::cudaLaunchKernel(call, reinterpret_cast<void (*)()>(kernel), blocks, threads, &argument,
-                                     sizeof argument, stream),
+  check(fake_gpu::cudaLaunchKernel(call, reinterpret_cast<void (*)()>(kernel), blocks, threads, &argument,
+                                   sizeof argument, stream),
         "cudaLaunchKernel");
 }
 

@@ -1,4 +1,4 @@
-"""Runs the C++ core on the double of CUDA and NCCL in tests/cpp/double. It is not a GPU."""
+"""Runs the C++ core on the fake of CUDA and NCCL in tests/cpp/fake. It is not a GPU."""
 
 import contextlib
 import ctypes
@@ -19,39 +19,39 @@ HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 @functools.cache
 def load():
     """Must come before the first use of the C++ module, which then binds to this library instead of its own."""
-    path = CPP_BUILD / "double" / "libtrt_collectives.so"
-    assert path.exists(), "build the double first: make build-tests"
+    path = CPP_BUILD / "fake" / "libtrt_collectives.so"
+    assert path.exists(), "build the fake first: make build-tests"
     library = ctypes.CDLL(str(path))
-    library.double_get.restype = ctypes.c_long
+    library.fake_get.restype = ctypes.c_long
     assert cpp.library_path() == str(path), "the shipped library was loaded first"
     sys.path.append(str(CPP_BUILD))
     return library
 
 
 def get(name):
-    return load().double_get(name.encode())
+    return load().fake_get(name.encode())
 
 
 @contextlib.contextmanager
 def settings(**values):
-    """See tests/cpp/double/control.h."""
+    """See tests/cpp/fake/control.h."""
     before = {name: get(name) for name in values}
     try:
         for name, value in values.items():
-            load().double_set(name.encode(), ctypes.c_long(value))
+            load().fake_set(name.encode(), ctypes.c_long(value))
         yield
     finally:
         for name, value in before.items():
-            load().double_set(name.encode(), ctypes.c_long(value))
+            load().fake_set(name.encode(), ctypes.c_long(value))
 
 
 @contextlib.contextmanager
 def failing(function, skip=0):
-    load().double_fail(function.encode(), ctypes.c_long(skip))
+    load().fake_fail(function.encode(), ctypes.c_long(skip))
     try:
         yield
     finally:
-        load().double_fail(function.encode(), ctypes.c_long(-1))
+        load().fake_fail(function.encode(), ctypes.c_long(-1))
 
 
 def synchronize():

@@ -1,12 +1,12 @@
-#include "double/clock.h"
+#include "fake/clock.h"
 
 #include <cstring>
 
-#include "double/device.h"
+#include "fake/device.h"
 #include "kernels/all_reduce.h"
 #include "kernels/platform.cuh"
 
-namespace gpu_double {
+namespace fake_gpu {
 namespace {
 
 double setting_or(const char* name, double fallback) {
@@ -42,4 +42,4 @@ long timer_slowdown() {
   return timing_events.value == 0 ? 1 : slowdown.value ? slowdown.value.load() : 100;
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu

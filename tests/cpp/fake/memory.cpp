@@ -7,9 +7,9 @@
 #include <map>
 #include <mutex>
 
-#include "double/device.h"
+#include "fake/device.h"
 
-namespace gpu_double {
+namespace fake_gpu {
 namespace {
 
 struct Allocation {
@@ -92,12 +92,12 @@ void check_range(const void* start, size_t bytes) {
   if (end && reinterpret_cast<uintptr_t>(start) + bytes > end) violation("a count reaches past the end of its buffer");
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu
 
-using namespace gpu_double;
+using namespace fake_gpu;
 
 const char* cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorUnknown ? "injected error" : "an error of the double";
+  return error == cudaErrorUnknown ? "injected error" : "an error of the fake";
 }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
@@ -120,7 +120,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   CUDA_ENTER();
-  if (attribute != cudaDevAttrMultiProcessorCount) violation("an attribute that the double does not have");
+  if (attribute != cudaDevAttrMultiProcessorCount) violation("an attribute that the fake does not have");
   *value = multiprocessor_count() + static_cast<int>(setting("absent_multiprocessors"));
   return cudaSuccess;
 }
@@ -139,7 +139,7 @@ CUresult cuStreamGetCtx_12050(CUstream, CUcontext* context, CUgreenCtx* green) {
   static Counter& multiprocessors = counter("green_multiprocessors");
   *context = nullptr;
   *green = multiprocessors.value ? reinterpret_cast<CUgreenCtx>(&multiprocessors) : nullptr;
-  DOUBLE_ENTER(CUDA_SUCCESS, CUDA_ERROR_UNKNOWN);
+  FAKE_ENTER(CUDA_SUCCESS, CUDA_ERROR_UNKNOWN);
   return CUDA_SUCCESS;
 }
 
@@ -158,7 +158,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
   } else if (symbol == std::string("cuGreenCtxGetDevResource") && version >= 12040) {
     *function = reinterpret_cast<void*>(cuGreenCtxGetDevResource_12040);
   } else {
-    violation("a function of the driver that the double does not have");
+    violation("a function of the driver that the fake does not have");
   }
   return cudaSuccess;
 }

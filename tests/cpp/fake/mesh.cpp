@@ -1,4 +1,4 @@
-#include "double/mesh.h"
+#include "fake/mesh.h"
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -8,9 +8,9 @@
 #include <cstring>
 #include <thread>
 
-#include "double/device.h"
+#include "fake/device.h"
 
-namespace gpu_double {
+namespace fake_gpu {
 namespace {
 
 // In the abstract namespace, so that no file is left behind.
@@ -111,4 +111,4 @@ bool Mesh::exchange(const Messages& outgoing, Messages& incoming, const std::ato
   return false;
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu

@@ -13,13 +13,13 @@
 #include <utility>
 #include <vector>
 
-#include "double/device.h"
-#include "double/warp.h"
+#include "fake/device.h"
+#include "fake/warp.h"
 #include "kernels/platform.cuh"
 
 thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
 
-namespace gpu_double {
+namespace fake_gpu {
 namespace {
 
 constexpr unsigned kMostThreads = 1024, kMostBlocksInYOrZ = 65535;
@@ -244,12 +244,12 @@ cudaError_t cudaLaunchKernel(void (*call)(void (*)(), const void*), void (*kerne
   return submit(stream, [task] { return task; });
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu
 
-using gpu_double::Multiprocessor, gpu_double::State;
+using fake_gpu::Multiprocessor, fake_gpu::State;
 
 void __syncthreads() { Multiprocessor::current->suspend(State::AtBarrier); }
 
 void trtc::yield_to_others() { Multiprocessor::current->suspend(State::Polling); }
 
-void trtc::trap() { gpu_double::violation("a kernel trapped"); }
+void trtc::trap() { fake_gpu::violation("a kernel trapped"); }

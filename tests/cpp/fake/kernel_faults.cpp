@@ -1,10 +1,10 @@
-// Makes a launch of one of the product's kernels go wrong, as double_fail asks. It knows them by their arguments.
-#include "double/clock.h"
-#include "double/device.h"
+// Makes a launch of one of the product's kernels go wrong, as fake_fail asks. It knows them by their arguments.
+#include "fake/clock.h"
+#include "fake/device.h"
 #include "kernels/all_reduce.h"
 #include "kernels/sum_pieces.h"
 
-namespace gpu_double {
+namespace fake_gpu {
 namespace {
 
 template <typename Argument>
@@ -32,4 +32,4 @@ bool admit_kernel(cudaStream_t stream, void* argument, size_t bytes) {
   return clock_kernel(stream, argument, bytes);
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu

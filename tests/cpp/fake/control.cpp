@@ -1,13 +1,13 @@
-#include "double/control.h"
+#include "fake/control.h"
 
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 
-#include "double/device.h"
+#include "fake/device.h"
 
-namespace gpu_double {
+namespace fake_gpu {
 
 Counter& counter(const std::string& name) {
   // Never destroyed, because streams run until the process ends.
@@ -34,8 +34,8 @@ void violation(const std::string& what) {
   std::_Exit(99);
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu
 
-void double_set(const char* name, long value) { gpu_double::counter(name).value = value; }
-long double_get(const char* name) { return gpu_double::setting(name); }
-void double_fail(const char* function, long skip) { gpu_double::counter(function).fails_in = skip; }
+void fake_set(const char* name, long value) { fake_gpu::counter(name).value = value; }
+long fake_get(const char* name) { return fake_gpu::setting(name); }
+void fake_fail(const char* function, long skip) { fake_gpu::counter(function).fails_in = skip; }

@@ -9,7 +9,7 @@
 
 #include <cstddef>
 
-namespace gpu_double {
+namespace fake_gpu {
 
 // Both move the clock on, and say whether the work is to be run.
 bool clock_kernel(cudaStream_t stream, const void* argument, size_t argument_bytes);
@@ -18,4 +18,4 @@ bool clock_nccl_call(cudaStream_t stream, size_t bytes, int ranks);
 // The same for a given time.
 bool pass_time(cudaStream_t stream, double nanoseconds);
 
-}  // namespace gpu_double
+}  // namespace fake_gpu

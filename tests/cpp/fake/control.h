@@ -1,4 +1,4 @@
-// A double of the CUDA and NCCL calls that the core uses, in host memory. It is not a GPU.
+// A fake of the CUDA and NCCL calls that the core uses, in host memory. It is not a GPU.
 //
 // Streams are threads, so a missing wait gives a wrong value. Data moves between processes over local
 // sockets. What real NCCL would answer with a hang or with garbage ends the process with a message.
@@ -31,17 +31,17 @@ extern "C" {
 //   timer_slowdown                 while an event with timing exists, the kernels' own timer runs this many times
 //   slower
 //                                  than the host's, so that a busy host trips no short deadline; 100
-void double_set(const char* name, long value);
+void fake_set(const char* name, long value);
 
 // A setting, the number of calls of a function, or one of:
 //   calls, live_objects, window_collectives, copy_engine_collectives
-long double_get(const char* name);
+long fake_get(const char* name);
 
 // The function fails once, after succeeding `skip` times. A negative `skip` cancels that.
 // In place of a function: wrong_all_reduce, wrong_epilogue and wrong_sum have a launch of that kernel leave out its
-// last step, and with mute_all_reduce nothing that it sends arrives. double_get counts those kernels' launches by these
+// last step, and with mute_all_reduce nothing that it sends arrives. fake_get counts those kernels' launches by these
 // names.
-void double_fail(const char* function, long skip);
+void fake_fail(const char* function, long skip);
 
 #pragma GCC visibility pop
 }

@@ -8,10 +8,10 @@
 #include <thread>
 #include <vector>
 
-#include "double/clock.h"
-#include "double/device.h"
+#include "fake/clock.h"
+#include "fake/device.h"
 
-using namespace gpu_double;
+using namespace fake_gpu;
 
 namespace {
 
@@ -57,7 +57,7 @@ struct CUstream_st {
 
   bool is_idle() const { return unfinished_ == 0; }
 
-  // See double/clock.h.
+  // See fake/clock.h.
   double nanoseconds = 0;
   bool is_being_timed = false;
 
@@ -144,14 +144,14 @@ cudaError_t invalidate(cudaGraph_t graph, cudaError_t error) {
 
 }  // namespace
 
-bool gpu_double::allowed_during_capture() {
+bool fake_gpu::allowed_during_capture() {
   std::lock_guard lock(state);
   if (capture_mode == cudaStreamCaptureModeRelaxed) return true;
   for (cudaGraph_t graph : captures) graph->invalidated = true;
   return captures.empty();
 }
 
-cudaError_t gpu_double::submit(cudaStream_t stream, std::function<Task()> prepare, std::shared_ptr<void> resource) {
+cudaError_t fake_gpu::submit(cudaStream_t stream, std::function<Task()> prepare, std::shared_ptr<void> resource) {
   std::lock_guard lock(state);
   stream = resolve(stream);
   if (cudaGraph_t graph = stream->capture) {
@@ -164,7 +164,7 @@ cudaError_t gpu_double::submit(cudaStream_t stream, std::function<Task()> prepar
   return cudaSuccess;
 }
 
-bool gpu_double::pass_time(cudaStream_t stream, double nanoseconds) {
+bool fake_gpu::pass_time(cudaStream_t stream, double nanoseconds) {
   std::lock_guard lock(state);
   resolve(stream)->nanoseconds += nanoseconds;
   return !resolve(stream)->is_being_timed || setting("runs_timed_work");

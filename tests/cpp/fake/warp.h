@@ -1,7 +1,7 @@
 // What the lanes of a warp do together.
 #pragma once
 
-namespace gpu_double {
+namespace fake_gpu {
 
 constexpr unsigned kWarpThreads = 32;
 
@@ -11,4 +11,4 @@ using WarpStep = void (*)(void* const* operands);
 // Returns once all lanes have come with the same step, and it has run.
 void step_with_warp(WarpStep step, void* operands);
 
-}  // namespace gpu_double
+}  // namespace fake_gpu

@@ -1,4 +1,4 @@
-// What the parts of the double share.
+// What the parts of the fake share.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-namespace gpu_double {
+namespace fake_gpu {
 
 struct Counter {
   std::atomic<long> value{0};
@@ -42,7 +42,7 @@ void* import_memory(const std::string& handle, size_t bytes);
 // For all three kinds.
 void release(void* memory);
 bool is_on_device(const void* address);
-// A range that starts in one of the double's allocations must end there too.
+// A range that starts in one of the fake's allocations must end there too.
 void check_range(const void* start, size_t bytes);
 
 int multiprocessor_count();
@@ -52,11 +52,11 @@ bool admit_kernel(cudaStream_t stream, void* argument, size_t argument_bytes);
 enum class Entry { Proceed, Skip, Fail };
 Entry enter(Counter& function);
 
-}  // namespace gpu_double
+}  // namespace fake_gpu
 
-#define DOUBLE_ENTER(success, failure)                                                 \
-  static gpu_double::Counter& self = gpu_double::counter(__func__);                    \
-  if (const auto entry = gpu_double::enter(self); entry != gpu_double::Entry::Proceed) \
-  return entry == gpu_double::Entry::Skip ? success : failure
-#define CUDA_ENTER() DOUBLE_ENTER(cudaSuccess, cudaErrorUnknown)
-#define NCCL_ENTER() DOUBLE_ENTER(ncclSuccess, ncclInternalError)
+#define FAKE_ENTER(success, failure)                                               \
+  static fake_gpu::Counter& self = fake_gpu::counter(__func__);                    \
+  if (const auto entry = fake_gpu::enter(self); entry != fake_gpu::Entry::Proceed) \
+  return entry == fake_gpu::Entry::Skip ? success : failure
+#define CUDA_ENTER() FAKE_ENTER(cudaSuccess, cudaErrorUnknown)
+#define NCCL_ENTER() FAKE_ENTER(ncclSuccess, ncclInternalError)

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace gpu_double {
+namespace fake_gpu {
 
 class Mesh {
  public:
@@ -26,4 +26,4 @@ class Mesh {
   std::vector<int> sockets_;
 };
 
-}  // namespace gpu_double
+}  // namespace fake_gpu

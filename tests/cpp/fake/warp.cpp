@@ -1,9 +1,9 @@
 // Shuffles and tensor cores, as the PTX ISA defines them.
-#include "double/warp.h"
+#include "fake/warp.h"
 
 #include "kernels/platform.cuh"
 
-namespace gpu_double {
+namespace fake_gpu {
 namespace {
 
 // In the order of a butterfly of shuffles.
@@ -67,15 +67,15 @@ void multiply_add(bool is_bfloat16, const uint32_t* a, const uint32_t* b, float*
   step_with_warp(is_bfloat16 ? multiply_fragments<__nv_bfloat16> : multiply_fragments<__half>, &own);
 }
 
-}  // namespace gpu_double
+}  // namespace fake_gpu
 
 float trtc::warp_sum(float value) {
-  gpu_double::step_with_warp(gpu_double::sum_lanes, &value);
+  fake_gpu::step_with_warp(fake_gpu::sum_lanes, &value);
   return value;
 }
 
 float trtc::shuffle(float value, int lane) {
-  gpu_double::Shuffle own{value, static_cast<unsigned>(lane), 0};
-  gpu_double::step_with_warp(gpu_double::shuffle_lanes, &own);
+  fake_gpu::Shuffle own{value, static_cast<unsigned>(lane), 0};
+  fake_gpu::step_with_warp(fake_gpu::shuffle_lanes, &own);
   return own.taken;
 }
