@@ -11,6 +11,7 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 FLAVOUR ?= $(if $(HAS_GPU),tensorrt,rtx)
 RANKS ?= 2
 TEST_RANKS ?= 2,3,4
+MARKS = not slow
 # Two jobs at once would put too many ranks on a GPU.
 TEST_WORKERS ?= $(if $(HAS_GPU),0,2)
 MPIRUN = .venv/bin/mpirun --host localhost:$(RANKS) -n $(RANKS) --oversubscribe --bind-to none --allow-run-as-root
@@ -21,7 +22,7 @@ DEMO_ARGUMENTS = $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT)) $(if $(TOKENS),-
   $(if $(filter command,$(origin PROMPT)),--prompt='$(subst ','\'',$(value PROMPT))')
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo demo-on-doubles test test-quick test-local test-mpi test-gpu gpu-check open-questions lint bench wheel
+.PHONY: demo demo-on-doubles test test-slow test-quick test-local test-mpi test-gpu gpu-check open-questions lint bench wheel
 .PHONY: test-wheel build build-tests clean
 
 demo: build
@@ -33,19 +34,22 @@ demo-on-doubles: build-tests
 
 test: test-local test-mpi
 
+test-slow:
+	$(MAKE) test MARKS=slow
+
 test-quick: build-tests
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist worksteal -q -m quick
 	$(BIN)/python -m tests.support.launch --ranks 2 -q -m quick tests/ranks tests/engine
 
 test-local: build-tests
-	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist worksteal
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist worksteal -m "$(MARKS)"
 
 test-mpi: build-tests
-	$(BIN)/python -m tests.support.launch --ranks $(TEST_RANKS) -q tests/ranks tests/engine
+	$(BIN)/python -m tests.support.launch --ranks $(TEST_RANKS) -q -m "$(MARKS)" tests/ranks tests/engine
 
 test-gpu: build-tests
 	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'test-gpu needs a GPU')"
-	TRT_COLLECTIVES_REQUIRE_PLUGINS=1 $(MAKE) --keep-going test open-questions
+	TRT_COLLECTIVES_REQUIRE_PLUGINS=1 $(MAKE) --keep-going test open-questions MARKS=
 
 # Installs nothing. A .venv whose installation failed must not hide the machine's own Python.
 gpu-check:

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,14 @@ def pytest_configure(config):
     if not torch.cuda.is_available():
         fake_gpu.load()
     config.pluginmanager.register(Lockstep())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    from tests.support.fast_export import with_room_for_frames
+
+    with mock.patch.object(pyfuncitem, "_obj", with_room_for_frames(pyfuncitem.obj)):
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ import trt_collectives
 from tests.support import causal_lms
 from tests.support.causal_lms import assert_generates_alike, prompts
 from tests.support.compiler import engines_of, needs_fake_gpu, require_plugins
+from tests.support.programs import slow_but_for
 from trt_collectives.runtime import attention
 
 pytestmark = pytest.mark.ranks(2)
@@ -59,7 +60,7 @@ def assert_whole_and_in_place(model):
     assert len(model.layout.kernel_calls) == len(model.layout.caches) // 2 and not model.layout.masked_caches
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_but_for("qwen3", FAMILIES))
 def test_a_family_gives_eagers_tokens(family):
     """Both the prompts and the new tokens outrun the windows."""
     whole = causal_lms.with_random_vectors(causal_lms.tiny(family, **FAMILIES[family]))

@@ -9,7 +9,7 @@ from tests.support.collective_layers import Guarded
 from tests.support.compiler import engines_of, needs_fake_gpu, profile
 from tests.support.programs import Program, all_reduce, data, rank, size
 
-pytestmark = [needs_fake_gpu, pytest.mark.ranks(2)]
+pytestmark = [needs_fake_gpu, pytest.mark.ranks(2), pytest.mark.slow]
 
 
 def executor_of(compiled):

@@ -16,7 +16,7 @@ from tests.support.layers import TRT_DTYPES, trt
 from tests.support.network import Network
 from tests.support.programs import all_reduce, assert_same, data, rank
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.slow]
 FP8 = torch.float8_e4m3fn
 # Before the fakes replace it with one that needs Torch-TensorRT's interpreter.
 REAL_BUILD = trt.Builder.build_serialized_network

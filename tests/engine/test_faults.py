@@ -187,6 +187,7 @@ def test_disconnect_refuses_while_a_graph_is_alive(plugin):
         assert_same(replay(data(4, seed=1)), doubled()(data(4, seed=1)))
 
 
+@pytest.mark.slow
 @needs_fake_gpu
 def test_nothing_leaks():
     lowered = trt_collectives.lower(trt_collectives.export(doubled(), (data(4),)), symmetric=True)

@@ -73,7 +73,7 @@ def test_two_engines_hold_everything_with_both_kernels_by_default(model):
     assert model.layout.prefill_profiles == [(3, 4), (1, 12)] and prefill.cuda_engine.num_optimization_profiles == 2
     assert set(model.weights) <= {*prefill.bindings.inputs} & {*decode.bindings.inputs}
     # Only for this compilation.
-    assert not trt_collectives.options.enabled().fused_all_reduce
+    assert not trt_collectives.options.with_defaults({}).fused_all_reduce
 
 
 @pytest.mark.parametrize("lengths", [(5,), (1,), (1, 1), (4, 4, 4), (6, 1, 3), (14,), (9, 2), (3, 14)], ids=str)

@@ -229,6 +229,7 @@ def test_a_compiled_module_that_is_dropped_gives_its_buffers_back(plugin):
     assert counts[1] == counts[3], counts
 
 
+@pytest.mark.slow
 @needs_fake_gpu
 def test_a_hundred_modules_come_and_go_with_no_growth():
     program = trt_collectives.export(models.weight_sharded(), (x := data(32, 48),))

@@ -89,12 +89,12 @@ def test_it_is_plans_safetensors_and_json_and_loads_with_no_pickle(model, whole,
 
 
 def fails_at(step, error):
-    def spread(meeting, name, *arguments, stock=Rendezvous.spread):
+    def all_reduce(rendezvous, name, *arguments, stock=Rendezvous.all_reduce):
         if name == step:
             raise error
-        return stock(meeting, name, *arguments)
+        return stock(rendezvous, name, *arguments)
 
-    return mock.patch.object(Rendezvous, "spread", spread)
+    return mock.patch.object(Rendezvous, "all_reduce", all_reduce)
 
 
 STOPS = {

@@ -165,6 +165,7 @@ WEIGHTS = {
 }
 
 
+@pytest.mark.slow
 @needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_two_thousand_steps():

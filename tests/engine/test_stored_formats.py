@@ -15,11 +15,15 @@ from tests.support.fixtures import FOLDER, stored_module, stored_program, stored
 from tests.support.programs import Program, all_reduce, assert_like_eager, assert_same, group_of, rank
 from tests.support.routes import counting_routes, require_symmetric_memory, taking
 from trt_collectives import CollectiveError
-from trt_collectives.formats import refit_record
+from trt_collectives.compiler import modes
+from trt_collectives.formats import older_records
+from trt_collectives.formats.refit_record import Record
 from trt_collectives.formats.versions import RECORD_FORMAT
 from trt_collectives.graph.queries import all_nodes
+from trt_collectives.graph.sites import is_site
 from trt_collectives.integrations import patches
 from trt_collectives.passes.schedule import overlap
+from trt_collectives.passes.table import PASSES
 from trt_collectives.runtime.call_guard import CallGuard
 
 pytestmark = pytest.mark.ranks(2)
@@ -120,8 +124,6 @@ def lowered_for_refit(model, x, settings):
     from torch_tensorrt.dynamo import _refit
     from torch_tensorrt.dynamo.lowering import get_decompositions
 
-    from trt_collectives.compiler import modes
-
     with modes.Refit.entered({}):
         program = _refit.pre_export_lowering(trt_collectives.export(model, (x,)), settings)
         return _refit.post_lowering(program.run_decompositions(get_decompositions()).module(), settings)
@@ -158,7 +160,7 @@ def test_a_new_refit_record_gives_the_graph_that_was_compiled(plugin, name):
 
 
 @needs_fake_gpu
-@pytest.mark.parametrize(("version", "ties"), [(2, 1), (RECORD_FORMAT, 0)])
+@pytest.mark.parametrize(("version", "ties"), [(2, 1), (3, 0)])
 def test_a_native_engine_is_refitted_with_the_ordering_layers_of_its_own_format(version, ties):
     """From format 3 on, a slice is known to need what it is cut from."""
     import torch_tensorrt
@@ -167,12 +169,39 @@ def test_a_native_engine_is_refitted_with_the_ordering_layers_of_its_own_format(
         return Program(lambda x, w: all_reduce((all_reduce(x @ w) @ w)[:, :2]), models.values(4, 4, seed=seed))
 
     x = models.values(4, 4)
-    with mock.patch.object(refit_record, "RECORD_FORMAT", version):
+
+    def as_stored(record, settings, stock=Record.store_in):
+        """A record before format 4 names no passes."""
+        stock(record, settings)
+        plain = json.loads(settings.trt_collectives_record)
+        settings.trt_collectives_record = json.dumps(
+            {key: plain[key] for key in plain.keys() - {"passes"}} | {"format": version}
+        )
+
+    with (
+        mock.patch.object(modes, "PASSES", {each.name: each for each in older_records.passes_of(version)}),
+        mock.patch.object(Record, "store_in", as_stored),
+    ):
         compiled = Compiler(backend="native").compile(model(1), [x], settings={"immutable_weights": False})
     [engine] = engines_of(compiled)
     assert sum(step.kind == "ELEMENTWISE" and "'AND'" in step.identity for step in engine.executor.steps) == ties
     refitted = torch_tensorrt.dynamo.refit_module_weights(compiled, trt_collectives.export(model(2), (x,)))
     assert_like_eager(refitted, model(2), x)
+
+
+def test_refit_runs_the_passes_that_its_record_names(plugin):
+    """So a pass that a later release adds needs no new format."""
+    record, _ = stored_refit("alternating_unverified", rank())
+    model, x = models.refit_model("alternating_unverified", seed=3), models.values(4, 4)
+    trt_collectives.enable(**plugin.options)
+
+    def calls_with(names):
+        plain = json.loads(record) | {"format": RECORD_FORMAT, "passes": names}
+        return sum(map(is_site, lowered_for_refit(model, x, settings_with(json.dumps(plain))).graph.nodes))
+
+    assert calls_with(list(PASSES)) < calls_with([name for name in PASSES if name != "bucket"])
+    with pytest.raises(CollectiveError, match="the pass hoist of a later trt_collectives"):
+        calls_with([*PASSES, "hoist"])
 
 
 def test_a_newer_refit_record_is_refused(plugin):

@@ -9,6 +9,7 @@ import torch
 from tests.support.compiler import HAS_GPU, require_plugins, require_room_for
 from tests.support.fixtures import stored_fields
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
+from tests.support.programs import slow_but_for
 from trt_collectives.distributed.launch import SHARED_GPU_SETTINGS
 from trt_collectives.integrations import tensorrt
 from trt_collectives.ops.groups import Group
@@ -34,7 +35,7 @@ def assert_passes(*arguments):
         pytest.skip("these GPUs have no peer memory, so some tests passed on plain NCCL only")
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", slow_but_for(2, [2, 3, 4]))
 @pytest.mark.parametrize("prefix", ["core", "fake", "plugin"])
 def test_on_the_fake_under_the_sanitizers(prefix, ranks, tmp_path):
     if prefix == "plugin":
@@ -47,6 +48,7 @@ def test_the_self_test_on_the_fake(tmp_path):
     assert_passes("self_test_tests", "selftest", 3, tmp_path)
 
 
+@pytest.mark.slow
 def test_many_launches_under_the_sanitizers(tmp_path):
     assert_passes("sanitized_tests", "endurance", 2, tmp_path)
 
@@ -66,6 +68,7 @@ def test_on_a_gpu(prefix, ranks, tmp_path):
     assert_passes("gpu_tests", prefix, ranks, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("test", "message"), [("count", "mismatched"), ("kind", "mismatched"), ("bounds", "past the end")]
 )

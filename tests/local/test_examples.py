@@ -43,6 +43,7 @@ def test_the_demo():
     assert ("from the engines" if HAS_GPU else "from the lowered graph over gloo") in output
 
 
+@pytest.mark.slow
 @needs_fake_gpu
 def test_the_demo_prints_only_its_own_lines():
     """On a GPU, NCCL and TensorRT may add theirs."""
@@ -56,6 +57,7 @@ def answer_of(model, tokenizer, prompt, tokens):
     return tokenizer.decode(new, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_the_demo_answers_with_another_family_whose_heads_cannot_be_shared(tmp_path):
     model = causal_lms.tiny("gemma3_text", num_key_value_heads=1, sliding_window=4)
     tokenizer, prompt = causal_lms.save_checkpoint(model, tmp_path), """-it's "$HOME" $(x) 'y'"""
@@ -65,6 +67,7 @@ def test_the_demo_answers_with_another_family_whose_heads_cannot_be_shared(tmp_p
     assert f"> {prompt}\n{answer_of(model, tokenizer, prompt, 5)}\n" in output
 
 
+@pytest.mark.slow
 def test_the_example_of_generation_compiles_once_and_streams_on_one_rank(tmp_path):
     require_plugins()
     tokenizer = causal_lms.save_checkpoint(model := causal_lms.tiny(), tmp_path)
@@ -100,17 +103,20 @@ def test_a_megatron_block_under_torchrun():
     assert AGREES in output_of([*torchrun, "--local-addr=127.0.0.1", "examples/megatron_block.py"])
 
 
+@pytest.mark.slow
 def test_a_hugging_face_plan(tmp_path):
     small_llama(2, layers=1).save_pretrained(tmp_path)
     assert AGREES in output_of(mpirun_command(2, sys.executable, "examples/hugging_face_plan.py", tmp_path))
 
 
+@pytest.mark.slow
 def test_a_two_dimensional_mesh():
     require_room_for(4)
     output = output_of(mpirun_command(4, sys.executable, "examples/mesh_2d.py"))
     assert AGREES in output and "2 collective(s) on 2 group(s)" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "call"),
     [("pipeline", "exchange from 0"), ("ring_attention", "exchange to 0"), ("experts", "all_to_all")],
@@ -138,6 +144,7 @@ def test_with_full_tensorrt_only_the_offline_build_is_left_out_of_the_samples(mo
     assert "offline(" not in code and "trt_collectives.lower(" in code
 
 
+@pytest.mark.slow
 def test_the_python_samples(tmp_path):
     require_plugins()
     code = python_samples()
@@ -158,6 +165,7 @@ def test_the_cpp_sample_compiles(tmp_path):
     output_of(["c++", "-std=c++17", "-Wall", "-Werror", "-fsyntax-only", *headers, tmp_path / "server.cpp"])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, `make bench` runs them in full")
 def test_the_gpu_benchmarks_run_on_the_fakes():
     require_plugins()
@@ -166,6 +174,7 @@ def test_the_gpu_benchmarks_run_on_the_fakes():
     assert output_of([CPP_BUILD / "kernel_benchmark_on_fake"]).count("ran on the fake") == 9
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, `make bench` runs it in full")
 def test_the_gpu_benchmark_of_generation_runs_on_the_fakes():
     require_plugins()

@@ -21,6 +21,8 @@ from tests.gpu.check.timing_jobs import read_figures
 from tests.gpu.check.worker import Worker
 from tests.support.launch import run
 
+pytestmark = pytest.mark.slow
+
 GPU = {"name": "Made-up GPU", "architecture": 90, "multiprocessors": 9, "memory_bytes": 8 << 30, "l2_bytes": 50 << 20}
 
 

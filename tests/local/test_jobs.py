@@ -53,7 +53,7 @@ def test_a_script_destroys_its_process_group_and_exits():
     assert result.returncode == 0 and result.stdout.count("finished") == 2, result.stdout
 
 
-def test_a_job_that_torchrun_restarts_after_a_missed_meeting():
+def test_a_job_that_torchrun_restarts_after_a_missed_rendezvous():
     torchrun = ["torchrun", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     result = run([*torchrun, "-m", "tests.scenarios.new_worlds", "restarted"], timeout=120)
@@ -104,6 +104,7 @@ def test_a_manifest_of_format_1_opens():
     assert schedule.summary() == "5 collective(s) on 2 group(s): 5 in plugins, 1 symmetric, 2 overlapped"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["time.sleep(60)", "os._exit(9)"])
 def test_a_hung_or_dead_rank_fails_the_suite_and_names_the_test(tmp_path, fault):
     (tmp_path / "test_it.py").write_text(

@@ -21,6 +21,7 @@ def assert_moves_little_more_than_it_must(layer, batch, positions):
     assert 1 <= layer.bytes_moved(batch, positions) / layer.least_bytes(batch, positions) < 1.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "batch", "dtype", "launches"),
     [("Qwen3-8B", 16, torch.bfloat16, 8), ("Llama 70B", 1, torch.float16, 8), ("SmolLM2-135M", 1, torch.bfloat16, 9)],
@@ -43,6 +44,7 @@ def test_a_layer_with_the_plugins(name, batch, dtype, launches):
     assert layer.prefill.two.activation_bytes < cache_bytes + 200e6
 
 
+@pytest.mark.slow
 def test_a_layer_without_plugins_at_batch_1_in_fp16():
     layer = layer_of("Llama 70B", 1, torch.float16, "native")
     decode = names_in(layer.decode)

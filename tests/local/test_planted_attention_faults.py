@@ -7,7 +7,11 @@ import re
 import shutil
 import sys
 
+import pytest
+
 from tests.support.launch import CPP_BUILD, ROOT, run
+
+pytestmark = pytest.mark.slow
 
 WRONG = "expected is_right"
 # Of a load that no value shows.

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.launch import CPP_BUILD, ROOT, run
 
+pytestmark = pytest.mark.slow
+
 KERNELS = ROOT / "csrc" / "kernels"
 WRONG_OR_LATE = ("expected std::abs(got[i] - want[i])", "the deadline passed")
 FLIP = "fetch_add(call.mailboxes.parity, blockIdx.x == 0 ? (1u << 31) - (gridDim.x - 1) : 1)"

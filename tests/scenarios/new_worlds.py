@@ -1,4 +1,4 @@
-"""A new default process group on a store that still holds a missed meeting of the old one."""
+"""A new default process group on a store that still holds a missed rendezvous of the old one."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ from trt_collectives.runtime.core import cpp
 MODEL = Program(lambda x: all_reduce(x * 2))
 
 
-def end_with_a_missed_meeting():
+def end_with_a_missed_rendezvous():
     dist.barrier()
     if rank() == 1:
         with pytest.raises(TimeoutError):
@@ -33,7 +33,7 @@ def end_with_a_missed_meeting():
 def restarted():
     trt_collectives.init_distributed("gloo")
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-        end_with_a_missed_meeting()
+        end_with_a_missed_rendezvous()
         sys.exit(1)
     assert default_store().check(["trt_collectives/notices/0"])
     trt_collectives.verify(trace(MODEL, data(4)), timeout=30)
@@ -54,7 +54,7 @@ def remade(folder):
                 with mock.patch.object(cpp, "disconnect", side_effect=AssertionError):
                     compiled = Compiler(timeout=60).compile(MODEL, [data(4)])
                 assert compiled(torch.full((4,), 10.0**process)).tolist() == [2 * sum(10**each for each in members)] * 4
-                end_with_a_missed_meeting()
+                end_with_a_missed_rendezvous()
                 dist.destroy_process_group()
             store.set(f"{turn}/{process}", "")
             store.wait([f"{turn}/{each}" for each in range(3)])

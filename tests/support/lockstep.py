@@ -34,12 +34,17 @@ class Lockstep:
             writer = session.config.get_terminal_writer()
             writer._file = Path(os.devnull).open("w")  # noqa: SIM115
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, config, items):
-        """Tests that need no peer come last, and are dealt out among the ranks."""
-        here = [item for item in items if all(self.size in mark.args for mark in item.iter_markers("ranks"))]
-        alone = [item for item in here if item.get_closest_marker("alone")]
-        items[:] = [*(item for item in here if item not in alone), *alone[self.rank :: self.size]]
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items):
+        """A test is slow on more ranks than it needs. Those that need no peer come last, and are dealt out."""
+        sizes = {item: [n for n in (2, 3, 4) if all(n in x.args for x in item.iter_markers("ranks"))] for item in items}
+        items[:] = [item for item in items if self.size in sizes[item] or not item.get_closest_marker("ranks")]
+        for item in items:
+            if self.size > sizes[item][0]:
+                item.add_marker(pytest.mark.slow)
+        yield
+        alone = [item for item in items if item.get_closest_marker("alone")]
+        items[:] = [*(item for item in items if item not in alone), *alone[self.rank :: self.size]]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -196,3 +197,8 @@ def fake_world(world_size, own_rank=0):
     finally:
         group_of.cache_clear()
         dist.destroy_process_group()
+
+
+def slow_but_for(kept, cases):
+    """The parameters of a sweep, of which ``make test`` runs one."""
+    return [each if each == kept else pytest.param(each, marks=pytest.mark.slow) for each in cases]
