@@ -35,7 +35,7 @@ def restarted():
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         end_with_a_missed_rendezvous()
         sys.exit(1)
-    assert default_store().check(["trt_collectives/notices/0"])
+    assert default_store().check(["trt_collectives/aborts/0"])
     trt_collectives.verify(trace(MODEL, data(4)), timeout=30)
     dist.destroy_process_group()
 

@@ -99,10 +99,15 @@ class Status:
             [each for each in status.aborts if each.counts_for(ranks) and each.failure.purpose == self.call.purpose]
             for status in (self, peer)
         )
-        own_here, theirs_here = ([each for each in aborts if each.line == self.call.line] for aborts in (own, theirs))
-        if len(theirs_here) > len(own_here):
-            return theirs_here[len(own_here)]
-        return None if len(theirs) <= len(own) or peer.call == self.call else theirs[len(own)]
+        # Records of one line cancel each other first, and then any do.
+        unmatched = 0
+        for line in (each.line for each in own):
+            if (same := next((each for each in theirs if each.line == line), None)) is None:
+                unmatched += 1
+            else:
+                theirs.remove(same)
+        elsewhere = () if peer.call == self.call else theirs[unmatched:]
+        return next(iter([*(each for each in theirs if each.line == self.call.line), *elsewhere]), None)
 
 
 class AbortLog:

@@ -91,12 +91,12 @@ class Channel:
 
     def _gather(self) -> Waiting[None]:
         """Finds a rendezvous at which all members are in the same call."""
-        deadline = time.monotonic() + self._seconds
+        deadline, absent = time.monotonic() + self._seconds, [self.ranks[0]]
 
         def keeps_waiting() -> bool:
             self._raise_if_aborted()
             if time.monotonic() > deadline:
-                raise self._timeout(self._missing())
+                raise self._timeout(self._missing() if self.id else absent)
             # The id may be that of a leader that has since died. A leader that lives answers first.
             return self._posted_id() in ("", self.id) or self._store.check([self._key(0)])
 
@@ -107,8 +107,12 @@ class Channel:
             verdict = yield from self._take_step("arrival", self._log.status.to_plain(), self._judge, keeps_waiting)
             if self._note(verdict):
                 break
+            self._step = 0
+            if verdict is None:
+                # A member has given up, perhaps on those who had not come.
+                absent = self._missing()
             self.leave(None)
-            self.id, self._step = "", 0
+            self.id = ""
             if verdict and (record := verdict["late"].get(str(self._log.rank))):
                 self.missed = Abort.from_plain(record)
                 raise self.missed.failure.as_error(self.ranks)
@@ -203,8 +207,8 @@ class Channel:
         return [json.loads(common), [[json.loads(text), ranks] for text, ranks in others]]
 
     def _missing(self) -> list[int]:
-        """Until the leader has come, no one can tell who else has."""
-        missing = [rank for rank in self.ranks if self.id and not self._store.check([self._key(self._step, rank)])]
+        """If all have sent their messages, it is the leader's answer."""
+        missing = [rank for rank in self.ranks if not self._store.check([self._key(self._step, rank)])]
         return missing or [self.ranks[0]]
 
     def _timeout(self, ranks: list[int], what: str = "did not arrive at") -> TimeoutError:
