@@ -86,6 +86,7 @@ def test_transformers_own_plan_in_bfloat16(tmp_path):
     assert [(cache.dtype, cache.shape[1]) for cache in model.runner.cache.tensors] == [(torch.bfloat16, 1)] * 2
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_sharded_needs_no_peer_and_is_left_as_it_was():
     if dist.get_rank() == 0:
         whole = causal_lms.tiny("gpt2", max_position_embeddings=20).train()
@@ -105,6 +106,7 @@ UNSHARDED = {
 }
 
 
+@pytest.mark.slow
 def test_sinks_on_one_rank_and_chunks_on_the_other():
     feature, (family, changes) = list(UNSHARDED.items())[dist.get_rank()]
     whole = causal_lms.with_random_vectors(causal_lms.tiny(family, **changes))
@@ -113,6 +115,7 @@ def test_sinks_on_one_rank_and_chunks_on_the_other():
     assert_generates_alike(model, whole, prompts(7, 2, 5), max_new_tokens=8)
 
 
+@pytest.mark.slow
 def test_a_rule_or_a_cache_that_the_kernel_does_not_know_is_left_to_tensorrt(monkeypatch):
     """In the first layer alone. On rank 0 a mask hides each third key, and on rank 1 the keys are changed."""
     whole = causal_lms.tiny("qwen2", use_sliding_window=True, **WINDOW_THEN_FULL)
@@ -141,6 +144,7 @@ def test_a_rule_or_a_cache_that_the_kernel_does_not_know_is_left_to_tensorrt(mon
     assert_generates_alike(model, whole, prompts(7, 2, 5), max_new_tokens=8)
 
 
+@pytest.mark.slow
 def test_float16_far_into_a_long_cache_with_the_kernel_on_one_rank_and_without_on_the_other():
     """TensorRT's kernel for one query in float16 is reported to ignore its mask from about 1,088 positions."""
     trt_collectives.enable(backend="plugin", attention_kernel=dist.get_rank() == 0)
@@ -150,6 +154,7 @@ def test_float16_far_into_a_long_cache_with_the_kernel_on_one_rank_and_without_o
     assert_generates_alike(model, whole, prompts(1150, 3), tolerance=0.02, max_new_tokens=3)
 
 
+@pytest.mark.slow
 def test_a_model_that_was_made_in_inference_mode_compiles_in_it_on_one_rank_and_outside_on_the_other():
     with torch.inference_mode():
         whole = causal_lms.with_random_vectors(causal_lms.tiny())
@@ -174,6 +179,7 @@ def test_tensorrts_own_collective_layers_and_attention():
     assert_generates_alike(model, whole, prompts(5, 2))
 
 
+@pytest.mark.slow
 def test_a_setting_that_splits_the_engines_is_warned_of_and_saved(caplog, tmp_path):
     trt_collectives.enable(backend="plugin", fused_all_reduce=False, timeout=120)
     whole = causal_lms.tiny()
@@ -192,6 +198,7 @@ def test_a_setting_that_splits_the_engines_is_warned_of_and_saved(caplog, tmp_pa
         assert_generates_alike(each, whole, prompts(6))
 
 
+@pytest.mark.slow
 @needs_fake_gpu
 def test_a_kernel_that_is_wrong_on_one_gpu_raises_on_all_ranks_and_names_the_option(monkeypatch):
     if dist.get_rank() == 1:

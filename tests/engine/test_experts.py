@@ -41,9 +41,11 @@ def compiled_whole(model, **limits):
 @pytest.mark.parametrize(
     ("family", "plan", "own"),
     [
-        ("qwen3_moe", {}, EXPERTS),
+        pytest.param("qwen3_moe", {}, EXPERTS, marks=pytest.mark.slow),
         ("qwen3_moe", {"ep_size": 2}, EXPERTS // 2),
-        ("mixtral", {"ep_size": 2, "ep_implementation": "all_to_all"}, EXPERTS // 2),
+        pytest.param(
+            "mixtral", {"ep_size": 2, "ep_implementation": "all_to_all"}, EXPERTS // 2, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_sharded_model_gives_eagers_tokens(family, plan, own, tmp_path):
@@ -55,6 +57,7 @@ def test_a_sharded_model_gives_eagers_tokens(family, plan, own, tmp_path):
     assert sorted(x.shape for x in model.weights.values() if x.dim() == 3) == [(own, 24, 16), (own, 32, 24)]
 
 
+@pytest.mark.slow
 def test_a_whole_model_in_bfloat16_is_left_as_it_was():
     family = list(FAMILIES)[rank()]
     whole = causal_lms.tiny(family, **FAMILIES[family], initializer_range=0.1).bfloat16()

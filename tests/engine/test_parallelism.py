@@ -39,6 +39,7 @@ class Stage(torch.nn.Module):
         return torch.cat(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.stock_export
 def test_a_llama_in_two_stages_of_two_ranks(plugin):

@@ -30,6 +30,7 @@ def output_of_the_demo():
     return output_of(mpirun_command(2, sys.executable, "-m", "trt_collectives", "demo"))
 
 
+@pytest.mark.slow
 def test_the_demo():
     output = output_of_the_demo()
     assert (

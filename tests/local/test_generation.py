@@ -11,7 +11,7 @@ import transformers
 
 import trt_collectives
 from tests.support import causal_lms
-from tests.support.programs import fake_world
+from tests.support.programs import fake_world, slow_but_for
 from trt_collectives import CaptureError
 from trt_collectives.compiler import stepping
 from trt_collectives.formats.versions import CAUSAL_LM_FORMAT
@@ -22,7 +22,7 @@ from trt_collectives.llm.layout import Layout, profile_for
 LIMITS = {"max_batch": 2, "max_length": 20}
 
 
-@pytest.mark.parametrize("max_batch", [1, 4])
+@pytest.mark.parametrize("max_batch", slow_but_for(4, [1, 4]))
 def test_the_plans_hold_no_weights_and_no_cache_is_allocated(max_batch, monkeypatch, capsys):
     """The build also tells of its progress."""
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.02)
@@ -105,6 +105,7 @@ def test_a_sharded_model_with_kernels_from_the_hub_is_exported_without_them():
     assert "aten.silu" in code and "kernel_from_the_hub" not in code
 
 
+@pytest.mark.slow
 def test_a_model_with_kernels_from_the_hub_is_traced_without_them_and_keeps_them(tmp_path):
     """The model also saves and compiles again."""
     with torch.inference_mode():

@@ -53,6 +53,7 @@ def test_a_script_destroys_its_process_group_and_exits():
     assert result.returncode == 0 and result.stdout.count("finished") == 2, result.stdout
 
 
+@pytest.mark.slow
 def test_a_job_that_torchrun_restarts_after_a_missed_rendezvous():
     torchrun = ["torchrun", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -60,12 +61,14 @@ def test_a_job_that_torchrun_restarts_after_a_missed_rendezvous():
     assert result.returncode == 0 and result.stdout.count("finished") == 2, result.stdout
 
 
+@pytest.mark.slow
 def test_a_process_group_that_is_made_again_with_other_ranks(tmp_path):
     require_plugins()
     result = run(mpirun_command(3, sys.executable, "-m", "tests.scenarios.new_worlds", "remade", tmp_path))
     assert result.returncode == 0 and result.stdout.count("finished") == 3, result.stdout
 
 
+@pytest.mark.slow
 def test_a_profiler_sees_a_range_for_each_collective_with_its_line():
     require_plugins()
     profiler = {"NVTX_INJECTION64_PATH": str(CPP_BUILD / "libprinting_profiler.so")}
@@ -77,6 +80,7 @@ def test_a_profiler_sees_a_range_for_each_collective_with_its_line():
         assert result.stdout.count(f"range {kind} at process_faults.py:{line} ended") == 4, result.stdout
 
 
+@pytest.mark.slow
 def test_saved_programs_run_in_a_larger_job(tmp_path):
     for ranks, step in ((2, "save"), (4, "load")):
         command = mpirun_command(ranks, sys.executable, "-m", "tests.scenarios.saved_programs", step, tmp_path)

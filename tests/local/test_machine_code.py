@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 from tests.support.launch import ROOT, run
+from tests.support.programs import slow_but_for
 
 LIBRARY = ROOT / "trt_collectives" / "lib" / "libtrt_collectives.so"
 # Three types in each of three forms, or aligned and not.
 KERNELS = {"all_reduce_kernel": 9, "epilogue_kernel": 9, "sum_pieces_kernel": 6}
 # Three types on CUDA cores, and two in each of three widths on tensor cores.
 ATTENTION, ATTENTION_INSTANCES = "attention_kernel", 9
-pytestmark = pytest.mark.parametrize("architecture", [80, 90, 100, 120])
+pytestmark = pytest.mark.parametrize("architecture", slow_but_for(90, [80, 90, 100, 120]))
 
 
 @functools.cache

@@ -98,7 +98,8 @@ def test_a_rank_that_never_arrives_is_named():
     if rank() != 1:
         with pytest.raises(TimeoutError, match=r"rank 1 of group \[0, 1, 2\] did not arrive at verify within 1 s"):
             trt_collectives.verify(module, timeout=1)
-    dist.barrier()
+    # Holds rank 1 back. A barrier would tell the others that it has left the call out.
+    dist.all_reduce(torch.zeros(1))
     if rank() == 1:
         with pytest.raises(TimeoutError, match="rank 1 of group"):
             trt_collectives.verify(module)
