@@ -97,8 +97,8 @@ def _activate(arguments: Mapping[str, Any]) -> None:
     # Whatever the emitter, since a saved engine may hold plugins.
     if availability.why_unavailable(PLUGIN) is None:
         plugin_emitter.creator()
-        # Torch-TensorRT ignores a failed enqueue.
-        cpp.end_process_on_unchecked_failure(True)
+        # That release ignores a failed enqueue.
+        cpp.end_process_on_unchecked_failure(tensorrt.is_torch_tensorrt_2_14())
     disable()
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.ENABLED.entered())
