@@ -87,7 +87,7 @@ def test_an_engine_that_tensorrt_refuses_to_run(plugin):
 
     compiled = plugin.compile(doubled(), [data(4)])
     # Later releases raise before we can.
-    message = "TensorRT ran 0 of the module's 1 plugins" if tensorrt.is_torch_tensorrt_2_14() else "execute_async_v3"
+    message = "TensorRT ran 0 of the module's 1 plugins" if tensorrt.is_torch_tensorrt_2_14() else "failed to run"
     with (
         mock.patch.object(ExecutionContext, "execute_async_v3", lambda *_: False),
         pytest.raises(CollectiveError if tensorrt.is_torch_tensorrt_2_14() else RuntimeError, match=message),

@@ -4,8 +4,6 @@ torch's export drops such an assignment to a plain attribute. It knows a buffer 
 carries out a swap of two one after the other.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable

@@ -3,8 +3,6 @@
 torch records them too, but among guards of its own that may fail harmlessly, and not those that it takes as given.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import traceback

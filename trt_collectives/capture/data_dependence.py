@@ -1,7 +1,5 @@
 """Sizes and branches that depend on the values of tensors, which a trace does not know."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Traces ``DistributedDataParallel`` as what it does in inference: at most, it broadcasts rank 0's buffers."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

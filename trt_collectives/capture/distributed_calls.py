@@ -1,7 +1,5 @@
 """Traces ``torch.distributed`` calls as opaque ops."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Lets a DTensor model be exported with its local shards as ordinary parameters."""
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator

@@ -3,8 +3,6 @@
 Capture runs these on tensors while tracing, and the functionalize pass on the nodes of a graph.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Sees each way in which a model can communicate while it is traced."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import sys

@@ -4,8 +4,6 @@ TensorRT's attention layer has no such output. Torch-TensorRT gives None for it,
 kernel gives the attention weights. Attention whose log-sum-exp is unused stays whole, and so is still fused.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import operator

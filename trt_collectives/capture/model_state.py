@@ -1,7 +1,5 @@
 """The tensors that a model keeps, and what forward does to them."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

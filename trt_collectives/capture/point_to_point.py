@@ -1,7 +1,5 @@
 """Traces P2P calls: ``send``, ``recv`` and their asynchronous forms."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The in-place ``c10d`` ops that ``make_fx`` records, in our terms."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from torch import fx

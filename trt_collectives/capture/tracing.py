@@ -1,7 +1,5 @@
 """What stands in for ``torch.distributed``'s own objects while a model is traced."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

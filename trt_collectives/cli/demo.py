@@ -1,7 +1,5 @@
 """Shard a Hugging Face causal LM with DTensor, compile it, generate text, and compare with the unsharded model."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Check this installation, and give the hint for each problem."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import ctypes

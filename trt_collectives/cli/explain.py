@@ -1,7 +1,5 @@
 """Show where each collective of a saved program will run, and why."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import logging

@@ -1,7 +1,5 @@
 """Parses the command line and reports errors in one line."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Keeps TensorRT from two defaults that give other results than eager PyTorch."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

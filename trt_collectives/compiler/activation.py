@@ -1,7 +1,5 @@
 """``enable``, ``disable`` and ``offline``."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import warnings

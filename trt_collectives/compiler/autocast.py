@@ -5,8 +5,6 @@ A collective gives a list, as does the split around it, and ranks exchange indic
 which that assumption fails, give its floats the precision that autocast chose, and record what it then gives.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What this installation can do, and where its libraries differ from those that the package was written for."""
 
-from __future__ import annotations
-
 import logging
 import sys
 

@@ -3,8 +3,6 @@
 Nothing carries out its effects, so the values behind them are outputs which the caller has to know of.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Takes a graph with collectives or state from Torch-TensorRT's capture to its finished module."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Stand-ins for each place where Torch-TensorRT touches the driver while it compiles."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator

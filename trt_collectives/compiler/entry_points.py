@@ -1,7 +1,5 @@
 """The wrappers of Torch-TensorRT's entry points. Each applies the other patches for the length of its call."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable

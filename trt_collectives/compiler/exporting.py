@@ -1,7 +1,5 @@
 """``export``: a distributed model as an ``ExportedProgram`` that names no process group."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import functools

@@ -1,7 +1,5 @@
 """Mends the way from a model to its graph, in Torch-TensorRT."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

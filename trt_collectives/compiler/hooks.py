@@ -4,8 +4,6 @@ They wrap its lowering instead of joining its list of passes, since some of ours
 some after the last, and the outer graph can be finished only after the build.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """``lower``: the passes on their own, with no TensorRT and no communication."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Marks a network's outputs. An engine returns only distinct, non-empty tensors that are none of its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

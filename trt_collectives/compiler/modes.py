@@ -1,7 +1,5 @@
 """The four ways in which Torch-TensorRT compiles a graph. Each call of one of its entry points has a ``Mode``."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import dataclasses

@@ -1,7 +1,5 @@
 """Mends or refuses what Torch-TensorRT's runtime does wrong with a compiled module of ours."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps a rank that recompiles under ``torch.compile`` in step with peers that do not."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import dataclasses

@@ -1,7 +1,5 @@
 """Mends the steps of ``refit_module_weights`` that come before and after its lowering."""
 
-from __future__ import annotations
-
 import copy
 import types
 from collections.abc import Callable

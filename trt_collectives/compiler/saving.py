@@ -1,7 +1,5 @@
 """Mends ``torch_tensorrt.save`` for our modules, and refuses the formats that would lose something."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Torch-TensorRT's settings, as a graph with collectives needs them."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Has Torch-TensorRT build modules for a loop that calls them over and over, and puts our ``Engine``s into them."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import operator

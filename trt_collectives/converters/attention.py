@@ -5,8 +5,6 @@ TensorRT 11.1 and 11.2 are reported to refuse that in fp16, and to read past it 
 (NVIDIA/TensorRT-Model-Connect#1035).
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

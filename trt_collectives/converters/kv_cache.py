@@ -1,7 +1,5 @@
 """TensorRT's in-place KV cache update. The cache is an input of the engine, and an output aliases it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The ordinary TensorRT layers that the converters are made of."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Emits a collective as TensorRT's own layers, one for each tensor."""
 
-from __future__ import annotations
-
 import operator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Emits a collective as our own plugin layer."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The converters of the opaque ops. The placement pass has already decided which nodes they take."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

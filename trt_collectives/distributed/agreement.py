@@ -1,7 +1,5 @@
 """How a rank learns which rewrites its peers take: by asking them, from the record of when it asked, or not at all."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

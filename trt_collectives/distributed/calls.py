@@ -1,7 +1,5 @@
 """One call of ``compile`` or of a load as peers see it: they hear of its failure, however early or late that comes."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Iterator

@@ -7,8 +7,6 @@ leader wrote it after this rank's message, so a dead job's keys pair with no one
 Whatever waits is a generator that yields while there is nothing to do, so that a rank can serve all its groups at once.
 """
 
-from __future__ import annotations
-
 import json
 import time
 import uuid

@@ -3,8 +3,6 @@
 A rank knows only its own peers. Those links join the ranks into connected components, and no one else is asked.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection
 from typing import Any

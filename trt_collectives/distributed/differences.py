@@ -1,7 +1,5 @@
 """Finds the first thing that the schedules of several ranks disagree on."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Sequence
 

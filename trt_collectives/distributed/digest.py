@@ -3,8 +3,6 @@
 Digests that do not add up prove nothing: ranks may differ in harmless ways, which ``differences`` then tells apart.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

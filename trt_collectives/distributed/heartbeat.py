@@ -1,7 +1,5 @@
 """A sign of life that a rank gives while its own thread is busy with something else."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import math

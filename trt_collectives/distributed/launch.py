@@ -1,7 +1,5 @@
 """Starts a rank under ``mpirun`` or ``torchrun``."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from datetime import timedelta

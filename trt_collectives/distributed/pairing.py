@@ -1,7 +1,5 @@
 """Pairs each send with its receive, and plays the ranks' calls through to find where they would stall."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence

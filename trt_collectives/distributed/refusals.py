@@ -4,8 +4,6 @@ A rank that refuses a call leaves a record in the store. Before its next call on
 from each peer. Calls that follow no refusal only count.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time

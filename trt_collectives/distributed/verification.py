@@ -1,7 +1,5 @@
 """Compares the ranks' schedules: first by digests, and in full only if those do not add up."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads a saved causal LM of format 1: a file of Torch-TensorRT's for each rank."""
 
-from __future__ import annotations
-
 import json
 import zipfile
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Pickled lowered modules of format 1 call ``run_in_c10d`` for a reduce, a gather or a scatter."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -3,8 +3,6 @@
 Refit needs the graph that was compiled, so the passes whose rules have changed since keep their old form here.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import Counter

@@ -3,8 +3,6 @@
 The other classes that pickles name are still where they were, and the stored fixtures fail if one moves.
 """
 
-from __future__ import annotations
-
 import pkgutil
 import sys
 import types

@@ -8,8 +8,6 @@ Pickled modules, options and reports have no number. A new field needs a default
 serves older refit records. A class that moves needs an entry in ``pickled_names.py``.
 """
 
-from __future__ import annotations
-
 from trt_collectives.errors import CollectiveError
 
 # The collective plugin's fields are those of ``Collective`` in ops/kinds.py. Each is also in the op's schema, in the

@@ -1,7 +1,5 @@
 """Rough times in seconds. They steer the scheduler and draw the picture; no result depends on them."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

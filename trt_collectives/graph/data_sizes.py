@@ -1,7 +1,5 @@
 """Sizes that come from the values of tensors, as with ``counts.tolist()``, and so are in no engine's profile."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import fx

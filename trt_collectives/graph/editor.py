@@ -1,7 +1,5 @@
 """Adds nodes to a graph, with their metadata."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -5,8 +5,6 @@ mean, a power of that mean plus epsilon, and so on, until a node holds the norma
 float32, as it is in the kernel. Then it takes in the rounding, the weight and the shift that follow.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import heapq
 import operator

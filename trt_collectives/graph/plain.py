@@ -1,7 +1,5 @@
 """A graph of operators as JSON's types, and back. Unlike a pickle, it can name nothing but operators."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Mapping

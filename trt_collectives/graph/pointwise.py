@@ -1,7 +1,5 @@
 """Questions about the casts and the arithmetic between an all-reduce and its norm."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

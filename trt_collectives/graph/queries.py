@@ -1,7 +1,5 @@
 """Questions about the nodes of a graph."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator

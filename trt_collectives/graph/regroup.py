@@ -1,7 +1,5 @@
 """Cuts a tensor into equal pieces and joins them along another dimension, in a fixed number of nodes."""
 
-from __future__ import annotations
-
 import operator
 
 import torch

@@ -3,8 +3,6 @@
 Matching leaves the graph as it is. Only a run's ``update`` and ``starts`` add nodes.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Questions about the shapes in a graph. None adds a guard: what cannot be proved is false."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """The inputs and buffers that a graph writes to, and how each write is carried out."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds the collectives of torch and of Torch-TensorRT in a graph, as it is before the canonical passes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

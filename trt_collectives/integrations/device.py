@@ -1,7 +1,5 @@
 """What the runtime needs to know of the GPU."""
 
-from __future__ import annotations
-
 import torch
 
 

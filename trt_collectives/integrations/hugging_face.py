@@ -1,7 +1,5 @@
 """What stands in the way of tracing a Hugging Face model as it was loaded."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import types

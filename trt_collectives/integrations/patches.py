@@ -5,8 +5,6 @@ wrapper is called as ``wrapper(stock, *args, **kwargs)`` while the scope is ente
 by the code that needs it, as ``with patches.NAME.wrapped(closure)``. So are all of TRACE, BUILD and OFFLINE.
 """
 
-from __future__ import annotations
-
 from trt_collectives.integrations.patching import Scope
 from trt_collectives.integrations.tensorrt import is_torch_tensorrt_2_14
 

@@ -1,7 +1,5 @@
 """Which TensorRT and Torch-TensorRT are installed. It does not import the latter, which needs a driver."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from importlib import metadata

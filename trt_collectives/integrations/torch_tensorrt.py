@@ -1,7 +1,5 @@
 """The private names of Torch-TensorRT that the package calls, and what it knows of the two runtimes' engines."""
 
-from __future__ import annotations
-
 import base64
 import copy
 import ctypes

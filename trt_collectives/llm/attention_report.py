@@ -1,7 +1,5 @@
 """What ``explain`` reports about attention and the KV cache in decode."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

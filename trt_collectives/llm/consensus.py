@@ -4,8 +4,6 @@ Logits may differ in the last bit, since each rank's builder picks its own kerne
 tokens, even in greedy search.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence

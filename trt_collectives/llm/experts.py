@@ -1,7 +1,5 @@
 """A Hugging Face model's MoE experts in a form that can be traced, through transformers' ``ExpertsInterface``."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """One rank's files of one saved causal LM: plans, safetensors and JSON, with their checksums."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json

@@ -4,8 +4,6 @@ Each save has a name that all ranks share, and a rank's files are in ``rank<N>/<
 only when all ranks have the new one. So wherever a save stops, the newest that all ranks have is whole.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -12,8 +12,6 @@ After::
 What the kernel cannot take in stays in the graph, and a ``cat`` then joins q, k and v.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence

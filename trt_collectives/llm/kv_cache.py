@@ -1,7 +1,5 @@
 """The KV caches of a model, and the state of the request that is using them, as inputs for the engines."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Iterator

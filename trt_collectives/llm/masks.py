@@ -1,7 +1,5 @@
 """The attention masks of a traced step, through transformers' ``AttentionMaskInterface``."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The model that ``compile_causal_lm`` returns. Its ``generate`` is transformers' own."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import os

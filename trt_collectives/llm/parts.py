@@ -1,7 +1,5 @@
 """All that a compiled causal LM is made of, and that ``save`` stores."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Traces a model once, and exports the prefill and decode programs from that graph."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import re

@@ -1,7 +1,5 @@
 """Says on rank 0 what a long compilation is doing."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading

@@ -3,8 +3,6 @@
 The matches hold only for decode: with one token, moving the tokens' dimension moves no element.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

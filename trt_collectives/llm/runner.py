@@ -1,7 +1,5 @@
 """Feeds tokens to the engines of prefill and decode, and owns their KV cache and CUDA graphs."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import sys

@@ -11,8 +11,6 @@ becomes::
 Vectors stay constants: they are small, and what is computed from them alone is then folded.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

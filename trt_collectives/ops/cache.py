@@ -3,8 +3,6 @@
 Saved programs hold these schemas: only append to them, with defaults.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -5,8 +5,6 @@ size in collective.cpp and its NCCL type in communicator.cpp. PLUGIN needs a cas
 one wherever csrc/kernels names ``DType::BFloat16``.
 """
 
-from __future__ import annotations
-
 import enum
 
 import torch

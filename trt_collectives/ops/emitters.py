@@ -1,7 +1,5 @@
 """The two things that a collective can become in an engine, and what each supports. ``converters/`` emits them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

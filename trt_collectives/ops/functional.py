@@ -1,7 +1,5 @@
 """torch's functional collectives, in our terms."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -8,8 +8,6 @@ returns a new one after its results, as does a call that has none. ``extras`` ar
 Saved programs hold these schemas: only append to them, with defaults.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

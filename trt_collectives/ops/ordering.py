@@ -1,7 +1,5 @@
 """The ops around the collectives of a program. Only a token's edges matter, never its value."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Ops for mixture-of-experts (MoE) routing, where torch's own cannot run in an engine."""
 
-from __future__ import annotations
-
 import torch
 
 from trt_collectives.errors import CollectiveError

@@ -1,7 +1,5 @@
 """What a pass may know besides its graph, and where it says what it did."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections import Counter

@@ -1,7 +1,5 @@
 """Runs the passes that ``table.py`` lists."""
 
-from __future__ import annotations
-
 import inspect
 import pkgutil
 from collections.abc import Iterable

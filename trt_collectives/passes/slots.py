@@ -1,7 +1,5 @@
 """Which collectives can run through a buffer of ours, and how many bytes they take there."""
 
-from __future__ import annotations
-
 from trt_collectives.graph.meta import IN_PYTORCH
 from trt_collectives.graph.shapes import element_bounds, value_of
 from trt_collectives.graph.sites import Site

@@ -5,8 +5,6 @@ of this file, that pass's row in ``table.py`` with a switch in options.py, and a
 csrc/core/collective.h with its name, its check in ``Collective::validate`` and its route in launcher.cpp.
 """
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Hashable
 from dataclasses import dataclass, field

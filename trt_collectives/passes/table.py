@@ -11,8 +11,6 @@ has no outer graph: its caller is told the outputs' names, so refuse there what 
 The table imports no pass, so that ``Options`` can check names against it.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """How Torch-TensorRT divided a compiled module between engines and PyTorch."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

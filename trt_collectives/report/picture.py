@@ -1,7 +1,5 @@
 """Draws a schedule as two lanes on an estimated time line."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree

@@ -1,7 +1,5 @@
 """``explain``: each collective, where it will run, with which strategy, and why; and how state is written."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Sequence

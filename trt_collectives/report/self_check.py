@@ -1,7 +1,5 @@
 """Reports the self-tests that a connected module's fast paths ran on this machine."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Launches the decode attention kernel outside an engine."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

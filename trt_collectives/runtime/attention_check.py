@@ -1,7 +1,5 @@
 """The self-test of the decode attention kernel, on the GPU that is about to use it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time

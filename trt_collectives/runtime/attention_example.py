@@ -3,8 +3,6 @@
 This module imports only torch, so that ``make gpu-check`` can load it where the package does not import.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace

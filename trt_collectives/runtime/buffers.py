@@ -4,8 +4,6 @@ A module may be collected at any time, even during a graph capture, and at anoth
 only noted, and its buffers go when the next module reserves some.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import uuid

@@ -1,7 +1,5 @@
 """Runs a collective through torch.distributed, with one call for each dtype."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """``connect`` and ``verify``."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 
 import torch

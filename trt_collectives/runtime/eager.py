@@ -1,7 +1,5 @@
 """What an op does when PyTorch runs it."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import threading

@@ -1,7 +1,5 @@
 """The guard of a module that Torch-TensorRT compiled, however it came to be: by ``compile``, a load or a copy."""
 
-from __future__ import annotations
-
 import torch
 import torch.distributed as dist
 from torch import fx

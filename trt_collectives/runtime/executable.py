@@ -4,8 +4,6 @@ Torch-TensorRT's module has one execution context, so it can keep neither two pr
 batch size. It also binds every input anew in each call, and ignores a call that TensorRT refuses.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import weakref

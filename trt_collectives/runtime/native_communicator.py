@@ -4,8 +4,6 @@ Left to itself, Torch-TensorRT guesses the group, runs an engine that it could n
 before the contexts that use it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable

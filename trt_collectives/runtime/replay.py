@@ -1,7 +1,5 @@
 """Replays a call that repeats as a CUDA graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

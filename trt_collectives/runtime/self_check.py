@@ -1,7 +1,5 @@
 """What a module's groups found out when it connected. csrc/core/self_test.cpp runs the tests."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Decides which writes an engine makes in place, through an output that aliases its input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

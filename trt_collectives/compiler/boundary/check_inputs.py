@@ -3,8 +3,6 @@
 Torch-TensorRT drops a program's assertions, and its Python runtime ignores TensorRT's refusal of a shape.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

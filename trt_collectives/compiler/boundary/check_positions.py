@@ -3,8 +3,6 @@
 An engine cannot. It gives such a write a harmless position, and returns one bool on which the outer graph raises.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 import os

@@ -3,8 +3,6 @@
 Its write is then an effect like that on any other input.
 """
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Makes a module return what its model does, and run all its collectives, whatever Torch-TensorRT's passes keep."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -1,7 +1,5 @@
 """Carries the model's writes to its inputs and buffers through Torch-TensorRT, which would drop them."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

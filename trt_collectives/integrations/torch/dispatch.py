@@ -1,7 +1,5 @@
 """The dispatch modes that a trace runs in."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """Process groups, their store, and the calls of ``torch.distributed`` in a trace."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import traceback

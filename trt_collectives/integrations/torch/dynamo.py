@@ -1,7 +1,5 @@
 """What ``torch.compile`` knows of a graph, and how to hide a function from it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 

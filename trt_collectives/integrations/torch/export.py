@@ -1,7 +1,5 @@
 """Hooks into ``torch.export``."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

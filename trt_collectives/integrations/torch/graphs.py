@@ -1,7 +1,5 @@
 """FX graphs and the operators in them."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

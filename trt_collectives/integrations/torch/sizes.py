@@ -1,7 +1,5 @@
 """Symbolic sizes, their ranges and their guards."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Tensors and modules, and the structures that hold them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

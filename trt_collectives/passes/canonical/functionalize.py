@@ -14,8 +14,6 @@ After::
 Users keep reading ``x`` itself, so aliases, strides and the caller's tensors behave as in eager.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

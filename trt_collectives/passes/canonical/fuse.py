@@ -12,8 +12,6 @@ After::
 The op stands where the collective was issued: ranks issue in one order, but may wait in any.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

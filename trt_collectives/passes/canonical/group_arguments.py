@@ -1,7 +1,5 @@
 """Reads the process groups and reduce ops that graphs hold in several forms."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -15,8 +15,6 @@ Each becomes what its eager body does: a scatter is a broadcast and a slice, and
 Torch-TensorRT leaves undefined on all but the root.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

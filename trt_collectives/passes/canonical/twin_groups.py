@@ -9,8 +9,6 @@ one on the other twin starts, because all ranks must then issue them in one orde
 which on one group adds ``a`` to ``b``. Some rank then has both in flight, so no peer need be asked.
 """
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 

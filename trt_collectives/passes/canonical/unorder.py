@@ -14,8 +14,6 @@ After::
     y = add(s, r)
 """
 
-from __future__ import annotations
-
 from torch import fx
 
 from trt_collectives.formats.versions import PROGRAM_FORMAT, require_readable

@@ -13,8 +13,6 @@ After, a transpose between reshapes; or one reshape, where the sizes before ``di
 The same goes for the input of a scatter, where the padding of uneven pieces becomes one pad.
 """
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 from typing import Any

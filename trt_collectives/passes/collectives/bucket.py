@@ -17,8 +17,6 @@ No other collective moves, and every rank of the group drops the same earlier ca
 old one with some calls left out, and groups that could not deadlock before cannot now.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 

@@ -14,8 +14,6 @@ swallow ``b`` where the ranks' values of ``a`` would have cancelled first. Addin
 the two all-reduces do, and ``bucket`` already gives those one call.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -12,8 +12,6 @@ After::
 The same elements go over the wire in the same order, so peers need not do likewise.
 """
 
-from __future__ import annotations
-
 from torch import fx
 
 from trt_collectives.graph import editor, queries

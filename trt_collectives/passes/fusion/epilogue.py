@@ -15,8 +15,6 @@ After::
 The same elements go over the wire as before, so peers need not do likewise.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Torch-TensorRT's converter takes the end literally, and fails on ``slice_scatter
 decomposition of a write to ``x[-1]`` gives the slice from -1 to 0, which is empty.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

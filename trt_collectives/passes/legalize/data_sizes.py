@@ -4,8 +4,6 @@ Torch-TensorRT would build for a range that it makes up, from 1 to 4096. Only ro
 has bounded may go in. The size of a boolean selection is bounded by its mask, and is left to Torch-TensorRT.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

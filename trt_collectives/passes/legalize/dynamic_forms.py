@@ -17,8 +17,6 @@ After::
     z = aten.scatter(x, 0, expand(arange(1) + rows - 2), row)
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

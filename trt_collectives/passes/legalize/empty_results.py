@@ -14,8 +14,6 @@ After::
     return trt_collectives.empty([0, 3], ...)
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -9,8 +9,6 @@ After::
     weight, expert = amax(scores, [dim]), argmax(scores, dim)
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

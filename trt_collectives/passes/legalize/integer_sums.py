@@ -3,8 +3,6 @@
 Torch-TensorRT makes a loop of it with one iteration per element, whose result is float32 and so is no index.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

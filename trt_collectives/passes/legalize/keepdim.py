@@ -12,8 +12,6 @@ After::
 Any other broadcast that only inserts axes of size 1 becomes a reshape.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

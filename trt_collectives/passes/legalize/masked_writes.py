@@ -9,8 +9,6 @@ After::
     y = where(unsqueeze(mask, -1), zero, x)
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -12,8 +12,6 @@ After::
     old = aten._to_copy(x, dtype=x.dtype)
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -12,8 +12,6 @@ After, where no rank's ``x`` has more than 16 rows::
     check_sizes([received], [32, -1])
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -9,8 +9,6 @@ After::
     values, order = (squeeze(each, 0) for each in sort(unsqueeze(x, 0), -1))
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -16,8 +16,6 @@ Compute that hides a collective is tied to the token before it, and the next col
 Each collective also gets the file and line by which profilers show it.
 """
 
-from __future__ import annotations
-
 import os
 
 import torch

@@ -14,8 +14,6 @@ After::
 Collectives are issued in the same order as before, so peers cannot tell, and need not do likewise.
 """
 
-from __future__ import annotations
-
 import dataclasses
 
 from torch import fx

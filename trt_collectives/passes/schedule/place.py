@@ -1,7 +1,5 @@
 """Decides which collectives go into the engine. The others run in PyTorch, through their eager bodies."""
 
-from __future__ import annotations
-
 import operator
 
 import torch

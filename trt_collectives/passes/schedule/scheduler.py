@@ -1,7 +1,5 @@
 """Orders the nodes of a graph so that compute lies between the start and the wait of each collective."""
 
-from __future__ import annotations
-
 import dataclasses
 import heapq
 import itertools

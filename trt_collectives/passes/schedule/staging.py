@@ -1,7 +1,5 @@
 """Gives each collective that runs through buffers of our own a slot, and says how large it must be."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 

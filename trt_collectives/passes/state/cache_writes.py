@@ -11,8 +11,6 @@ After::
     aten.copy_(cache, new)
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

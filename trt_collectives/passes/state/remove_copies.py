@@ -10,8 +10,6 @@ After::
     [y] = trt_collectives.all_gather([x], ...)
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
