@@ -77,6 +77,18 @@ def test_the_example_of_generation_compiles_once_and_streams_on_one_rank(tmp_pat
     assert output.count(answer_of(model, tokenizer, "Hello", 64).strip()) == 2
 
 
+@pytest.mark.slow
+def test_the_example_of_serving_goes_on_after_a_refusal(tmp_path):
+    require_plugins()
+    tokenizer = causal_lms.save_checkpoint(model := causal_lms.tiny(), tmp_path)
+    (tmp_path / "lines").write_text(f"{'a' * 1000}\nHello\n")
+    example = ["-m", "tests.scenarios.example", "--once", "examples/serve.py", tmp_path]
+    with (tmp_path / "lines").open() as lines:
+        output = output_of(mpirun_command(2, sys.executable, *example), stdin=lines)
+    assert output.count("refused: the request is for") == 1
+    assert output.count(answer_of(model, tokenizer, "Hello", 64).strip()) == 1
+
+
 def test_the_demo_shows_what_an_import_wrote_if_it_fails(capfd):
     with pytest.raises(ImportError), _without_import_warnings():
         os.write(2, b"the cause")

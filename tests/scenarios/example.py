@@ -1,4 +1,4 @@
-"""Runs an example that needs GPUs, on the fakes if there are none. Twice, since a plan loads only in its process."""
+"""Runs an example that needs GPUs, on the fakes if there are none. Twice, so that it loads what it saved."""
 
 import runpy
 import sys
@@ -11,8 +11,12 @@ from tests.support.compiler import HAS_GPU, running_engines
 
 if not HAS_GPU:
     fake_gpu.load()
-del sys.argv[0]
+runs_once = sys.argv[1] == "--once"
+del sys.argv[: 1 + runs_once]
 with running_engines():
+    if runs_once:
+        runpy.run_path(sys.argv[0])
+        sys.exit()
     with mock.patch.object(dist, "destroy_process_group"):
         runpy.run_path(sys.argv[0])
     with mock.patch("trt_collectives.compile_causal_lm", side_effect=AssertionError("the second run must load")):

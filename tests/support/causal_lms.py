@@ -13,7 +13,7 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 import trt_collectives
-from tests.support.compiler import device, engines_of
+from tests.support.compiler import HAS_GPU, device, engines_of
 from trt_collectives.cli.demo import shard
 
 VOCABULARY, PAD = 64, 0
@@ -101,6 +101,25 @@ def assert_generates_alike(model, expected_of, request, *, tolerance=2e-4, **arg
     actual, expected = model.generate(**arguments), expected_of.generate(**arguments)
     assert actual.sequences.tolist() == expected.sequences.tolist()
     torch.testing.assert_close(actual.logits, expected.logits, rtol=0, atol=tolerance)
+
+
+class Collected(transformers.generation.BaseStreamer):
+    def __init__(self):
+        self.items = []
+
+    def put(self, tokens):
+        self.items.append(tokens.tolist())
+
+    def end(self):
+        self.items.append("end")
+
+
+def defer_stops(monkeypatch):
+    """As transformers does for a compiled model on a GPU."""
+    if not HAS_GPU:
+        deferred = transformers.generation.utils.DeferredStopCheck
+        monkeypatch.setattr(deferred, "is_supported", lambda _, cache, *args, **kwargs: cache is None)
+        monkeypatch.setattr(torch, "Event", mock.Mock())
 
 
 @contextlib.contextmanager

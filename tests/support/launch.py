@@ -31,11 +31,11 @@ def mpirun_command(ranks, *command):
     return [shutil.which("mpirun", path=TOOLS), *options, "-n", str(ranks), *map(str, command)]
 
 
-def run(command, *, timeout=300, env=None):
+def run(command, *, timeout=300, env=None, stdin=None):
     """Runs a command to its end, or stops it, and returns it with all of its output in ``stdout``."""
     environment = os.environ | TEST_ENVIRONMENT | (env or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment, **options) as process:
+    with subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment, stdin=stdin, **options) as process:
         try:
             output, _ = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:

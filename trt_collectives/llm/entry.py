@@ -95,7 +95,8 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         # Fusing the weights freed blocks, which TensorRT and NCCL cannot use while torch caches them.
         torch.cuda.empty_cache()
         parts = Parts(prefill, decode, shared, trace.layout, model.config, model.generation_config)
-        return CompiledCausalLM(parts, device, can_run=not activation.is_offline())
+        vectors = weights.CopiedVectors.of(model, device)
+        return CompiledCausalLM(parts, device, vectors, can_run=not activation.is_offline())
 
 
 def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: Any) -> CompiledCausalLM:

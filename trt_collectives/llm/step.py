@@ -20,6 +20,7 @@ from trt_collectives.errors import CaptureError
 from trt_collectives.integrations import hugging_face
 from trt_collectives.integrations.patching import temporarily
 from trt_collectives.llm import experts, masks
+from trt_collectives.llm.arguments import position_bound
 from trt_collectives.llm.layout import Layout
 from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import write_cache
@@ -96,7 +97,7 @@ def adapted(model: Any, max_length: int) -> Iterator[None]:
         for module in model.modules():
             stack.enter_context(temporarily(module, "training", False))
             if hasattr(module, "rope_type"):
-                _freeze_rope(stack, model, module, max_length)
+                _freeze_rope(stack, module)
         stack.enter_context(hugging_face.without_hub_kernels(model))
         stack.enter_context(experts.traceable(model))
         stack.enter_context(torch.no_grad())
@@ -119,29 +120,17 @@ def _require_supported(model: Any, max_length: int) -> None:
         _refuse(model, "its attention does not go through transformers' AttentionInterface")
     if "position_ids" not in inspect.signature(model.forward).parameters:
         _refuse(model, "its forward takes no position_ids")
-    # TensorRT would read past the end of a table of positions.
-    positions = getattr(config, "max_position_embeddings", max_length)
-    if max_length > positions and not getattr(config, "rope_parameters", None):
-        raise ValueError(f"max_length is {max_length}, but {type(model).__name__} has only {positions} positions")
+    if (bound := position_bound(model.config)) is not None and max_length > bound[0]:
+        raise ValueError(f"max_length is {max_length}, but {bound[1]}; use max_length={bound[0]} or less")
 
 
-def _freeze_rope(stack: contextlib.ExitStack, model: Any, rotary: Any, max_length: int) -> None:
+def _freeze_rope(stack: contextlib.ExitStack, rotary: Any) -> None:
     """Dynamic RoPE and LongRoPE change their frequencies past some length. Up to that, they are plain RoPE."""
     is_by_layer = isinstance(rotary.rope_type, dict)
     kinds = dict(rotary.rope_type) if is_by_layer else {"": rotary.rope_type}
     for layer_type, kind in kinds.items():
-        if kind == "longrope":
-            parameters = rotary.config.rope_parameters
-            limit = (parameters[layer_type] if is_by_layer else parameters)["original_max_position_embeddings"]
-        elif "dynamic" in kind:
-            limit = rotary.original_max_seq_len
-        else:
+        if kind != "longrope" and "dynamic" not in kind:
             continue
-        if max_length > limit:
-            raise ValueError(
-                f"max_length is {max_length}, but the {kind} rotary embedding of {type(model).__name__} changes its "
-                f"frequencies after {limit} positions, which would outdate the cache; use max_length={limit} or less"
-            )
         kinds[layer_type], prefix = "default", f"{layer_type}_" if is_by_layer else ""
         # An earlier, longer call may have left other frequencies.
         stack.callback(setattr, rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}inv_freq"))
