@@ -15,7 +15,6 @@ from tests.support.programs import fake_world, slow_but_for
 from trt_collectives import CaptureError
 from trt_collectives.compiler import stepping
 from trt_collectives.formats.versions import CAUSAL_LM_FORMAT
-from trt_collectives.integrations import tensorrt
 from trt_collectives.integrations.patching import Symbol
 from trt_collectives.llm import entry, progress
 from trt_collectives.llm.layout import Layout, profile_for
@@ -46,7 +45,6 @@ def test_the_plans_hold_no_weights_and_no_cache_is_allocated(max_batch, monkeypa
         model.generate(**causal_lms.prompts(2), max_new_tokens=1)
 
 
-@pytest.mark.skipif(not tensorrt.is_torch_tensorrt_2_14(), reason="later releases move no example")
 def test_truncate_double_moves_no_example_of_a_weight_or_a_cache_to_the_device():
     """There each would become dense."""
     with trt_collectives.offline(), stepping.building():

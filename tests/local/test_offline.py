@@ -150,13 +150,6 @@ def test_settings_that_are_refused(world, settings, reason):
         build(lambda x: all_reduce(x.int(), "bor"), **settings)
 
 
-def test_tuning_of_build_routes_is_refused():
-    from trt_collectives.compiler.settings import refuse_unsafe
-
-    with pytest.raises(ValueError, match="runs trial engines"):
-        refuse_unsafe(mock.Mock(enable_resource_partitioning=False, enable_autocast=False, tune_build_routes="all"))
-
-
 def test_an_emitter_or_target_that_is_not_available():
     with pytest.raises(RuntimeError, match="the plugin emitter is not available: TensorRT-RTX takes no plugins"):
         trt_collectives.offline(backend="plugin").__enter__()

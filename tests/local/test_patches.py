@@ -167,8 +167,8 @@ def test_torch_tensorrt_still_calls_each_hook_by_its_name(stock_process):
 
 def test_enable_names_each_target_that_has_changed(stock_process, monkeypatch):
     with (
-        mock.patch.object(tensorrt, "torch_tensorrt_version", lambda: Version("2.16.0")),
-        pytest.warns(UserWarning, match="not tested with Torch-TensorRT 2.16.0"),
+        mock.patch.object(tensorrt, "torch_tensorrt_version", lambda: Version("2.15.0")),
+        pytest.warns(UserWarning, match="not tested with Torch-TensorRT 2.15.0"),
     ):
         trt_collectives.enable()
     trt_collectives.disable()

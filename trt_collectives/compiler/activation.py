@@ -95,8 +95,8 @@ def _activate(arguments: Mapping[str, Any]) -> None:
     # Whatever the emitter, since a saved engine may hold plugins.
     if availability.why_unavailable(PLUGIN) is None:
         plugin_emitter.creator()
-        # That release ignores a failed enqueue.
-        cpp.end_process_on_unchecked_failure(tensorrt.is_torch_tensorrt_2_14())
+        # Torch-TensorRT ignores a failed enqueue.
+        cpp.end_process_on_unchecked_failure(True)
     disable()
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.ENABLED.entered())

@@ -14,8 +14,8 @@ from trt_collectives.runtime.core import plugin_headers_version
 
 logger = logging.getLogger("trt_collectives")
 
-TESTED_RELEASES = ((2, 14), (2, 15))
-VERSION_HINT = "install Torch-TensorRT 2.14 or 2.15, and the torch of the same number"
+TESTED_RELEASE = (2, 14)
+VERSION_HINT = "install torch 2.14 and Torch-TensorRT 2.14"
 INSTALL_HINT = "install this package with the extra `tensorrt`, or `rtx` on a machine without a GPU"
 REBUILD_HINT = (
     "reinstall this package with TRT_COLLECTIVES_REQUIRE_PLUGINS=1, and either TENSORRT_ROOT set to the TensorRT "
@@ -26,7 +26,7 @@ REBUILD_HINT = (
 def differences_upstream() -> tuple[list[str], list[str]]:
     """The names that we need and cannot find, and a sentence on each other change. Torch-TensorRT must be imported."""
     version, missing, changed = tensorrt.torch_tensorrt_version(), [], []
-    if version is not None and version.release[:2] not in TESTED_RELEASES:
+    if version is not None and version.release[:2] != TESTED_RELEASE:
         changed.append(f"trt_collectives is not tested with Torch-TensorRT {version}")
     missing += [str(symbol) for symbol in upstream.SYMBOLS if not symbol.exists()]
     for patch in (patch for scope in patches.SCOPES for patch in scope.patches):

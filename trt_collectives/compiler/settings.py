@@ -20,8 +20,6 @@ def refuse_unsafe(settings: Any) -> None:
         reason = "enable_resource_partitioning splits by each process's memory use, so ranks would split differently"
     elif settings.enable_autocast and settings.autocast_calibration_dataloader is not None:
         reason = "autocast calibration runs the model, and its collectives, during compilation; cast the model instead"
-    elif getattr(settings, "tune_build_routes", None):
-        reason = "tune_build_routes runs trial engines, and their collectives, on each rank at a different time"
     elif settings.enable_cross_compile_for_windows:
         reason = "cross_compile_for_windows builds for a system that has no NCCL"
     elif settings.engine_capability.name != "STANDARD":
@@ -54,11 +52,9 @@ def adapt(settings: Any) -> None:
 
 
 def require_one_engine(settings: Any, module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> None:
-    """Does what ``require_full_compilation`` asks, and turns that setting off."""
+    """What ``require_full_compilation`` asks. Torch-TensorRT's own error does not say why a collective stays out."""
     if reason := why_not_one_engine(module, converts):
         raise ValueError(f"require_full_compilation is set, but {reason}")
-    # With it, Torch-TensorRT 2.15 returns a bare engine, with no outer graph to carry out the effects.
-    settings.require_full_compilation = False
 
 
 def why_not_one_engine(module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> str | None:

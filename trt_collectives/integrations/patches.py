@@ -6,7 +6,6 @@ by the code that needs it, as ``with patches.NAME.wrapped(closure)``. So are all
 """
 
 from trt_collectives.integrations.patching import Scope
-from trt_collectives.integrations.tensorrt import is_torch_tensorrt_2_14
 
 ENABLED = Scope("From enable until disable")
 ENGINES = Scope("From the first module of ours until disable")
@@ -242,11 +241,10 @@ CAUSAL_LM.patch(
     "torch_tensorrt:Input.example_tensor", "self optimization_profile_field",
     "It would allocate an example of each weight and KV cache.",
     "compiler.stepping:example_without_memory")
-if is_torch_tensorrt_2_14():
-    CAUSAL_LM.patch(
-        f"{_DYNAMO}.conversion.truncate_double:get_torch_inputs", "inputs device",
-        "Moving those examples to the GPU would allocate them.",
-        "compiler.stepping:examples_on_device_only_to_run")
+CAUSAL_LM.patch(
+    f"{_DYNAMO}.conversion.truncate_double:get_torch_inputs", "inputs device",
+    "Moving those examples to the GPU would allocate them.",
+    "compiler.stepping:examples_on_device_only_to_run")
 LOAD_ENGINE = CAUSAL_LM.patch(
     f"{_MODULE}.setup_engine", "self",
     "Our own runner loads the plan. Offline, nothing can.",

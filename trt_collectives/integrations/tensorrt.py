@@ -24,11 +24,6 @@ def torch_tensorrt_version() -> Version | None:
     return installed_version("torch-tensorrt-rtx" if is_rtx() else "torch-tensorrt")
 
 
-def is_torch_tensorrt_2_14() -> bool:
-    version = torch_tensorrt_version()
-    return version is not None and version.release[:2] == (2, 14)
-
-
 def bindings() -> Any:
     """Those that Torch-TensorRT uses, or None."""
     try:
