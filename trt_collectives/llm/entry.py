@@ -47,7 +47,7 @@ _FIXED_SETTINGS = {
 
 
 def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings: Any) -> CompiledCausalLM:
-    """Compiles a Hugging Face causal LM, sharded or not, into a model with transformers' own ``generate``.
+    """Compiles a Hugging Face causal LM, sharded or not, into a model with transformers' ``generate``.
 
     Collective over the model's groups. Our options are those of ``enable``, where ``fused_all_reduce`` is on unless it
     was given.
