@@ -220,6 +220,20 @@ def test_a_streamer_that_fails_after_the_last_token_costs_its_peers_nothing(mode
     assert_in_step(model, whole)
 
 
+def test_a_second_request_that_only_one_rank_gets_too_early(model, whole):
+    def ask_again(tokens, _scores):
+        if tokens.shape[1] == 4:
+            with pytest.raises(CollectiveError, match="generating already"):
+                model.generate(**prompts(2), max_new_tokens=2)
+        return tokens[:, 0] < 0
+
+    model.generate(**prompts(3), max_new_tokens=3, stopping_criteria=[ask_again] * (rank() == 0))
+    if rank() == 1:
+        with pytest.raises(CollectiveError, match=r"rank 0 .* generating already"):
+            model.generate(**prompts(2), max_new_tokens=2)
+    assert_in_step(model, whole)
+
+
 def test_the_reader_of_a_streamer_in_a_thread_is_not_left_waiting(model, tmp_path):
     tokenizer = causal_lms.save_checkpoint(causal_lms.tiny(), tmp_path)
     streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)

@@ -8,6 +8,7 @@ waits for no one. That takes two calls of the store, where a rendezvous would ad
 import dataclasses
 import itertools
 import json
+import threading
 import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
@@ -54,13 +55,16 @@ class Team:
         self.ranks, self.rank, self.is_first = tuple(ids), rendezvous.rank, is_first
         self._name, self._find_store = ids[self.ranks[0]], abort_log().find_store
         self._next = self._oldest = 0
+        self._lock = threading.Lock()
 
     def take_number(self) -> int:
-        self._next += 1
-        return self._next - 1
+        # A server's second thread takes one too, for the request that it is refused.
+        with self._lock:
+            self._next += 1
+            return self._next - 1
 
     def append(self, number: int, entry: Entry) -> None:
-        self._find_store().append(self._key(number), json.dumps(vars(entry)) + "\n")
+        self._find_store().append(self._key(number), json.dumps(vars(entry)) + "\n")  # type: ignore[attr-defined]
 
     def read(self, number: int) -> list[Entry]:
         return list(map(Entry.from_json, self._find_store().get(self._key(number)).splitlines()))

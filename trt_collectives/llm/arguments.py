@@ -154,7 +154,7 @@ def position_bound(config: Any) -> tuple[int, str] | None:
     most, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None)
     if not rope:
         return None if most is None else (most, f"the model has only {most} positions")
-    bounds = []
+    bounds: list[tuple[Any, str]] = []
     for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
         if (kind := parameters["rope_type"]) == "longrope" or "dynamic" in kind:
             limit = parameters["original_max_position_embeddings"] if kind == "longrope" else most

@@ -62,7 +62,7 @@ class Decoding:
         self._limits, self._has_followers = Limits.in_terms(callers[0].terms), len(callers) < len(arrivals)
         # A row stops if any rank's criteria stop it, which takes a second vote.
         self._has_criteria = any(entry.preferences["has_criteria"] for entry in callers)
-        self._pads = any(entry.preferences["pads"] for entry in callers) and self._limits.pad_token is not None
+        self._pads = any(entry.preferences["pads"] for entry in callers)
         self._defers = all(entry.preferences["defers"] for entry in callers)
         self._streamer = None if caller is None else caller.arguments.streamer
         # For each token that is on its way to the streamer, whether it came after a failure.
@@ -105,7 +105,7 @@ class Decoding:
             tokens, has_failed = self._vote(choice if self._peers.is_first else None, sequences.device)
             if streamer is not None:
                 self._are_void.append(has_failed.to("cpu", non_blocking=True))
-            if self._pads:
+            if self._pads and limits.pad_token is not None:
                 tokens = tokens.where(is_running, limits.pad_token)
             inputs = tokens[:, None]
             sequences, positions = torch.cat([sequences, inputs], 1), positions[:, -1:] + 1

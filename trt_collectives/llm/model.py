@@ -15,7 +15,7 @@ from transformers.generation import GenerationMode
 
 from trt_collectives.compiler.activation import refuse_to_run
 from trt_collectives.distributed.calls import open_call
-from trt_collectives.distributed.requests import FOLLOW, RELEASE, Entry, Request
+from trt_collectives.distributed.requests import FOLLOW, RELEASE, Request
 from trt_collectives.errors import CollectiveError
 from trt_collectives.llm import attention_report
 from trt_collectives.llm.arguments import Arguments, Limits, refuse
@@ -57,7 +57,7 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         If it fails on one rank, all ranks leave the request, and its streamer ends.
         """
         streamer = (dict(zip(list(_GENERATE.parameters)[1:], args, strict=False)) | kwargs).get("streamer")
-        with _ending(streamer), self._serving(), (request := self._peers.request("generate")).held():
+        with _ending(streamer), self._serving(request := self._request("generate")):
             prepared = request.attempt(self._prepare, args, kwargs)
             caller, terms, preferences = prepared or (None, {}, {})
             arrivals = request.open(terms, preferences)
@@ -70,21 +70,22 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         """
         if self._peers.is_first:
             raise ValueError("follow is for the model's other ranks; this is its first, which calls generate")
-        with self._serving():
-            while (first := self._peers.team(FOLLOW).await_first()) is not None:
-                request = self._peers.request(FOLLOW)
-                try:
-                    self._take_part(request, first)
-                except (CollectiveError, TimeoutError, torch.OutOfMemoryError) as error:
-                    if not request.is_abandoned:
-                        raise
-                    logger.warning("a request ended early: %s", error)
+        while (first := self._peers.team(FOLLOW).await_first()) is not None:
+            request = self._request(FOLLOW)
+            try:
+                with self._serving(request):
+                    request.attempt(self._make_room, Limits.in_terms(first.terms).shape[0])
+                    Decoding(request, request.open({}, {}), self._peers, None).run(self.runner, self.device)
+            except (CollectiveError, TimeoutError, torch.OutOfMemoryError) as error:
+                if not request.is_abandoned:
+                    raise
+                logger.warning("a request ended early: %s", error)
 
     def release(self) -> None:
         """On the model's first rank: makes the others return from ``follow``, and waits until they do."""
         if not self._peers.is_first:
             raise ValueError("release is for the model's first rank; this one calls follow")
-        with self._serving(), (request := self._peers.request(RELEASE)).held():
+        with self._serving(request := self._request(RELEASE)):
             request.open({}, {})
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -117,27 +118,22 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         self._make_room(len(arguments.input_ids))
         return Caller(arguments), arguments.terms(), arguments.preferences()
 
-    def _take_part(self, request: Request, first: Entry) -> None:
-        with request.held():
-            request.attempt(self._make_room, Limits.in_terms(first.terms).shape[0])
-            Decoding(request, request.open({}, {}), self._peers, None).run(self.runner, self.device)
-
     def _make_room(self, batch: int) -> None:
         """A failure frees nothing: all ranks must replay CUDA graphs that they captured together."""
         self._vectors.require_unchanged()
         self.runner.prepare(batch)
 
+    def _request(self, purpose: str) -> Request:
+        return self._peers.request(purpose) if self._can_run else refuse_to_run()
+
     @contextlib.contextmanager
-    def _serving(self) -> Iterator[None]:
-        if not self._can_run:
-            refuse_to_run()
-        if not self._busy.acquire(blocking=False):
-            raise CollectiveError("the model is generating already, and has one cache; run one request at a time")
-        try:
-            with self._on_own_device(), torch.no_grad():
-                yield
-        finally:
-            self._busy.release()
+    def _serving(self, request: Request) -> Iterator[None]:
+        with request.held(), contextlib.ExitStack() as stack, self._on_own_device(), torch.no_grad():
+            if self._busy.acquire(blocking=False):
+                stack.callback(self._busy.release)
+            else:
+                request.error = CollectiveError("the model is generating already; run one request at a time")
+            yield
 
     def _on_own_device(self) -> contextlib.AbstractContextManager[object]:
         """A streamer's thread starts on the first GPU."""

@@ -1,5 +1,6 @@
 """The ranks that share a model, as they serve its requests."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -22,6 +23,7 @@ class Peers:
         self.is_first = all(group.position == 0 for group in self._groups)
         # A new connection numbers its requests anew, which puts any ranks back in step.
         self._teams: weakref.WeakKeyDictionary[connection.Connection, Team] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -29,9 +31,10 @@ class Peers:
     def team(self, purpose: str) -> Team:
         """The first use is collective."""
         current = connection.in_this_world()
-        if current not in self._teams:
-            groups = current.ranks.of(self._groups).values()
-            self._teams[current] = Team(groups, self.is_first, _NO_LIMIT if purpose == FOLLOW else _timeout())
+        with self._lock:
+            if current not in self._teams:
+                groups = current.ranks.of(self._groups).values()
+                self._teams[current] = Team(groups, self.is_first, _NO_LIMIT if purpose == FOLLOW else _timeout())
         return self._teams[current]
 
     def request(self, purpose: str) -> Request:
