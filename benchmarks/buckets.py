@@ -23,7 +23,7 @@ class Reduces(torch.nn.Module):
 
 trt_collectives.init_distributed("gloo")
 tensors = [data(256, seed=seed) for seed in range(32)]
-lowered = trt_collectives.lower(trt_collectives.export(Reduces(async_op=False), (tensors,)))
+lowered = trt_collectives.lower(trt_collectives.export(Reduces(async_op=False), (tensors,)), bucket_bytes=1 << 20)
 assert_same(lowered(tensors), Reduces(async_op=False)(tensors))
 
 ours = median_seconds(lambda: lowered(tensors), calls=50)

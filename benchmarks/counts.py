@@ -26,8 +26,8 @@ CASES = {
 
 
 def ours(model, x):
-    # On real ranks compile merges by default, after its exchange. A fake group has none.
-    with trt_collectives.offline(merge_reductions=True) as build:
+    # On real ranks compile merges and buckets by default, after its exchange. A fake group has none.
+    with trt_collectives.offline(merge_reductions=True, bucket_bytes=1 << 20) as build:
         import torch_tensorrt
 
         compiled = torch_tensorrt.compile(model, ir="dynamo", inputs=[x])

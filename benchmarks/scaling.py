@@ -12,6 +12,7 @@ import trt_collectives
 from tests.support.programs import all_gather, all_reduce, fake_world, trace
 
 OPTIONS = {"merge_reductions": True, "symmetric": True, "copy_engine": True, "copy_engine_min_bytes": 1 << 20}
+OPTIONS |= {"bucket_bytes": 1 << 20}
 
 
 def layers(count):

@@ -16,6 +16,8 @@ from trt_collectives.passes.table import PASSES
 BACKENDS = ("auto", "plugin", "native")
 OPTIONAL_PASSES = tuple(each.name for each in PASSES.values() if each.is_optional)
 _MIB = 1 << 20
+# What bucket_bytes=None stands for, where peers can be asked.
+AGREED_BUCKET_BYTES = _MIB
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,7 @@ class Options:
     connect: bool = True
     timeout: timedelta = timedelta(minutes=10)
     skip_passes: Collection[str] = ()
-    bucket_bytes: int = _MIB
+    bucket_bytes: int | None = None
     merge_reductions: bool | None = None
     overlap: bool = False
     prefetch_bytes: int = 1024 * _MIB
@@ -48,12 +50,18 @@ class Options:
             raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(names)}")
         return super().__new__(cls)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # In the releases before attention_kernel, the default of bucket_bytes was spelled as this number.
+        had_default = "attention_kernel" not in state and state["bucket_bytes"] == AGREED_BUCKET_BYTES
+        vars(self).update(state, **{"bucket_bytes": None} if had_default else {})
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type == "bool" and not isinstance(value, bool):
                 raise _invalid(field.name, value, "True or False")
-            if field.type == "int" and (type(value) is not int or value < 0):
+            is_size = field.type == "int" or (field.type == "int | None" and value is not None)
+            if is_size and (type(value) is not int or value < 0):
                 raise _invalid(field.name, value, "a whole number of bytes, 0 or more")
         if self.backend not in BACKENDS:
             raise _invalid("backend", self.backend, f"one of {', '.join(BACKENDS)}")

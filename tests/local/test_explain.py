@@ -85,6 +85,12 @@ def test_the_cost_of_compute_is_its_flops(world):
     assert json.loads(trt_collectives.explain(program).to_json())["compute_seconds"] == pytest.approx(flops / 1e14)
 
 
+def test_buckets_are_predicted_where_compile_would_form_them(world):
+    program = trt_collectives.export(Program(lambda x: (all_reduce(x), all_reduce(x + 1))), (data(4),))
+    cases = ({}, {"verify": False}, {"verify": False, "bucket_bytes": 64})
+    assert [len(trt_collectives.explain(program, **options).collectives) for options in cases] == [1, 2, 1]
+
+
 def test_json(world):
     report = json.loads(trt_collectives.explain(mixed(), backend="plugin").to_json())
     assert [(c["ranks"], c["placement"]) for c in report["collectives"]][1:] == [

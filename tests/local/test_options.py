@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import pickle
 from datetime import timedelta
 
 import pytest
@@ -48,6 +49,11 @@ def test_options_are_frozen_values():
     assert Options(**to_plain(options)) == copy.deepcopy(options) == options
     with pytest.raises(dataclasses.FrozenInstanceError):
         options.overlap = True
+
+
+@pytest.mark.parametrize("size", [None, 0, 1 << 20])
+def test_a_pickle_tells_a_given_bucket_size_from_the_default(size):
+    assert pickle.loads(pickle.dumps(Options(bucket_bytes=size))).bucket_bytes == size
 
 
 def test_the_names_that_skip_passes_has_taken_stay_valid():

@@ -175,7 +175,7 @@ def test_each_optional_pass_can_be_turned_off(name):
 def test_the_work_of_bucketing_grows_as_the_graph_does(world):
     def steps_for(count):
         module = trace(lambda x: [all_reduce(x + i, ("sum", "max")[i % 2]).relu() for i in range(count)], data(4))
-        context = Context()
+        context = Context(trt_collectives.Options(bucket_bytes=1 << 20))
         pipeline.run(CANONICAL, module, context)
         with cProfile.Profile() as profile:
             pipeline.run([PASSES["bucket"]], module, context)

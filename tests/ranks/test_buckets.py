@@ -14,10 +14,12 @@ from tests.support.programs import (
     assert_like_eager,
     data,
     grid,
+    lower_export,
     rank,
     run_passes,
     trace,
 )
+from tests.support.random_programs import random_program
 from trt_collectives.distributed.agreement import LiveAgreement
 from trt_collectives.distributed.ranks import RankMap
 from trt_collectives.distributed.rendezvous import Rendezvous
@@ -36,7 +38,9 @@ def bucketed(function, *, asks_peers=False, **options):
     with Rendezvous(ranks.values(), trt_collectives.Options().timeout, "the test") as rendezvous:
         rounds, agreement = iter(("first", "second")), LiveAgreement(rendezvous, ranks)
         target = Target(agree=lambda _, proposals: agreement.agree(next(rounds), proposals))
-        run_passes(module, PASSES["bucket"], target=target if asks_peers else None, **options)
+        run_passes(
+            module, PASSES["bucket"], **{"target": target} if asks_peers else {"bucket_bytes": 1 << 20} | options
+        )
     trt_collectives.verify(module)
     assert_like_eager(module, function, data(4))
     return calls(module)
@@ -110,7 +114,7 @@ def test_control_flow_with_collectives_closes_every_bucket():
     def forward(x):
         return alternating(x), torch.cond(x.abs().sum() >= 0, all_reduce, torch.sin, (x,)), alternating(x * 2)
 
-    lowered = trt_collectives.lower(trt_collectives.export(Program(forward), (data(4),)))
+    lowered = trt_collectives.lower(trt_collectives.export(Program(forward), (data(4),)), bucket_bytes=1 << 20)
     assert calls(lowered) == "sum*3 max*3 sum*3 max*3"
     assert_like_eager(lowered, lambda x: (alternating(x), all_reduce(x), alternating(x * 2)), data(4))
 
@@ -122,6 +126,33 @@ def test_only_the_buckets_that_all_ranks_propose_are_formed():
         return total, all_reduce(total if rank() == 0 else x, "max"), all_reduce(x + 1), all_reduce(x + 1, "max")
 
     assert bucketed(forward, asks_peers=True) == "sum sum max*2"
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_cannot_ask_its_peers_forms_no_bucket_by_default():
+    def forward(x):
+        first = all_reduce(x)
+        return first, all_reduce(2 * x + (first if rank() == 0 else 0))
+
+    lowered = lower_export(forward, data(4))
+    assert calls(lowered) == "sum sum"
+    assert_like_eager(lowered, forward, data(4))
+    assert calls(lower_export(forward, data(4), bucket_bytes=1 << 20)) == ("sum*2" if rank() else "sum sum")
+
+
+@pytest.mark.ranks(2)
+def test_random_programs_that_differ_between_ranks_are_lowered_alike():
+    would_differ = 0
+    for seed in range(4):
+        model, inputs = random_program(seed, diverge=True, steps=14)
+        traced = trace(model.function, *inputs)
+        trt_collectives.verify(lowered := trt_collectives.lower(traced))
+        assert_like_eager(lowered, model, *inputs)
+        try:
+            trt_collectives.verify(trt_collectives.lower(traced, bucket_bytes=1 << 20))
+        except trt_collectives.ScheduleMismatch:
+            would_differ += 1
+    assert would_differ
 
 
 @pytest.mark.ranks(4)

@@ -96,7 +96,7 @@ def test_a_merge_keeps_local_sums_and_half_precision_exact(dtype, large):
 
     x, is_half = torch.ones(4, dtype=dtype), dtype.itemsize == 2
     for function in (local_terms_cancel, bracketed_between, *[ranks_cancel, would_overflow] * is_half):
-        lowered = trt_collectives.lower(trace(function, x), merge_reductions=True)
+        lowered = trt_collectives.lower(trace(function, x), merge_reductions=True, bucket_bytes=1 << 20)
         assert lowered(x).equal(function(x)), function.__name__
         assert [len(site.inputs) for site in sites(lowered.graph)] == [2 if is_half else 1]
 
@@ -124,7 +124,7 @@ def test_what_must_not_share_a_bucket():
         roots, not_uniform = [broadcast(x, 0), broadcast(x, 1)], [all_to_all(x), all_to_all(x * 2)]
         return dependent, other_reduction, other_dtype, other_kind, other_group, roots, not_uniform
 
-    assert len(kinds(check(forward, data(4)))) == 10
+    assert len(kinds(check(forward, data(4), bucket_bytes=1 << 20))) == 10
 
 
 @pytest.mark.ranks(3)

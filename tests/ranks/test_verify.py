@@ -142,7 +142,8 @@ def test_ranks_in_different_calls_are_told_so():
 def test_shapes_inside_a_bucket_are_compared():
     def bucket(*shapes):
         inputs = [data(*shape) for shape in shapes]
-        module = trt_collectives.lower(trace(Program(lambda x, y: (all_reduce(x), all_reduce(y))), *inputs))
+        traced = trace(Program(lambda x, y: (all_reduce(x), all_reduce(y))), *inputs)
+        module = trt_collectives.lower(traced, bucket_bytes=1 << 20)
         assert len(schedule_of(module).collectives) == 1
         return module
 

@@ -42,9 +42,7 @@ class LiveAgreement(Agreement):
         verification.compare(self._rendezvous, self._ranks.as_run(schedule), settings, [BUCKET_SHAPES])
 
     def stamped(self, schedule: Schedule) -> Schedule:
-        ids = self._rendezvous.ids()
-        stamps = tuple((group.ranks, ids[self._ranks[group.ranks]]) for group in schedule.groups())
-        return dataclasses.replace(schedule, stamps=stamps)
+        return stamped_by(self._rendezvous, self._ranks, schedule)
 
     def _ask(self, subject: str, proposals: Proposals) -> Proposals:
         assert subject not in self.accepted, f"two passes have the subject {subject!r}, so refit would confuse them"
@@ -63,6 +61,13 @@ class ReplayedAgreement(Agreement):
         return self.accepted.get(subject, {})
 
 
+def stamped_by(rendezvous: Rendezvous, ranks: RankMap, schedule: Schedule) -> Schedule:
+    """After a step of the rendezvous that compiles it."""
+    ids = rendezvous.ids()
+    stamps = tuple((group.ranks, ids[ranks[group.ranks]]) for group in schedule.groups())
+    return dataclasses.replace(schedule, stamps=stamps)
+
+
 def _in_all(sent: list[Any]) -> list[tuple[int, ...]]:
     return sorted(set.intersection(*(set(map(tuple, keys)) for keys in sent)))
 
@@ -73,5 +78,5 @@ def _shared(options: Options) -> dict[str, Any]:
     switches = [name for each in PASSES.values() if each.is_observable for name in each.switches]
     names = ["connect", "skip_passes", *switches]
     # Sizes may differ. The agreements take care of that.
-    sizes = {f"whether {name} is 0": plain[name] == 0 for name in names if type(plain[name]) is int}
-    return {f"the option {name}": plain[name] for name in names if type(plain[name]) is not int} | sizes
+    sizes = {f"whether {name} is 0": plain[name] == 0 for name in names if name.endswith("_bytes")}
+    return {f"the option {name}": plain[name] for name in names if not name.endswith("_bytes")} | sizes

@@ -26,6 +26,7 @@ from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import CLOSES_BUCKET
 from trt_collectives.graph.sites import Site, holds_collectives, is_site
+from trt_collectives.options import AGREED_BUCKET_BYTES
 from trt_collectives.passes.context import Context
 
 
@@ -65,7 +66,7 @@ def _signature(site: Site) -> Hashable:
 
 
 def _plan(graph: fx.Graph, context: Context, only_in_a_row: bool) -> list[_Bucket]:
-    limit = context.options.bucket_bytes
+    limit = context.options.bucket_bytes or AGREED_BUCKET_BYTES
     buckets: list[_Bucket] = []
     open_buckets: dict[Hashable, _Bucket] = {}
     for node in graph.nodes:
