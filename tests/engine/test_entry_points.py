@@ -20,7 +20,6 @@ from tests.support import models
 from tests.support.causal_lms import local
 from tests.support.compiler import HAS_GPU, engines_of, needs_fake_gpu, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_like_eager, assert_same, data, rank
-from trt_collectives.compiler import saving
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -281,12 +280,13 @@ def test_what_a_compiled_module_is_refused(plugin, upstream, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["torchscript", "aot_inductor", "executorch"])
-def test_other_formats_take_only_engines_that_need_no_guard(plugin, upstream, format, caplog):
-    stock, model = mock.Mock(), Program(lambda x: all_reduce(x * 2))
-    saving.save(stock, plugin.compile(model, [data(4)]), "model", output_format=format)
-    assert stock.call_count == 1 and "neither verified nor guarded" in caplog.text
-    with pytest.raises(ValueError, match=f"output_format='{format}' cannot be used with collectives that .* buffers"):
-        upstream.save(plugin.compile(model, [data(4)], symmetric=True), "model", output_format=format)
+def test_formats_that_keep_no_guard_are_refused(plugin, upstream, format, tmp_path):
+    compiled = plugin.compile(Program(lambda x: all_reduce(x * 2)), [data(4)])
+    with pytest.raises(
+        ValueError, match=rf"output_format='{format}' .* no guard.* At \S*test_entry_points.py:\d+, use"
+    ):
+        upstream.save(compiled, str(tmp_path / "model"), output_format=format)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.stock_export

@@ -195,6 +195,8 @@ def rewrite_description(path, change):
         (lambda plain: plain["layout"].update(max_length=10**12), "takes 192,000,000,000,000 bytes"),
         (lambda plain: plain["stages"]["decode"]["nodes"][-2].update(target="load_library"), "which is no operator"),
         (lambda plain: plain["stages"]["decode"]["nodes"][0].update(target="x=print()"), "a name that is none"),
+        (lambda plain: plain["stages"]["decode"]["nodes"][-2].update(target="aten.save.default"), "opens a file"),
+        (lambda plain: plain["stages"]["decode"]["nodes"][-2].update(op="call_method"), "reaches into Python"),
     ],
 )
 def test_a_description_that_cannot_be_followed(saved, change, message):

@@ -2,23 +2,23 @@
 
 import argparse
 import ast
-import logging
 import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from trt_collectives.compiler.activation import enable
 from trt_collectives.errors import CaptureError, CollectiveError, UsageError
+from trt_collectives.formats import archives
+from trt_collectives.formats.untrusted import read_program
 from trt_collectives.options import Options
 from trt_collectives.report.report import explain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("program", type=Path, help="a .pt2 file that you trust: loading one can run code")
+    parser.add_argument("program", type=Path, help="a .pt2 file; no code from it is run")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the estimated schedule")
     parser.add_argument(
@@ -62,20 +62,16 @@ def _load(path: Path) -> ExportedProgram:
     wrong_kind = f"{path} is not a program saved by torch.export.save or torch_tensorrt.save"
     if not zipfile.is_zipfile(path):
         raise UsageError(wrong_kind)
-    # torch logs a traceback for each format that it tries.
-    logging.disable(logging.WARNING)
     try:
         if _holds_engines(path):
             enable()
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            return torch.export.load(file)
+        with warnings.catch_warnings(action="ignore"):
+            return read_program(path)
     except Exception as error:
         raise UsageError(f"{wrong_kind}, or does not load here: {str(error).splitlines()[0]}") from error
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _holds_engines(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
+    with archives.opened(path) as archive:
         graphs = [name for name in archive.namelist() if "/models/" in name and name.endswith(".json")]
         return any(b"tensorrt.execute_engine" in archive.read(name) for name in graphs)

@@ -1,1 +1,1 @@
-"""The versions of stored data, and the readers of older ones."""
+"""The versions of stored data, the readers of older ones, and safe writing and reading of files."""

@@ -1,27 +1,25 @@
 """Reads a saved causal LM of format 1: a file of Torch-TensorRT's for each rank."""
 
 import json
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
+from trt_collectives.formats import archives, untrusted
 from trt_collectives.formats.versions import CAUSAL_LM_FORMAT, require_readable
 
 _DESCRIPTION = "trt_collectives_causal_lm.json"
 
 
 def read_description(path: Path) -> Any:
-    """With today's layout. Read it before the engine, since Torch-TensorRT hides why a file did not load."""
+    """With today's layout."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with archives.opened(path) as archive:
             [name] = [name for name in archive.namelist() if name.endswith(f"/{_DESCRIPTION}")]
             description = json.loads(archive.read(name))
-            if (damaged := archive.testzip()) is not None:
-                raise zipfile.BadZipFile(f"bad CRC of {damaged}")
-    except (zipfile.BadZipFile, ValueError) as error:
+    except ValueError as error:
         raise ValueError(f"{path} is damaged, or was not saved from compile_causal_lm; save it again") from error
     require_readable(path, description["format"], CAUSAL_LM_FORMAT, ValueError)
 
@@ -35,9 +33,7 @@ def read_description(path: Path) -> Any:
 
 
 def load_step(path: Path, input_names: Sequence[str]) -> fx.GraphModule:
-    import torch_tensorrt
-
-    step: fx.GraphModule = torch_tensorrt.load(str(path)).module()
+    step: fx.GraphModule = untrusted.read_program(path, with_engines=True).module()
     for node, name in zip(step.graph.find_nodes(op="placeholder"), input_names, strict=True):
         node.target = name
     return step

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch import fx
 
 from trt_collectives.compiler import stepping
 from trt_collectives.formats import causal_lm_v1
+from trt_collectives.formats.archives import flush
 from trt_collectives.formats.versions import CAUSAL_LM_FORMAT, require_readable
 from trt_collectives.graph import plain, queries
 from trt_collectives.llm.layout import Layout
@@ -54,14 +54,6 @@ def write(folder: Path, parts: Parts) -> None:
     (folder / _CHECKSUMS).write_text(json.dumps({"sha256": checksums}, indent=2), encoding="utf-8")
     for path in [*folder.iterdir(), folder]:
         flush(path)
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Saved:
@@ -161,9 +153,15 @@ def _configs_from(description: Mapping[str, Any]) -> tuple[Any, Any]:
     kind, model_type = transformers.PreTrainedConfig, description["config"]["model_type"]
     if model_type in transformers.CONFIG_MAPPING:
         kind = transformers.CONFIG_MAPPING[model_type]
-    return kind.from_dict(description["config"]), transformers.GenerationConfig.from_dict(
-        description["generation_config"]
-    )
+    config = kind.from_dict(_without_backbones(description["config"]))
+    return config, transformers.GenerationConfig.from_dict(description["generation_config"])
+
+
+def _without_backbones(config: Any) -> Any:
+    """transformers would look such a name up on the Hub."""
+    if not isinstance(config, dict):
+        return config
+    return {name: _without_backbones(value) for name, value in config.items() if name != "backbone"}
 
 
 def _shards(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:

@@ -19,6 +19,7 @@ from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.ranks import Groups
 from trt_collectives.distributed.rendezvous import Rendezvous
+from trt_collectives.formats.archives import flush
 from trt_collectives.llm import files
 from trt_collectives.llm.parts import Parts
 from trt_collectives.runtime import connection
@@ -53,7 +54,7 @@ def save(folder: str | os.PathLike[str], parts: Parts) -> None:
         # From here on nothing is rolled back, since a peer may already count on this save.
         draft.rename(own / name)
         for path in (own, own.parent):
-            files.flush(path)
+            flush(path)
         rendezvous.all_reduce("renamed", True, all)
     for path in older.values():
         shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
 import json
@@ -19,6 +20,13 @@ from trt_collectives.ops.library import define
 COMPILE_ANOTHER = "compile another module for such inputs"
 # What a condition may name besides the inputs.
 FUNCTIONS = {"math": math, "torch": torch, **{each.__name__: each for each in (abs, max, min, round)}}
+# A condition may come from a file. With no other attributes and syntax than these, it can only do arithmetic.
+_ATTRIBUTES = {"shape", "ndim", "_sym_sqrt", *(name for name in dir(math) if name[0] != "_")}
+_ATTRIBUTES |= {name for name in dir(torch) if name.startswith("sym_")}
+_SYNTAX = (
+    *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Subscript, ast.Tuple),
+    *(ast.Name, ast.Constant, ast.Load, ast.boolop, ast.operator, ast.unaryop, ast.cmpop),
+)
 
 
 class Assumption(NamedTuple):
@@ -68,11 +76,20 @@ def _require_assumptions(text: str, shapes: Sequence[torch.Size], numbers: Seque
     for name, shape in zip(needs.tensors, shapes, strict=True):
         inputs[name] = types.SimpleNamespace(shape=shape, ndim=len(shape))
     for condition, reason in needs.assumptions:
-        code = compile(condition, "<assumption>", "eval")
+        code = _compiled(condition)
         if not eval(code, {"__builtins__": {}, **FUNCTIONS}, inputs):
             given = ", ".join(_describe(name, inputs[name]) for name in code.co_names if name in inputs)
             raise CollectiveError(f"the module needs {condition}, but {given}: {reason}")
     return needs
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(condition: str) -> types.CodeType:
+    tree = ast.parse(condition, mode="eval")
+    nodes = ast.walk(tree)
+    if not all(x.attr in _ATTRIBUTES if isinstance(x, ast.Attribute) else isinstance(x, _SYNTAX) for x in nodes):
+        raise CollectiveError(f"the module's condition {condition!r} is not arithmetic on sizes; compile it again")
+    return compile(tree, "<assumption>", "eval")
 
 
 def _describe(name: str, value: Any) -> str:
