@@ -31,6 +31,7 @@ from trt_collectives.passes.table import CANONICAL
 
 PLACE_NAMES = {**{name: f"in {each.layer}s" for name, each in EMITTERS.items()}, IN_PYTORCH: "in PyTorch"}
 NO_EPILOGUE_PASS = "the epilogue pass, which needs fused_all_reduce=True, did not run on it"
+Stamps = tuple[tuple[Ranks, str], ...]
 _TUPLES = ("ranks", "sends_to", "receives_from", "tags", "lines")
 
 
@@ -139,8 +140,9 @@ class Schedule:
     # An emitter's name; None for a program that PyTorch runs.
     emitter: str | None = None
     compute_seconds: float = 0.0
-    # For each group, a name that its members agreed on while they compiled together. Format 1 has none.
-    stamps: tuple[tuple[Ranks, str], ...] = ()
+    # For each group, a name that its members agreed on while they compiled together, if they did. Format 1 has none.
+    # After a refit, a plus sign and the name of that refit follow.
+    stamps: Stamps = ()
 
     @staticmethod
     def in_sequence(parts: Sequence[Schedule]) -> Schedule:
@@ -153,6 +155,21 @@ class Schedule:
             computed += part.compute_seconds
         emitter = next((part.emitter for part in parts if part.collectives), parts[0].emitter)
         return Schedule(collectives, emitter, computed, tuple(stamp for part in parts for stamp in part.stamps))
+
+    def as_compiled(self) -> Schedule:
+        """Without the names of refits."""
+        stamps = ((ranks, stamp.partition("+")[0]) for ranks, stamp in self.stamps)
+        return dataclasses.replace(self, stamps=tuple((ranks, stamp) for ranks, stamp in stamps if stamp))
+
+    def after_refit(self, name: str) -> Schedule:
+        compiled = dict(self.as_compiled().stamps)
+        stamps = tuple((group.ranks, f"{compiled.get(group.ranks, '')}+{name}") for group in self.groups())
+        return dataclasses.replace(self, stamps=stamps)
+
+    @property
+    def refit(self) -> str:
+        """The name of the latest one, or nothing."""
+        return self.stamps[0][1].partition("+")[2] if self.stamps else ""
 
     @property
     def uses_core(self) -> bool:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import trt_collectives
 from tests.support.programs import Program, all_reduce, data, group_of, rank
+from tests.support.routes import taking
 from trt_collectives import CollectiveError, ScheduleMismatch
 from trt_collectives.integrations import patches
 from trt_collectives.integrations.patching import Symbol
@@ -105,6 +106,53 @@ def test_connect_refuses_modules_of_different_compilations(plugin):
     alone = plugin.compile(MODEL, [data(4)], verify=False, connect=False)
     trt_collectives.connect(module := alone if rank() else modules[0])
     plugin.compare(module, MODEL, data(4))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_connect_without_verifying_still_mark_their_compilation(plugin):
+    modules = [plugin.compile(MODEL, [data(4)], verify=False) for _ in range(2)]
+    with pytest.raises(ScheduleMismatch, match="one and the same compile"):
+        trt_collectives.connect(modules[rank()])
+    trt_collectives.connect(modules[0])
+
+
+@pytest.mark.ranks(2)
+def test_without_verify_ranks_whose_graphs_differ_make_the_same_calls(plugin):
+    def forward(x):
+        first = all_reduce(x)
+        return first, all_reduce(2 * x + (first if rank() == 0 else 0))
+
+    plugin.check(Program(forward), data(4), verify=False)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.slow
+def test_without_verify_a_fused_kernel_that_one_rank_chose_falls_back(plugin):
+    options = {"fused_all_reduce": True, "fused_all_reduce_max_bytes": 1024 if rank() else 8}
+    compiled = plugin.compile(MODEL, [data(4)], verify=False, **options)
+    with taking(nccl=1):
+        plugin.compare(compiled, MODEL, data(4), orders=1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.slow
+def test_without_verify_no_rank_casts_for_the_wire(plugin):
+    """Rank 0 alone could put this into its engine, where uint8 may only be at the edges."""
+
+    def model(seed):
+        def forward(x, y, weight):
+            total = all_reduce(x)
+            return total.float() if rank() else total, y * weight
+
+        return Program(forward, data(4, seed=seed))
+
+    import torch_tensorrt
+
+    inputs = [torch.arange(4, dtype=torch.uint8) + rank(), data(4)]
+    local = {"verify": False, "engines": None, "in_pytorch": 1, "settings": {"immutable_weights": False}}
+    compiled = plugin.check(model(0), *inputs, **local)
+    refitted = torch_tensorrt.dynamo.refit_module_weights(compiled, trt_collectives.export(model(1), tuple(inputs)))
+    plugin.compare(refitted, model(1), *inputs, orders=1)
 
 
 @pytest.mark.ranks(3)

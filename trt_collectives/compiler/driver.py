@@ -18,7 +18,8 @@ from trt_collectives.compiler.marking import mark_outputs
 from trt_collectives.compiler.modes import Mode
 from trt_collectives.distributed import verification
 from trt_collectives.distributed.aborts import has_peers
-from trt_collectives.distributed.agreement import LiveAgreement
+from trt_collectives.distributed.agreement import LiveAgreement, stamped_by
+from trt_collectives.distributed.origins import Origin
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.graph import queries
 from trt_collectives.graph.meta import IN_PYTORCH
@@ -31,7 +32,6 @@ from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Target
 from trt_collectives.passes.table import BEFORE_BUILD, CANONICAL, PASSES
 from trt_collectives.runtime import connection
-from trt_collectives.runtime.connection import Attachment
 from trt_collectives.runtime.core import nccl_version
 from trt_collectives.runtime.engine_guard import EngineGuard
 from trt_collectives.schedule import Schedule, read_schedule
@@ -96,7 +96,11 @@ class Compilation:
         schedule, attachment = self._context.schedule, None
         with contextlib.ExitStack() as on_failure:
             if self._connects and schedule.collectives:
-                attachment = self._attach(schedule)
+                current = self._open(schedule)
+                if self._mode.is_collective:
+                    # Ranks that connect have met, also if they did not verify.
+                    schedule = self._context.schedule = stamped_by(self._rendezvous, self._ranks, schedule)
+                attachment = current.attach(self._rendezvous, schedule)
                 on_failure.callback(attachment.end)
             # Builds differ in length, and the first call of a rank that went ahead would time out.
             self._mode.call.enter_context(self._rendezvous.long_work())
@@ -107,6 +111,7 @@ class Compilation:
             on_failure.pop_all()
         if schedule.collectives:
             guard = EngineGuard.of(compiled, schedule)
+            Origin.of(compiled).stamps_in_file = None
             guard.connects_itself, guard.attachment = self._connects, attachment
         modules.note_one_of_ours()
         return compiled
@@ -127,6 +132,7 @@ class Compilation:
             converts=lambda node: bool(support.is_node_supported({}, node)),
             nccl_version=nccl_version() if emitter.uses_core else None,
             unbindable_dtypes=trt_settings.unbindable_dtypes(self._settings, in_runtime=self._mode.has_outer_graph),
+            is_never_verified=self._plan.is_never_verified,
         )
 
     def _meet(self, as_issued: Schedule) -> None:
@@ -155,9 +161,6 @@ class Compilation:
         current.refused_before.clear()
         current.open(self._rendezvous, schedule, self._ranks, uses_core=schedule.uses_core)
         return current
-
-    def _attach(self, schedule: Schedule) -> Attachment:
-        return self._open(schedule).attach(self._rendezvous, schedule)
 
     def _run_last_passes(self, module: fx.GraphModule) -> None:
         pipeline.run([each for each in self._plan.passes if each in BEFORE_BUILD], module, self._context)

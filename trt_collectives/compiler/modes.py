@@ -11,6 +11,7 @@ from torch import fx
 from trt_collectives import options
 from trt_collectives.compiler import activation
 from trt_collectives.compiler.exporting import has_our_ops
+from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.calls import OpenCall, open_call
 from trt_collectives.formats.refit_record import Record
 from trt_collectives.graph.state import writes_state
@@ -57,7 +58,10 @@ class Mode:
 
     def plan(self, settings: Any) -> Record:
         chosen = options.with_defaults({"connect": False} if activation.is_offline() else {})
-        return Record(chosen, activation.emitter(), list(PASSES.values()))
+        # A module that compile leaves unconnected is verified by connect. A bare engine holds all its collectives.
+        unverified = not self.is_collective or (self.has_outer_graph and chosen.connect and not chosen.verify)
+        passes = list(PASSES.values())
+        return Record(chosen, activation.emitter(), passes, is_never_verified=unverified and has_peers())
 
 
 class TorchCompile(Mode):

@@ -8,11 +8,31 @@ from typing import Any
 import torch
 from torch import fx
 
+from trt_collectives.compiler import modes
 from trt_collectives.compiler.modules import communicates, written_by
+from trt_collectives.distributed import origins
+from trt_collectives.graph import queries
 from trt_collectives.graph.state import compiled_state
 from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.integrations.torch.graphs import recompile_now
 from trt_collectives.integrations.torch.tensors import tree_leaves
+from trt_collectives.ops.ordering import FINISH
+from trt_collectives.runtime.engine_guard import guard_of
 from trt_collectives.schedule import Schedule, compiled_schedule
+
+
+def refit(stock: Callable[..., fx.GraphModule], /, *args: Any, **kwargs: Any) -> fx.GraphModule:
+    """The result's manifest names the refit, so that its file is told from a peer's with older weights."""
+    with modes.Refit.entered(kwargs):
+        module = stock(*args, **kwargs)
+    for finish in module.graph.find_nodes(op="call_function", target=FINISH):
+        if manifest := queries.named_arguments(finish)["manifest"]:
+            marked = origins.after_refit(Schedule.from_manifest(manifest))
+            finish.args, finish.kwargs = (queries.operand(finish), marked.to_manifest()), {}
+    if (schedule := compiled_schedule(module)) is not None:
+        recompile_now(module)
+        guard_of(module, schedule).schedule = schedule
+    return module
 
 
 def copy_module_for_refit(_: object) -> object:

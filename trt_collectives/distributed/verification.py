@@ -33,7 +33,7 @@ def compare(
 
     Ranks may differ in what ``tolerated`` names, of the things that ``differences`` compares.
     """
-    comparison = _Comparison(schedule, {"emitter": schedule.emitter, **(settings or {})}, tolerated)
+    comparison = _Comparison(schedule.as_compiled(), {"emitter": schedule.emitter, **(settings or {})}, tolerated)
     rendezvous.in_each_group(comparison.by_digest)
 
     # A cycle of waits can pass through groups whose digests add up, and through ranks that share no group with this

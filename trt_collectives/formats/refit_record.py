@@ -31,6 +31,8 @@ class Record:
     # None where no peer was asked.
     accepted: Accepted | None = None
     format: int = RECORD_FORMAT
+    # As in ``Target``.
+    is_never_verified: bool = False
 
     def store_in(self, settings: Any) -> None:
         agreements = {
@@ -41,7 +43,8 @@ class Record:
         # A folder of this machine means nothing where the engine is refitted.
         options = to_plain(self.options) | {"dump_dir": None}
         plain = {"format": RECORD_FORMAT, "options": options, "emitter": self.emitter.name, "agreed": agreed}
-        setattr(settings, _ATTRIBUTE, json.dumps(plain | {"passes": [each.name for each in self.passes]}))
+        plain |= {"passes": [each.name for each in self.passes], "is_never_verified": self.is_never_verified}
+        setattr(settings, _ATTRIBUTE, json.dumps(plain))
 
     @staticmethod
     def is_stored_in(settings: Any) -> bool:
@@ -60,7 +63,8 @@ class Record:
             older_records.subject_of(key, version): {tuple(ranks): set(map(tuple, keys)) for ranks, keys in proposals}
             for key, proposals in plain["agreed"].items()
         }
-        return Record(Options(**plain["options"]), EMITTERS[plain["emitter"]], passes, accepted, version)
+        options, emitter = Options(**plain["options"]), EMITTERS[plain["emitter"]]
+        return Record(options, emitter, passes, accepted, version, plain.get("is_never_verified", False))
 
     def agreement(self, as_issued: Schedule) -> Agreement:
         if self.accepted is None:

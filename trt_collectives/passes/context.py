@@ -41,6 +41,8 @@ class Target:
     # What the runtime cannot take or give as an engine's input or output.
     unbindable_dtypes: tuple[torch.dtype, ...] = ()
     agree: Agree | None = None
+    # Whether the program will run without its placements ever being compared with its peers'.
+    is_never_verified: bool = False
 
 
 @dataclass

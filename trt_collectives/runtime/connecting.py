@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.export import ExportedProgram
 
-from trt_collectives.distributed import verification
+from trt_collectives.distributed import origins, verification
 from trt_collectives.distributed.ranks import Groups, require_process_group
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.ops.groups import Group
@@ -56,11 +56,14 @@ def verify(module: torch.nn.Module | ExportedProgram, *, timeout: timedelta | fl
         module: An exported, lowered or compiled program, or a module that holds some.
         timeout: How long to wait for a peer. By default, that of ``enable``.
     """
-    for schedule in map(schedule_of, graphs_in(module)):
+    for graph in graphs_in(module):
+        schedule = schedule_of(graph)
         ranks = connection.current().ranks.of(schedule.groups())
         uses = verification.uses_of(schedule, ranks)
         with Rendezvous(ranks.values(), timeout_or_default(timeout), "verify", uses) as rendezvous:
             verification.compare(rendezvous, ranks.as_run(schedule))
+            origins.compare(rendezvous, ranks, [(schedule, origins.Origin.of(graph))])
+            rendezvous.all_reduce("same origins", True, all)
 
 
 def _is_foreign_group(argument: object) -> bool:

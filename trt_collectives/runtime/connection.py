@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import Protocol
 
-from trt_collectives.distributed import verification
+from trt_collectives.distributed import origins, verification
 from trt_collectives.distributed.aborts import AbortLog, abort_log, has_peers
 from trt_collectives.distributed.components import flood
 from trt_collectives.distributed.differences import BUCKET_SHAPES
 from trt_collectives.distributed.fingerprint import fingerprint
+from trt_collectives.distributed.origins import Origin
 from trt_collectives.distributed.ranks import Groups, RankMap
 from trt_collectives.distributed.refusals import Refusals
 from trt_collectives.distributed.rendezvous import Rendezvous
@@ -43,6 +44,7 @@ class Attachment:
 class Guard(Protocol):
     schedule: Schedule
     attachment: Attachment | None
+    origin: Origin
 
 
 class Connection:
@@ -70,9 +72,13 @@ class Connection:
     def is_open(self, compiled: Ranks, *, uses_core: bool) -> bool:
         return compiled in self.in_core if uses_core else self.ranks[compiled] in self.refusals
 
-    def can_attach_alone(self, schedule: Schedule) -> bool:
-        """A copy of a connected module can, such as one that a single rank has refitted, unless it needs windows."""
-        return fingerprint(schedule.to_plain()) in self._joined and not schedule.needs_windows
+    def can_attach_alone(self, guard: Guard) -> bool:
+        """A copy of a connected module can, such as one that a single rank has refitted, unless it needs windows.
+
+        What comes from a file cannot, since only the peers know what they have loaded.
+        """
+        is_known = guard.origin.stamps_in_file is None and _name_of(guard.schedule) in self._joined
+        return is_known and not guard.schedule.needs_windows
 
     def connect(
         self, guards: Sequence[Guard], timeout: timedelta, further: Sequence[Group] = (), groups: Groups | None = None
@@ -89,10 +95,13 @@ class Connection:
         with Rendezvous(wanted.values(), timeout, "connect", verification.uses_of(schedule, wanted)) as rendezvous:
             # Ranks that chose different strategies fall back to plain NCCL when they reserve their buffers.
             verification.compare(rendezvous, wanted.as_run(schedule), tolerated=["strategy", BUCKET_SHAPES])
+            origins.compare(rendezvous, wanted, [(guard.schedule, guard.origin) for guard in guards])
             self.open(rendezvous, schedule, wanted, uses_core=uses_core, further=further)
             for guard in guards if device.is_available() else ():
                 guard.attachment = self.attach(rendezvous, guard.schedule, guard.attachment)
             rendezvous.all_reduce("ready", True, all)
+        for guard in guards:
+            guard.origin.stamps_in_file = None
 
     def open(
         self,
@@ -127,7 +136,7 @@ class Connection:
 
     def attach(self, rendezvous: Rendezvous, schedule: Schedule, earlier: Attachment | None = None) -> Attachment:
         """Gives a module its buffers, or leaves it those that it has. Its groups must be open."""
-        name = fingerprint(schedule.to_plain())
+        name = _name_of(schedule)
         rendezvous = rendezvous.among([self.ranks[group.ranks] for group in schedule.groups()])
         p2p = self._connect_p2p(rendezvous, schedule) if rendezvous.groups else self._joined.get(name, ())
         kept = earlier if earlier is not None and earlier.connection is self and earlier.end.alive else None
@@ -191,6 +200,10 @@ class Connection:
                 unique_id = bytes.fromhex(replies[ranks[0]]["id"])
                 cpp.connect(ranks, ranks.index(rendezvous.rank), unique_id, rendezvous.timeout)
                 self._communicators.add(ranks)
+
+
+def _name_of(schedule: Schedule) -> str:
+    return fingerprint(schedule.as_compiled().to_plain())
 
 
 _current = Connection()
