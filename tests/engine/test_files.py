@@ -12,8 +12,9 @@ import torch
 
 import trt_collectives
 from tests.support.programs import Program, all_reduce, assert_like_eager, data, rank, slow_but_for
-from tests.support.spoiled_files import flip_a_bit
+from tests.support.spoiled_files import flip_a_bit, pickle_that_creates, rewrite
 from trt_collectives import ScheduleMismatch
+from trt_collectives.cli.main import main
 from trt_collectives.distributed import origins
 
 pytestmark = pytest.mark.ranks(2)
@@ -124,6 +125,16 @@ def test_a_flipped_bit_is_refused_in_our_files_and_left_to_torch_in_others(compi
     torch.export.save(torch.export.export(torch.nn.Linear(4, 4, bias=False), (data(2, 4),)), path)
     flip_a_bit(path, "weight_0")
     assert torch.export.load(path).module()(data(2, 4)).shape == (2, 4)
+
+
+@pytest.mark.parametrize("retrace", slow_but_for(False, [False, True]))
+@pytest.mark.stock_export
+def test_the_command_explains_an_engine_without_unpickling_it(compile_, upstream, tmp_path, capsys, retrace):
+    upstream.save(compile_(1), str(path := tmp_path / "model.pt2"), arg_inputs=[data(2, 4)], retrace=retrace)
+    rewrite(path, "opaque_obj_0", lambda _: pickle_that_creates(tmp_path / "ran"))
+    assert main(["explain", str(path)]) == 0
+    out = capsys.readouterr().out
+    assert "1 in plugins" in out and "1 engine(s)" in out and not (tmp_path / "ran").exists()
 
 
 @each_route

@@ -70,7 +70,9 @@ def test_native_layers_for_one_row():
     assert_generates_alike(model, models.causal_lm(), prompts(7))
 
 
-def test_a_step_that_runs_partly_in_pytorch():
+def test_a_step_that_runs_partly_in_pytorch(tmp_path):
     model = loaded("partly_in_pytorch")
     assert "aten::embedding" in trt_collectives.explain(model).in_pytorch
     assert_generates_alike(model, models.causal_lm(), prompts(5, 2))
+    model.save(tmp_path)
+    assert_generates_alike(trt_collectives.load_causal_lm(tmp_path), models.causal_lm(), prompts(5, 2))

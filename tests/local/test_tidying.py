@@ -166,7 +166,13 @@ def test_functionalize_carries_metadata_over(world):
 
 @pytest.mark.parametrize("name", OPTIONAL_PASSES)
 def test_each_optional_pass_can_be_turned_off(name):
-    everything = {"merge_reductions": True, "copy_engine": True, "symmetric": True, "fused_all_reduce": True}
+    everything = {
+        "bucket_bytes": 64,
+        "merge_reductions": True,
+        "copy_engine": True,
+        "symmetric": True,
+        "fused_all_reduce": True,
+    }
     module = trace(torch.sin, data(3))
     assert name in run_passes(module, *WITHOUT_ENGINE, **everything)
     assert name not in run_passes(module, *WITHOUT_ENGINE, **everything, skip_passes=[name])
