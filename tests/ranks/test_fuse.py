@@ -205,6 +205,6 @@ def test_lower_leaves_its_argument_alone_and_keeps_the_signature():
 @pytest.mark.quick
 def test_random_programs(seed):
     model, inputs = random_program(100 * size() + seed, in_place=seed % 2 == 1, steps=14)
-    options = {"overlap": seed % 3 == 0, "merge_reductions": True}
+    options = {"overlap": seed % 3 == 0, "merge_reductions": True, "bucket_bytes": 1 << 20}
     assert_like_eager(lower_export(model, *inputs, **options), model, *inputs)
     assert_like_eager(trt_collectives.lower(trace(model.function, *inputs), **options), model, *inputs)

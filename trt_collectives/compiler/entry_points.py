@@ -23,7 +23,6 @@ def _compile_as(kind: type[modes.Mode], stock: Callable[..., Any], /, *args: Any
 
 compile_ahead_of_time = functools.partial(_compile_as, modes.Mode)
 compile_bare_engine = functools.partial(_compile_as, modes.BareEngine)
-refit = functools.partial(_compile_as, modes.Refit)
 
 
 def compile_as_backend(stock: Callable[..., Any], /, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

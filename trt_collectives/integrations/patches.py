@@ -47,8 +47,8 @@ ENABLED.patch(
     "compiler.entry_points:compile_as_backend", how="redirect")
 ENABLED.patch(
     f"{_DYNAMO}:refit_module_weights", "",
-    "Refit must lower as the first compilation did, with no peer to ask.",
-    "compiler.entry_points:refit", how="redirect")
+    "Refit must lower as the first compilation did, with no peer to ask, and mark its result.",
+    "compiler.refitting:refit", how="redirect")
 ENABLED.patch(
     f"{_DYNAMO}:convert_exported_program_to_serialized_trt_engine", "exported_program",
     "A bare engine has no outer graph to carry out its effects.",
@@ -59,8 +59,12 @@ ENABLED.patch(
     "compiler.entry_points:export_for_engine", how="redirect")
 ENABLED.patch(
     "torch_tensorrt:save", "module",
-    "Some formats would lose a module's collectives or state.",
+    "It writes over the old file, and its other formats would lose a module's guard or state.",
     "compiler.saving:save", how="redirect")
+ENABLED.patch(
+    "torch_tensorrt:load torch.export:load", None,
+    "torch checks no CRC, and Torch-TensorRT hides why a file did not load. Other files are left to them.",
+    "compiler.saving:load", how="redirect")
 TORCHSCRIPT = ENABLED.patch(
     "torch_tensorrt.ts:compile torch_tensorrt.ts:convert_method_to_trt_engine", "module",
     "The TorchScript frontend cannot compile a collective. Patched only where it is built.", how="redirect")

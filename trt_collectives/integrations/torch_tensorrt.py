@@ -43,6 +43,8 @@ SYMBOLS = [value for value in list(globals().values()) if isinstance(value, Symb
 NO_ALIAS = "_trt_no_kv_alias"
 # In a module's meta: the outputs that its lowering has turned into pairs of real numbers.
 COMPLEX_OUTPUTS = "complex_output_indices"
+# The function that the pickle of a saved engine calls with its fields.
+ENGINE_IN_A_PICKLE = ("torch_tensorrt.dynamo.runtime._TRTEngine", "_reconstruct_trt_engine")
 
 
 def operator_support(settings: Any) -> Any:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from trt_collectives.ops.dtypes import Trait, dtypes_with
-from trt_collectives.ops.kinds import Collective
+from trt_collectives.ops.dtypes import WIDENED, Trait, dtypes_with
+from trt_collectives.ops.kinds import ALL_TO_ALL, BROADCAST, Collective
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Emitter:
 
     def __str__(self) -> str:
         return self.name
+
+    def recasts(self, call: Collective, dtype: torch.dtype) -> bool:
+        return dtype in self.recast_dtypes and (dtype in WIDENED or call.kind in (ALL_TO_ALL, BROADCAST))
 
     def unsupported_reason(self, call: Collective, *, has_even_splits: bool, world_size: int | None) -> str | None:
         if self.uses_core:

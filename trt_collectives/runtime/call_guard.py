@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from trt_collectives.distributed.origins import Origin
 from trt_collectives.distributed.refusals import Refusals
 from trt_collectives.errors import CollectiveError
 from trt_collectives.integrations.torch.dispatch import is_tracing
@@ -50,7 +51,7 @@ class CallGuard:
         return guard
 
     def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
-        self._module, self.schedule = module, schedule
+        self._module, self.schedule, self.origin = module, schedule, Origin.of(module)
         self._uses_core = schedule.uses_core
         self._collectives = Counter(group.ranks for each in schedule.collectives for group in each.counterparts())
         self._peers = {link.ranks: link.ranks[1 - link.position] for link in schedule.links()}

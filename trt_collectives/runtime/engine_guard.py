@@ -57,7 +57,7 @@ class EngineGuard(CallGuard):
         if not (chosen.connect and device.is_available() and has_peers()):
             return
         current = connection.in_this_world()
-        if current.can_attach_alone(self.schedule):
+        if current.can_attach_alone(self):
             self.attachment = current.attach(Rendezvous([], chosen.timeout, "connect"), self.schedule)
         else:
             current.connect([self], chosen.timeout)

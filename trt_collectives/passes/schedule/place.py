@@ -110,8 +110,9 @@ def _unsupported_reason(site: Site, target: Target) -> str | None:
         return "its uneven splits are not known when the engine is built"
     if dtypes.intersection(_ONLY_AT_EDGES) and not _is_at_the_edges(site):
         return "TensorRT allows uint8 only in an engine's own inputs and outputs"
-    # A peer whose splits are uneven might run it in PyTorch, which would not cast these for the wire.
-    if call.send_splits and target.agree is None and dtypes.intersection(emitter.recast_dtypes):
+    # A peer with other splits or neighbours might run it in PyTorch, which would not cast these for the wire.
+    may_differ = target.is_never_verified or (call.send_splits and target.agree is None)
+    if may_differ and any(emitter.recasts(call, dtype) for dtype in dtypes):
         return "without verify, its peers might send this dtype in another form"
     # The converters' validators read the placement.
     site.node.meta[PLACEMENT] = emitter.name
