@@ -166,7 +166,13 @@ def test_functionalize_carries_metadata_over(world):
 
 @pytest.mark.parametrize("name", OPTIONAL_PASSES)
 def test_each_optional_pass_can_be_turned_off(name):
-    everything = {"merge_reductions": True, "copy_engine": True, "symmetric": True, "fused_all_reduce": True}
+    everything = {
+        "bucket_bytes": 64,
+        "merge_reductions": True,
+        "copy_engine": True,
+        "symmetric": True,
+        "fused_all_reduce": True,
+    }
     module = trace(torch.sin, data(3))
     assert name in run_passes(module, *WITHOUT_ENGINE, **everything)
     assert name not in run_passes(module, *WITHOUT_ENGINE, **everything, skip_passes=[name])
@@ -175,7 +181,7 @@ def test_each_optional_pass_can_be_turned_off(name):
 def test_the_work_of_bucketing_grows_as_the_graph_does(world):
     def steps_for(count):
         module = trace(lambda x: [all_reduce(x + i, ("sum", "max")[i % 2]).relu() for i in range(count)], data(4))
-        context = Context()
+        context = Context(trt_collectives.Options(bucket_bytes=1 << 20))
         pipeline.run(CANONICAL, module, context)
         with cProfile.Profile() as profile:
             pipeline.run([PASSES["bucket"]], module, context)
