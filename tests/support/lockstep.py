@@ -19,6 +19,13 @@ TEST_SECONDS = float(os.environ.get("TRT_COLLECTIVES_TEST_SECONDS", 300))
 GRACE_SECONDS = 20
 
 
+def sizes_of(item):
+    """A test's own marker replaces its file's. A parameter's only narrows."""
+    has_own = any(mark.name == "ranks" for mark in getattr(item.function, "pytestmark", ()))
+    marks = [mark for mark in item.own_markers if mark.name == "ranks"] if has_own else list(item.iter_markers("ranks"))
+    return [size for size in (2, 3, 4) if all(size in mark.args for mark in marks)]
+
+
 class Lockstep:
     def __init__(self):
         trt_collectives.init_distributed("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
@@ -37,7 +44,7 @@ class Lockstep:
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items):
         """A test is slow on more ranks than it needs. Those that need no peer come last, and are dealt out."""
-        sizes = {item: [n for n in (2, 3, 4) if all(n in x.args for x in item.iter_markers("ranks"))] for item in items}
+        sizes = {item: sizes_of(item) for item in items}
         items[:] = [item for item in items if self.size in sizes[item] or not item.get_closest_marker("ranks")]
         for item in items:
             if self.size > sizes[item][0]:

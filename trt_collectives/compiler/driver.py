@@ -84,7 +84,7 @@ class Compilation:
         agreement.require_same(schedule)
         context.schedule = agreement.stamped(schedule)
         if settings.require_full_compilation and not mode.is_guarded:
-            trt_settings.require_one_engine(settings, module, context.target.converts)
+            trt_settings.require_one_engine(module, context.target.converts)
         pipeline.recompile(module)
         if mode.builds:
             dataclasses.replace(plan, accepted=agreement.accepted).store_in(settings)

@@ -51,7 +51,7 @@ def adapt(settings: Any) -> None:
         settings.timing_cache_path = f"{settings.timing_cache_path}{suffix}"
 
 
-def require_one_engine(settings: Any, module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> None:
+def require_one_engine(module: fx.GraphModule, converts: Callable[[fx.Node], bool]) -> None:
     """What ``require_full_compilation`` asks. Torch-TensorRT's own error does not say why a collective stays out."""
     if reason := why_not_one_engine(module, converts):
         raise ValueError(f"require_full_compilation is set, but {reason}")
