@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support.compiler import profile
 from tests.support.programs import (
@@ -21,6 +22,8 @@ from tests.support.programs import (
     size,
     wait,
 )
+from tests.support.reshaping_programs import KINDS, RETYPING, reshaping_input, retyped_on_one_rank
+from trt_collectives import write_cache
 from trt_collectives.compiler.settings import unbindable_dtypes
 from trt_collectives.ops.kinds import REDUCTIONS
 
@@ -197,3 +200,25 @@ def test_what_the_emitter_cannot_do_runs_in_pytorch(compiler, caplog):
         pytest.skip("torch's NCCL backend has no bitwise reductions")
     compiler.check(Program(forward), data(6, 2) * 9, engines=None, in_pytorch=1 + (compiler.emitter == "native"))
     assert "stays in PyTorch: NCCL has no bor reduction" in caplog.text
+
+
+@pytest.mark.ranks(2)
+def test_what_one_rank_computes_in_another_dtype_travels_in_the_traced_one(compiler):
+    def forward(x):
+        indices = retyped_on_one_rank(x, "argmax", 0)
+        others = [KINDS[index % len(KINDS)](retyped_on_one_rank(x, each, 1)) for index, each in enumerate(RETYPING)]
+        return *(kind(indices) for kind in KINDS), *others
+
+    compiler.check(Program(forward), reshaping_input(2), bucket_bytes=0)
+
+
+@pytest.mark.ranks(2)
+def test_messages_extras_and_caches_get_the_traced_dtype(plugin):
+    def forward(x, cache):
+        tokens, halves = (retyped_on_one_rank(x, each, 0).contiguous() for each in ("topk", "half by a scalar"))
+        dist.send(tokens, 1) if rank() == 0 else dist.recv(tokens, 0)
+        write_cache(cache, halves.view(1, 2, 1, 4), x[0, :1].argmax(-1))
+        return tokens + 1, all_reduce(x[..., 1].half()) + halves
+
+    cache = torch.zeros(1, 2, 4, 4, dtype=torch.float16)
+    plugin.check(Program(forward), reshaping_input(2), cache, fused_all_reduce=True)

@@ -9,14 +9,47 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 
-from tests.support.programs import Program, all_reduce, all_to_all, broadcast, data, size
+from tests.support.programs import (
+    Program,
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    data,
+    rank,
+    reduce_scatter,
+    size,
+)
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
 MAX_DIMENSIONS, MAX_ELEMENTS = 5, 2000
+# Each takes distinct floats and drops their last dimension. A converter may give it another dtype than torch does.
+RETYPING = {
+    "argmax": (torch.int64, lambda x: x.argmax(-1)),
+    "argmin": (torch.int64, lambda x: x.argmin(-1)),
+    "topk": (torch.int64, lambda x: x.topk(2).indices[..., 1]),
+    "sort": (torch.int64, lambda x: x.sort().indices[..., 0]),
+    "max": (torch.int64, lambda x: x.max(-1).indices),
+    "sum of bools": (torch.int64, lambda x: (x > 0).sum(-1)),
+    "sum of int32": (torch.int64, lambda x: x.int().sum(-1)),
+    "comparison": (torch.bool, lambda x: x[..., 0] > x[..., 1]),
+    "any": (torch.bool, lambda x: (x > 0).any(-1)),
+    "half by a scalar": (torch.float16, lambda x: x[..., 0].round().half() * x.amax().round()),
+    "int32 by a scalar": (torch.int32, lambda x: x[..., 0].int() * (x > 0).sum()),
+}
+# For a tensor whose first dimension the ranks divide.
+KINDS = [lambda x: all_reduce(x, "max"), lambda x: reduce_scatter(x, "max"), all_gather, all_to_all, broadcast]
 
 
 def reshaping_input(rows):
     return (data(rows, 2 * size(), 3) * 3).round().clamp(-8, 8)
+
+
+def retyped_on_one_rank(x, name, chosen):
+    """The others cast to the same dtype, as a rank does that only receives."""
+    dtype, function = RETYPING[name]
+    x = x + torch.arange(x.shape[-1], device=x.device) / 8
+    return function(x) if rank() == chosen else x[..., 0].round().to(dtype)
 
 
 def _step(draw, sizes, scatterable):
@@ -87,10 +120,15 @@ def reshaping_program(seed, unit=1, steps=10):
                 plan.append((function, source))
                 runs.append(results)
 
+    retyped = [
+        (generator.choice(KINDS), name, generator.randrange(size())) for name in generator.sample([*RETYPING], 2)
+    ]
+
     def forward(x):
         values = [x]
         for function, source in plan:
             values.append(function(values[source]))
-        return all_reduce(x), *(value + 1 for value in values[-4:])
+        sent = [kind(retyped_on_one_rank(x.transpose(0, 1), *how).contiguous()) for kind, *how in retyped]
+        return all_reduce(x), *(value + 1 for value in values[-4:]), *sent
 
     return Program(forward)

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from trt_collectives.graph.shapes import dtype_of
 from trt_collectives.integrations import tensorrt
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
+from trt_collectives.ops.dtypes import Trait, dtypes_with
 
 trt = tensorrt.bindings()
 # A tensorrt.ITensor.
@@ -34,6 +36,19 @@ class Layers:
     def tensor(self, value: Any) -> Tensor:
         """A network tensor, from one or from a weight."""
         return upstream.TO_TRT_TENSOR.get()(self.ctx, value, next(self._names))
+
+    def as_traced(self, value: Any, node: object) -> Any:
+        """Converters may give another dtype than the trace has, such as int32 for the indices of ``argmax``."""
+        if isinstance(value, list | tuple) and isinstance(node, list | tuple):
+            return [self.as_traced(*pair) for pair in zip(value, node, strict=True)]
+        # Torch-TensorRT truncates what TensorRT has no dtype for.
+        if (dtype := dtype_of(node)) not in dtypes_with(Trait.NATIVE):
+            return value
+        if isinstance(value, trt.ITensor):
+            return self.cast(value, upstream.DTYPE.get().try_from(dtype).to(trt.DataType))
+        with unset_fake_temporarily():
+            constant = torch.as_tensor(value, device=getattr(value, "device", "cpu"))
+            return value if constant.dtype == dtype else constant.to(dtype)
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The layers that Torch-TensorRT makes of an aten op."""

@@ -32,6 +32,8 @@ _COMPUTE: dict[Any, Callable[..., Any]] = {
     EXPERT_LINEAR: experts.emit,
     RUNNING_SUM: experts.emit_running_sum,
 }
+# These cast for themselves, or need only an edge. Any other gets its operands in their traced dtypes.
+_TAKE_ANY_DTYPE = (TOKEN, TIE, EXPERT_LINEAR, RUNNING_SUM)
 
 
 @contextlib.contextmanager
@@ -61,7 +63,11 @@ def _is_placed(node: fx.Node, settings: object) -> bool:
 
 
 def _with_layers(convert: Callable[..., Any], ctx: Any, target: object, args: Any, kwargs: Any, name: str) -> Any:
-    return convert(Layers(ctx, name), ctx.current_node, *args, **kwargs)
+    node = ctx.current_node
+    if node.target not in _TAKE_ANY_DTYPE:
+        # Under a name of their own, so that these casts do not renumber the weights that refit looks for.
+        args = Layers(ctx, f"{name}_as_traced").as_traced(args, node.args)
+    return convert(Layers(ctx, name), node, *args, **kwargs)
 
 
 def _convert_token(layers: Layers, node: fx.Node, anchors: list[Any], format: int) -> Tensor:
