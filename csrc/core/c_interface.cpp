@@ -93,6 +93,10 @@ int32_t trtCollectivesBeginCall(int64_t reservation) {
   return status_of([&] { trtc::begin_call(reservation); });
 }
 
+int32_t trtCollectivesSetCallStream(void* stream) {
+  return status_of([&] { trtc::watch_call(static_cast<cudaStream_t>(stream), /*has_unseen_collectives=*/false); });
+}
+
 int32_t trtCollectivesEndCall() {
   return status_of([] {
     if (const auto failure = trtc::end_call()) trtc::fail(*failure);

@@ -13,7 +13,6 @@ struct Call {
   uint64_t number;
   ReservationId reservation;
   std::optional<std::string> failure;
-  uint64_t plugins_run = 0;
 };
 
 std::atomic<bool> claimed{false};
@@ -46,10 +45,21 @@ void begin_call(ReservationId reservation) {
   Claim::acquire();
 }
 
+void watch_call(cudaStream_t stream, bool has_unseen_collectives) try {
+  if (!innermost) fail("no call has begun on this thread");
+  Connections* connections = Connections::current();
+  if (!connections) return;
+  if (has_unseen_collectives) connections->require_current_device();
+  connections->timeline.watch_call(stream, has_unseen_collectives);
+} catch (const Error& error) {
+  if (innermost) report_failure(error.what());
+  throw;
+}
+
 std::optional<std::string> end_call() {
   if (!innermost) fail("no call has begun on this thread");
   try {
-    if (Connections* connections = Connections::current()) connections->timeline.close_batch();
+    if (Connections* connections = Connections::current()) connections->timeline.end_call();
   } catch (const Error& error) {
     report_failure(error.what());
   }
@@ -65,12 +75,6 @@ uint64_t current_call() noexcept { return innermost ? innermost->number : 0; }
 ReservationId current_reservation() noexcept { return innermost ? innermost->reservation : kNoReservation; }
 
 bool current_call_failed() noexcept { return innermost && innermost->failure; }
-
-void count_plugin_run() noexcept {
-  if (innermost) ++innermost->plugins_run;
-}
-
-uint64_t plugins_run() noexcept { return innermost ? innermost->plugins_run : 0; }
 
 void report_failure(const char* message) noexcept {
   if (current_call_failed()) return;

@@ -1,6 +1,8 @@
 // One call of a model: who may launch, with which buffers, and who hears of a failure.
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -29,17 +31,18 @@ class Claim {
 TRTC_EXPORT void begin_call(ReservationId reservation);
 TRTC_EXPORT std::optional<std::string> end_call();
 
+// Names the stream that the current call begins and ends on, so that a graph of the call is timed as a whole and not
+// collective by collective. With `has_unseen_collectives`, the call is timed even if it launches nothing through us, as
+// with TensorRT's own layers, or an engine that replays a graph of its own.
+TRTC_EXPORT void watch_call(cudaStream_t stream, bool has_unseen_collectives);
+
 // Changes with each begin_call; 0 outside a call.
-uint64_t current_call() noexcept;
+TRTC_EXPORT uint64_t current_call() noexcept;
 ReservationId current_reservation() noexcept;
 bool current_call_failed() noexcept;
 
-// TensorRT may refuse to run an engine, and then no plugin is there to report it. So they are counted, for each call.
-void count_plugin_run() noexcept;
-TRTC_EXPORT uint64_t plugins_run() noexcept;
-
 // For code that cannot throw: logs the failure and keeps it for end_call.
-void report_failure(const char* message) noexcept;
+TRTC_EXPORT void report_failure(const char* message) noexcept;
 
 // For a host that ignores the status of enqueue, and would hand out unwritten outputs.
 TRTC_EXPORT void end_process_on_unchecked_failure(bool enabled) noexcept;

@@ -166,6 +166,12 @@ void set_timeout(std::chrono::milliseconds timeout) {
   if (connections) connections->watchdog.set_timeout(timeout);
 }
 
+void start_watchdog(std::chrono::milliseconds timeout) {
+  const Claim claim;
+  open_connections();
+  set_timeout(timeout);
+}
+
 void disconnect() { close_connections(/*with_peers=*/true); }
 
 void abandon() { close_connections(/*with_peers=*/false); }

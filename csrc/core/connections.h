@@ -21,6 +21,8 @@ TRTC_EXPORT void connect(const Ranks& ranks, int32_t position, const ncclUniqueI
 // Runs what was compiled for `compiled` on the communicator of `actual`.
 TRTC_EXPORT void assign(const Ranks& compiled, const Ranks& actual);
 TRTC_EXPORT void set_timeout(std::chrono::milliseconds timeout);
+// Also sets the time-out. For a process whose collectives are not ours, and which so connects no group.
+TRTC_EXPORT void start_watchdog(std::chrono::milliseconds timeout);
 // Frees everything. Throws, and frees nothing, while a CUDA graph that holds a collective is alive.
 TRTC_EXPORT void disconnect();
 // Like disconnect, but waits for no peer.

@@ -169,8 +169,11 @@ std::optional<Route> Launcher::run_fused(Connections& connections, Communicator&
 
 Route Launcher::run_in_nccl(Connections& connections, Communicator& communicator, const Lane& lane) {
   const auto send = [&](const Collective& on_wire, const std::vector<Operand>& operands, Lane on, cudaEvent_t done) {
-    issue(connections, communicator, on, done,
-          [&] { communicator.issue(on_wire, operands.data(), operands.size(), on.stream); });
+    issue(connections, communicator, on, done, [&] {
+      const bool is_timed_alone = connections.timeline.begin_timing_replays(on);
+      communicator.issue(on_wire, operands.data(), operands.size(), on.stream);
+      if (is_timed_alone) connections.watchdog.put_mark(Mark::End, on.stream);
+    });
   };
   const auto directly = [&] {
     send(collective_, operands_, lane, nullptr);

@@ -1,11 +1,14 @@
 #include "core/timeline.h"
 
 #include <atomic>
+#include <utility>
 
 #include "core/call.h"
 
 namespace trtc {
 namespace {
+
+constexpr Activity kUnseen{"a collective in a TensorRT engine"};
 
 std::atomic<int> graph_count{0};
 
@@ -60,6 +63,43 @@ void Timeline::append(const Lane& lane, const Activity& activity, cudaEvent_t do
   if (lane.capture) return;
   watchdog_.add_to_batch(activity, lane.stream);
   if (current_call() == 0) close_batch();
+}
+
+bool Timeline::begin_timing_replays(const Lane& lane) {
+  if (!lane.capture || !times_replays) return false;
+  // An engine captures a graph of its own, and will replay it only inside such a call.
+  if (watched_ && watched_->has_unseen_collectives && !watched_->lane.capture) return false;
+  const bool ends_with_call = watched_ && watched_->lane.capture == lane.capture;
+  if (!ends_with_call || !std::exchange(watched_->has_begin_mark, true)) watchdog_.put_mark(Mark::Begin, lane.stream);
+  return !ends_with_call;
+}
+
+void Timeline::watch_call(cudaStream_t stream, bool has_unseen_collectives) {
+  if (watched_) return;
+  const Lane lane = lane_of(stream);
+  watched_ = WatchedCall{current_call(), lane, has_unseen_collectives};
+  if (!has_unseen_collectives) return;
+  whole_call_.emplace(watchdog_, kUnseen);
+  follow_last(lane);
+  begin_timing_replays(lane);
+}
+
+void Timeline::end_call() {
+  if (watched_ && watched_->number == current_call()) end_watched_call();
+  close_batch();
+}
+
+void Timeline::end_watched_call() {
+  const WatchedCall call = *std::exchange(watched_, std::nullopt);
+  whole_call_.reset();
+  if (call.has_begin_mark) {
+    if (lane_of(call.lane.stream).capture != call.lane.capture) fail("a call that began in a capture must end in it");
+    watchdog_.put_mark(Mark::End, call.lane.stream);
+  }
+  if (call.has_unseen_collectives) {
+    follow_last(call.lane);
+    append(call.lane, kUnseen, nullptr);
+  }
 }
 
 void Timeline::close_batch() {

@@ -2,6 +2,8 @@
 // overtake each other may deadlock, and two fused all-reduces that overlap would use the same buffer.
 #pragma once
 
+#include <optional>
+
 #include "core/cuda_handles.h"
 #include "core/watchdog.h"
 
@@ -26,12 +28,19 @@ class Timeline {
   void append(const Lane& lane, const Activity& activity, cudaEvent_t done);
   void await(const Lane& lane, cudaEvent_t done);
 
-  // Records one event behind the collectives since the last such event, for the watchdog and for other streams.
-  // That happens when a call ends, or at once for a collective outside any call.
-  void close_batch();
+  // Comes before each call of NCCL, which has no deadline. In a graph it begins the timing of a replay. If it returns
+  // true, no call's end will stop that, and an end mark must follow the collective.
+  bool begin_timing_replays(const Lane& lane);
+
+  // See core/call.h.
+  void watch_call(cudaStream_t stream, bool has_unseen_collectives);
+  void end_call();
 
   // CUDA graphs that hold collectives and have not been destroyed.
   static int live_graphs();
+
+  // Off in benchmarks, where one graph holds many calls.
+  bool times_replays = true;
 
  private:
   struct Last {
@@ -39,6 +48,17 @@ class Timeline {
     // Follows it. Null before the first collective, and while it is in an open batch with no event of its own.
     cudaEvent_t done = nullptr;
   };
+  // The outermost call that has named its stream.
+  struct WatchedCall {
+    uint64_t number;
+    Lane lane;
+    bool has_unseen_collectives;
+    bool has_begin_mark = false;
+  };
+  // Records one event behind the collectives since the last such event, for the watchdog and for other streams.
+  // That happens when a call ends, or at once for a collective outside any call.
+  void close_batch();
+  void end_watched_call();
   // A capture cannot wait for work outside it, nor the reverse.
   Last& last_for(const Lane& lane) { return lane.capture ? last_captured_ : last_eager_; }
 
@@ -48,6 +68,9 @@ class Timeline {
   Event after_captured_ = make_event();
   Last last_eager_, last_captured_;
   unsigned long long counted_capture_ = 0;
+  std::optional<WatchedCall> watched_;
+  // A collective that we do not launch may block the host at any point of its call.
+  std::optional<Watchdog::Blocking> whole_call_;
 };
 
 }  // namespace trtc

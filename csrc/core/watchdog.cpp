@@ -12,6 +12,8 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 // A kernel that has a deadline of its own gets to speak first, since it knows which collective and which peer.
 constexpr std::chrono::milliseconds kTimeForAlarm{250};
 
+constexpr Activity kInGraph{"a collective in a CUDA graph"};
+
 bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   return cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusNone;
@@ -26,6 +28,7 @@ std::string timed_out(std::chrono::milliseconds timeout) {
 Watchdog::Watchdog(int device) {
   for (Launch& launch : launches_) launch.done = make_event();
   set_timeout(timeout_);
+  preload_mark();
   thread_ = std::thread(&Watchdog::run, this, device);
 }
 
@@ -58,13 +61,13 @@ void Watchdog::stop_polling_errors() {
 
 Watchdog::Blocking::Blocking(Watchdog& watchdog, const Activity& activity) : watchdog_(watchdog) {
   std::lock_guard lock(watchdog_.mutex_);
-  watchdog_.blocking_ = activity;
+  outer_ = std::exchange(watchdog_.blocking_, activity);
   ++watchdog_.blocking_count_;
 }
 
 Watchdog::Blocking::~Blocking() {
   std::lock_guard lock(watchdog_.mutex_);
-  watchdog_.blocking_.reset();
+  watchdog_.blocking_ = outer_;
 }
 
 void Watchdog::add_to_batch(const Activity& activity, cudaStream_t stream) {
@@ -143,6 +146,10 @@ void Watchdog::check_times(std::unique_lock<std::mutex>& lock) {
   const auto cause = [this] {
     return timed_out(timeout_) + "; a peer has stalled or died, or one call takes that long";
   };
+  const uint64_t replay = __atomic_load_n(&replay_[0], __ATOMIC_RELAXED);
+  if (replay_patience_.waited_for(replay) > timeout_ + kTimeForAlarm && replay != 0) {
+    end_process({kInGraph, kInGraph, 1}, cause());
+  }
   const bool closed_is_late = oldest_ < next_ && device_patience_.waited_for(oldest_) > timeout_ + kTimeForAlarm;
   if (closed_is_late || is_open_batch_stuck(lock)) end_process(oldest_batch(), cause());
   if (blocking_ && host_patience_.waited_for(blocking_count_) > timeout_ + kTimeForAlarm) {
@@ -186,7 +193,7 @@ void Watchdog::check_communicators(std::unique_lock<std::mutex>& lock) {
 Watchdog::Batch Watchdog::oldest_batch() const {
   if (oldest_ < next_) return launches_[oldest_ % launches_.size()].batch;
   if (open_.count > 0) return open_;
-  const Activity waiting = blocking_.value_or(Activity{"a collective in a CUDA graph"});
+  const Activity waiting = blocking_.value_or(kInGraph);
   return {waiting, waiting, 1};
 }
 

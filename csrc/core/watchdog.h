@@ -13,6 +13,7 @@
 #include "core/communicator.h"
 #include "core/cuda_handles.h"
 #include "kernels/alarm.h"
+#include "kernels/mark.h"
 
 namespace trtc {
 
@@ -33,7 +34,7 @@ class Watchdog {
   // Where kernels read the time-out and report a stall. They name a group by its Communicator::number().
   Alarm* alarm() const { return alarm_.get(); }
 
-  // Times the host while it lives: NCCL connects lazily, so any call can block on a peer.
+  // Times the host while it lives: NCCL connects lazily, so any call can block on a peer. These nest.
   class Blocking {
    public:
     Blocking(Watchdog& watchdog, const Activity& activity);
@@ -41,12 +42,16 @@ class Watchdog {
 
    private:
     Watchdog& watchdog_;
+    std::optional<Activity> outer_;
   };
 
   // Times the work that was just put on `stream`, which is not capturing and follows the batch's earlier work.
   void add_to_batch(const Activity& activity, cudaStream_t stream);
   // Returns an event that follows the batch, valid until the next one is closed; null if the batch is empty.
   cudaEvent_t close_batch();
+
+  // For a stream that is capturing. Each replay is timed from a begin to the next end.
+  void put_mark(Mark which, cudaStream_t stream) { mark(which, replay_.get(), stream); }
 
  private:
   // Collectives that finish in order, and share one event.
@@ -87,8 +92,9 @@ class Watchdog {
   Batch open_;
   // Counts the launches ever added to a batch, and those of them that are known to have finished without an event.
   uint64_t added_ = 0, seen_finished_ = 0;
-  Patience host_patience_, device_patience_, open_patience_;
+  Patience host_patience_, device_patience_, open_patience_, replay_patience_;
   const MappedMemory<Alarm> alarm_ = make_mapped_memory<Alarm>(1);
+  const MappedMemory<uint64_t> replay_ = make_mapped_memory<uint64_t>(1);
 
   // A lock of its own, so that timing a launch never waits for a poll.
   std::mutex communicators_mutex_;

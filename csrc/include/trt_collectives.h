@@ -62,6 +62,11 @@ int32_t trtCollectivesCarryExchanges(int64_t reservation, const int32_t* ranks, 
 int32_t trtCollectivesBeginCall(int64_t reservation);
 int32_t trtCollectivesEndCall(void);
 
+/* Names the cudaStream_t of the call that has just begun. If that is being captured, the call must end before the
+ * capture does, and its graph gets two small kernels for the time-out. Otherwise each call of NCCL in a graph gets two.
+ */
+int32_t trtCollectivesSetCallStream(void* stream);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

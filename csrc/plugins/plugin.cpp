@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/call.h"
 #include "plugins/guarded.h"
 
 namespace trtc {
@@ -119,7 +118,6 @@ int32_t CollectivePlugin::enqueue(const Desc* input_descs, const Desc* output_de
   }
   for (int32_t i = tensors(); i < results(); ++i) launcher_.kept()[i - tensors()] = outputs[i];
   launcher_.launch(stream);
-  count_plugin_run();
   return 0;
 } catch (const std::exception& error) {
   return failed_enqueue(error);

@@ -10,6 +10,7 @@
 #include "core/launcher.h"
 #include "include/trt_collectives.h"
 #include "python/attention.h"
+#include "python/engine_log.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -86,6 +87,7 @@ PYBIND11_MODULE(_cpp, module) {
   module.def("connect", connect_with_id, "ranks"_a, "position"_a, "unique_id"_a, "timeout"_a, no_gil);
   module.def("assign", assign, "compiled"_a, "actual"_a);
   module.def("set_timeout", set_timeout, "timeout"_a);
+  module.def("start_watchdog", start_watchdog, "timeout"_a);
   module.def("disconnect", disconnect, no_gil);
   module.def("abandon", abandon, no_gil);
 
@@ -126,9 +128,13 @@ PYBIND11_MODULE(_cpp, module) {
   module.def("launches_on", [](const std::string& route) { return launches_on(parse<Route>(route)); }, "route"_a);
 
   module.def("begin_call", begin_call, "reservation"_a);
-  module.def("plugins_run", plugins_run);
+  module.def(
+      "watch_call", [](uintptr_t stream, bool unseen) { watch_call(reinterpret_cast<cudaStream_t>(stream), unseen); },
+      "stream"_a, "has_unseen_collectives"_a);
   module.def("end_call", end_call);
   module.def("end_process_on_unchecked_failure", end_process_on_unchecked_failure, "enabled"_a);
+  module.def("listen_to_engine_log", listen_to_engine_log);
+  module.def("stop_listening_to_engine_log", stop_listening_to_engine_log);
   module.def("launch", launch, "operands"_a, "stream"_a, py::kw_only(), "kind"_a, "ranks"_a, "position"_a,
              "reduction"_a, "root"_a, "send_splits"_a, "recv_splits"_a, "phase"_a, "strategy"_a, "slot"_a,
              "staging_bytes"_a, "epilogue"_a = "none", "source"_a = "", "width"_a = 1, "extras"_a = py::tuple(),

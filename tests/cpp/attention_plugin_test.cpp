@@ -98,7 +98,6 @@ TEST(fields_of_attention_live_through_build_and_runtime) {
     tensors.expect_right();
 
     EXPECT(trtCollectivesBeginCall(0) == 0 && context.enqueue(inputs, outputs, workspace) == 0, "");
-    EXPECT(plugins_run() == 0, "only collectives to be counted");
     EXPECT(context.enqueue(inputs, outputs, 0) != 0 && trtCollectivesEndCall() != 0, "");
     EXPECT(last_error_has("needs a workspace"), trtCollectivesLastError());
     tensors.expect_right();

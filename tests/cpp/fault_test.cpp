@@ -130,6 +130,50 @@ TEST(fake_a_call_may_end_inside_a_capture) {
   EXPECT(output.read()[0] == world_size(), "");
 }
 
+TEST(fake_a_graph_of_a_call_has_two_marks_or_none) {
+  connect_group(world());
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
+  const auto kernels_in_graph = [](const std::function<void()>& enqueue) {
+    return calls_of("cudaLaunchKernel", [&] { Graph(nullptr, enqueue).replay(), synchronize(); });
+  };
+  const auto in_a_call = [](ReservationId reservation, const std::function<void()>& enqueue) {
+    EXPECT(trtCollectivesBeginCall(reservation) == 0 && trtCollectivesSetCallStream(nullptr) == 0, "");
+    enqueue();
+    EXPECT(trtCollectivesEndCall() == 0, trtCollectivesLastError());
+  };
+  const auto five_sums = [&] {
+    for (int turn = 0; turn < 5; ++turn) launch(sum_on(world()), input, output, 1);
+  };
+  EXPECT(kernels_in_graph([&] { in_a_call(kNoReservation, five_sums); }) == 2, "");
+  EXPECT(kernels_in_graph(five_sums) == 10, "two for each collective outside a call");
+
+  const FusedTensors tensors({DType::BFloat16, 2, 64, kLlama}, rank(), world_size());
+  const FusedCall call(world());
+  EXPECT(kernels_in_graph([&] { in_a_call(call.reservation, [&] { tensors.launch(call.sum, nullptr); }); }) == 1, "");
+
+  watch_call(nullptr, /*has_unseen_collectives=*/true);
+  EXPECT(kernels_in_graph(five_sums) == 0, "none in an engine's own graph");
+}
+
+TEST(fake_neither_a_run_of_replays_nor_a_pause_is_a_stall) {
+  const Ranks alone{rank()};
+  connect(alone, 0, make_unique_id(), std::chrono::seconds(60));
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
+  const Graph graph(nullptr, [&] {
+    begin_call(kNoReservation), watch_call(nullptr, false);
+    for (int turn = 0; turn < 10; ++turn) launch(sum_on(alone), input, output, 1);
+    end_call();
+  });
+  set_timeout(std::chrono::milliseconds(200));
+  fake_set("main_delay_us", 2'000);
+  for (int replay = 0; replay < 30; ++replay) graph.replay();
+  synchronize();
+  fake_set("main_delay_us", 0);
+  std::this_thread::sleep_for(std::chrono::milliseconds(600));
+  set_timeout(std::chrono::seconds(60));
+  EXPECT(output.read()[0] == 1, "");
+}
+
 TEST(fake_a_symmetric_bucket_is_not_copied) {
   const Ranks all = world();
   connect_group(all);
@@ -253,6 +297,33 @@ static void stall(bool ends_the_call) {
 }
 TEST(stall_inside_a_call) { stall(false); }
 TEST(stall_after_a_call) { stall(true); }
+
+enum class Captured { WholeCall, OutsideCalls, ByAnEngine };
+
+// The first replay is in time, and rank 1 never comes to the second.
+static void stall_in_replay(Captured how) {
+  connect_group(world());
+  const Tensor input(DType::Float32, {1.0}), output(DType::Float32, 1);
+  const auto in_a_call_if = [&](Captured chosen, const std::function<void()>& body) {
+    if (how == chosen) begin_call(kNoReservation), watch_call(nullptr, how == Captured::ByAnEngine);
+    body();
+    if (how == chosen) end_call();
+  };
+  std::optional<Graph> graph;
+  const auto sum = [&] { launch(sum_on(world()), input, output, 1); };
+  in_a_call_if(Captured::ByAnEngine, [&] {
+    graph.emplace(nullptr, [&] { in_a_call_if(Captured::WholeCall, sum); });
+    graph->replay();
+  });
+  synchronize();
+  set_timeout(std::chrono::milliseconds(300));
+  if (rank() == 1) std::this_thread::sleep_for(std::chrono::seconds(30));
+  in_a_call_if(Captured::ByAnEngine, [&] { graph->replay(); });
+  synchronize();
+}
+TEST(stall_in_a_graph_of_a_call) { stall_in_replay(Captured::WholeCall); }
+TEST(stall_in_a_graph_outside_calls) { stall_in_replay(Captured::OutsideCalls); }
+TEST(stall_in_a_graph_of_an_engine) { stall_in_replay(Captured::ByAnEngine); }
 
 // These must end the process: they show that the fake is strict.
 TEST(violation_of_count) {

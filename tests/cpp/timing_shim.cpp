@@ -143,6 +143,7 @@ const char* shim_all_reduce(const Tensors* tensors, bool has_epilogue, cudaStrea
       launcher.extras() = extras_of(*tensors);
       launcher.kept()[0] = tensors->kept;
     }
+    if (Connections* connections = Connections::current()) connections->timeline.times_replays = false;
     begin_call(reservation);
     try {
       launcher.launch(stream);

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import threading
 from gc import collect
+from unittest import mock
 
 import pytest
 import torch
@@ -59,7 +60,9 @@ def test_a_first_collective_under_capture(plugin):
     import torch_tensorrt
 
     compiled = plugin.compile(doubled(), [data(4)])
-    with torch_tensorrt.runtime.enable_cudagraphs(compiled) as captured:
+    # The guard would make the first call without a graph.
+    at_once = mock.patch("trt_collectives.runtime.engine_calls._without_graphs", contextlib.nullcontext)
+    with at_once, torch_tensorrt.runtime.enable_cudagraphs(compiled) as captured:
         plugin.compare(captured, doubled(), data(4))
     for engine in engines_of(compiled):
         engine.engine.reset_captured_graph()

@@ -14,7 +14,6 @@ from tests.support import fake_gpu, models
 from tests.support.compiler import STRATEGIES, Compiler, needs_fake_gpu, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError, ScheduleMismatch
-from trt_collectives.integrations import tensorrt
 from trt_collectives.runtime.core import cpp
 
 pytestmark = pytest.mark.ranks(2)
@@ -86,11 +85,9 @@ def test_an_engine_that_tensorrt_refuses_to_run(plugin):
     from tests.support.trt_runtime import ExecutionContext
 
     compiled = plugin.compile(doubled(), [data(4)])
-    # Later releases raise before we can.
-    message = "TensorRT ran 0 of the module's 1 plugins" if tensorrt.is_torch_tensorrt_2_14() else "failed to run"
     with (
         mock.patch.object(ExecutionContext, "execute_async_v3", lambda *_: False),
-        pytest.raises(CollectiveError if tensorrt.is_torch_tensorrt_2_14() else RuntimeError, match=message),
+        pytest.raises(CollectiveError, match="TensorRT refused to run an engine"),
     ):
         compiled(data(4))
     plugin.compare(compiled, doubled(), data(4), orders=1)

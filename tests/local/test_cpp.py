@@ -86,6 +86,9 @@ BATCH = "all_reduce on group [0, 1] cannot finish, or a later collective of its 
         ("fatal_dead_peer", "all_reduce #5 on group [0, 1] cannot finish: timed out after 0.5 s waiting for rank 1"),
         ("stall_inside_a_call", f"{BATCH}: timed out after 0.3 s"),
         ("stall_after_a_call", f"{BATCH}: timed out after 0.3 s"),
+        ("stall_in_a_graph_of_a_call", "a collective in a CUDA graph cannot finish: timed out after 0.3 s"),
+        ("stall_in_a_graph_outside_calls", "a collective in a CUDA graph cannot finish: timed out after 0.3 s"),
+        ("stall_in_a_graph_of_an_engine", "a collective in a TensorRT engine cannot finish: timed out after 0.3 s"),
     ],
 )
 def test_a_stall_ends_the_process_and_names_the_collective(test, message, tmp_path):

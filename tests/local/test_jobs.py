@@ -15,6 +15,7 @@ from tests.support import fixtures
 from tests.support.compiler import require_plugins
 from tests.support.launch import CPP_BUILD, ROOT, TEST_ENVIRONMENT, mpirun_command, run
 from trt_collectives.formats.versions import PROGRAM_FORMAT
+from trt_collectives.integrations import tensorrt
 from trt_collectives.ops.ordering import TOKEN
 from trt_collectives.schedule import Schedule
 
@@ -38,6 +39,30 @@ def test_the_survivor_names_the_collective_and_ends(scenario, cause):
     result = rank_0_of_two(scenario)
     assert result.returncode == 70 and "returned" not in result.stdout, result.stdout
     assert "all_reduce on group [0, 1] cannot finish" in result.stdout and cause in result.stdout, result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("where", "name"),
+    [
+        ("a_replay", "a CUDA graph"),
+        ("an_engines_graph", "a TensorRT engine"),
+        ("a_native_layer", "a TensorRT engine"),
+        ("a_users_graph_of_native_layers", "a CUDA graph"),
+    ],
+)
+def test_a_stall_that_the_core_did_not_launch_ends_the_process(where, name):
+    require_plugins()
+    result = rank_0_of_two(f"stalled_in_{where}")
+    assert result.returncode == 70 and "returned" not in result.stdout, result.stdout
+    assert f"a collective in {name} cannot finish: timed out after 1 s" in result.stdout, result.stdout
+
+
+@pytest.mark.skipif(not tensorrt.is_torch_tensorrt_2_14(), reason="later releases raise on a refused run")
+def test_an_error_that_the_cpp_runtime_only_logs_is_raised_and_still_shown():
+    result = run([sys.executable, "-m", "tests.scenarios.engine_log"])
+    assert result.returncode == 0 and "finished" in result.stdout, result.stdout
+    assert "ERROR: [Torch-TensorRT] - of another module" in result.stdout, result.stdout
 
 
 def test_a_failure_that_nothing_checks_ends_the_process():

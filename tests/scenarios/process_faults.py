@@ -12,7 +12,9 @@ import torch.distributed as dist
 import trt_collectives
 from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, Compiler, engines_of, running_engines
+from tests.support.engine_graphs import engine_graphs
 from tests.support.programs import Program, all_gather, all_reduce, data, rank
+from trt_collectives.runtime.replay import Replay
 
 MODEL = Program(lambda x: all_gather(all_reduce(x * 2)))
 
@@ -38,6 +40,39 @@ def stalled():
     if rank() == 1:
         time.sleep(60)
     print("returned", module(data(4)).cpu())
+
+
+def stall_at_the_fourth_call(compiled, call):
+    for _ in range(3):
+        torch.testing.assert_close(call(data(4)), MODEL(data(4)))
+    trt_collectives.connect(compiled, timeout=1)
+    if rank() == 1:
+        time.sleep(60)
+    print("returned", call(data(4)).cpu())
+
+
+def stalled_in_a_replay():
+    compiled, x = Compiler().compile(MODEL, [data(4)]), data(4)
+    replay = Replay(x.device)
+    stall_at_the_fourth_call(compiled, lambda _: replay("one key", lambda: compiled(x)))
+
+
+def stalled_in_an_engines_graph():
+    compiled = Compiler().compile(MODEL, [data(4)])
+    with engine_graphs(compiled):
+        stall_at_the_fourth_call(compiled, compiled)
+
+
+def stalled_in_a_native_layer():
+    compiled = Compiler(backend="native").compile(MODEL, [data(4)])
+    stall_at_the_fourth_call(compiled, compiled)
+
+
+def stalled_in_a_users_graph_of_native_layers():
+    compiler = Compiler(backend="native")
+    compiled = compiler.compile(MODEL, [data(4)])
+    with compiler.captured(compiled, data(4)) as replay:
+        stall_at_the_fourth_call(compiled, replay)
 
 
 def unchecked():
@@ -75,7 +110,7 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     # Never closed: no scenario may rely on a disconnect.
     stack = contextlib.ExitStack()
-    needs_engines = sys.argv[1] in ("unchecked", "profiled", "exits_with_a_graph_alive")
+    needs_engines = sys.argv[1] not in ("killed", "stalled")
     if needs_engines or not HAS_GPU:
         stack.enter_context(running_engines() if needs_engines else fake_gpu.as_the_device())
     trt_collectives.disconnect = lambda: None

@@ -37,6 +37,17 @@ class CUDAGraph:
             self.reset()
 
 
+@contextlib.contextmanager
+def graph(cuda_graph, stream=None):
+    _synchronize()
+    with mock.patch.object(CUDAGraph, "on_side_stream", True):
+        cuda_graph.capture_begin()
+    try:
+        yield
+    finally:
+        cuda_graph.capture_end()
+
+
 def _synchronize(_device=None):
     assert fake_gpu.Graph.capturing is None, "a stream cannot be synchronized during a capture"
     fake_gpu.synchronize()

@@ -74,7 +74,7 @@ def as_the_device():
 
     with (
         mock.patch.multiple(device, is_available=lambda: True, holds=lambda _: True, stream_for=lambda _: 0),
-        mock.patch.object(device, "synchronize", synchronize),
+        mock.patch.multiple(device, synchronize=synchronize, current_stream=lambda: 0),
         mock.patch.multiple(cpp, launch=and_wait(cpp.launch), decode_attention=and_wait(cpp.decode_attention)),
     ):
         try:

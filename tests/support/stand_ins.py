@@ -36,6 +36,8 @@ class _TorchOnTheFake:
         current_device=lambda: torch.device("cpu"),
         get_device_properties=lambda _: GPU,
         stream=contextlib.nullcontext,
+        CUDAGraph=cuda_graphs.CUDAGraph,
+        graph=cuda_graphs.graph,
         synchronize=fake_gpu.synchronize,
         **dict.fromkeys(("Stream", "current_stream", "default_stream"), lambda _, stream=_stream: stream),
     )
@@ -169,6 +171,12 @@ def with_dtypes_of_the_cpp_runtime():
     features = upstream.FEATURES.get()._replace(torch_tensorrt_runtime=True)
     with upstream.FEATURES.replaced(features), mock.patch.object(CudaEngine, "__init__", load):
         yield
+
+
+def with_graphs_as_under_full_tensorrt():
+    """Inside ``executing``. The runtime then captures an engine itself, which it would leave to TensorRT-RTX."""
+    engines = importlib.import_module("torch_tensorrt.dynamo.runtime._TRTEngine")
+    return mock.patch.object(engines, "ENABLED_FEATURES", engines.ENABLED_FEATURES._replace(tensorrt_rtx=False))
 
 
 @contextlib.contextmanager

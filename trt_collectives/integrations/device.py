@@ -15,5 +15,10 @@ def stream_for(tensor: torch.Tensor) -> int:
     return int(torch.cuda.current_stream(tensor.device).cuda_stream)
 
 
+def current_stream() -> int:
+    """It runs on each call of a module, and ``torch.cuda.current_stream`` takes microseconds."""
+    return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
+
+
 def synchronize() -> None:
     torch.cuda.synchronize()

@@ -5,6 +5,7 @@ import copy
 import ctypes
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,11 @@ CREATE_TORCHS_COMMUNICATOR = Symbol(f"{_DISTRIBUTED}._nccl_utils:initialize_nccl
 CONTEXT_STATE = Symbol(f"{_DISTRIBUTED}._distributed:_state")
 FIELDS_OF_AN_ENGINE = Symbol("torch_tensorrt.dynamo.runtime._serialized_engine_layout:SerializedInfoIndex")
 ENGINES_REPLAY_GRAPHS = Symbol("torch_tensorrt.runtime._cudagraphs:get_cudagraphs_mode")
+SET_ENGINES_REPLAY_GRAPHS = Symbol("torch_tensorrt.runtime._cudagraphs:set_cudagraphs_mode")
 SYMBOLS = [value for value in list(globals().values()) if isinstance(value, Symbol)]
+
+# The attributes of a module, and the name of one that holds an engine. Refit puts a new engine there.
+Place = tuple[dict[str, Any], str]
 
 # In a node's meta: its converter must not write to the first operand in place.
 NO_ALIAS = "_trt_no_kv_alias"
@@ -69,6 +74,36 @@ def group_of_distributed_context() -> Any:
 def _is_pythons(engine: Any) -> bool:
     """Torch-TensorRT has a runtime in C++, and one in Python for where that is not built."""
     return not isinstance(engine, torch.ScriptObject) and hasattr(engine, "_nccl_comm")
+
+
+def engine_places(module: torch.nn.Module) -> list[Place]:
+    """A compiled module holds its engines in its children, and a loaded one itself."""
+    return [
+        (vars(each), name)
+        for each in module.modules()
+        for name, value in vars(each).items()
+        if hasattr(value, "reset_captured_graph")
+    ]
+
+
+def wrap_contexts(engine: Any, wrap: Callable[[Any], object]) -> bool:
+    """Has an engine of the Python runtime use ``wrap(context)`` for each context. False for one of the C++ runtime."""
+    if not _is_pythons(engine):
+        return False
+    if "_create_execution_context" not in vars(engine):
+        # Weak, so that an engine that is dropped frees its context at once.
+        create = weakref.WeakMethod(engine._create_execution_context)
+        engine._create_execution_context = lambda: wrap(create()())  # type: ignore[misc]
+        if engine.has_context():
+            engine._context = wrap(engine._context)
+    return True
+
+
+def log_errors_in_cpp() -> None:
+    """Undoes a level of logging that would hide TensorRT's errors."""
+    errors = 1
+    if torch.ops.tensorrt.get_logging_level() < errors:
+        torch.ops.tensorrt.set_logging_level(errors)
 
 
 def unshare_engines(copied: torch.nn.Module) -> None:

@@ -13,6 +13,7 @@ import torch
 
 from trt_collectives.distributed.refusals import Refusals
 from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations import device
 from trt_collectives.integrations.torch.dispatch import is_tracing
 from trt_collectives.integrations.torch.dynamo import hidden_from_dynamo
 from trt_collectives.ops.groups import Ranks
@@ -51,7 +52,9 @@ class CallGuard:
 
     def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
         self._module, self.schedule = module, schedule
-        self._uses_core = schedule.uses_core
+        self._uses_core = schedule.uses_core and bool(schedule.collectives)
+        # Whether the core hears of each call, if only to time it.
+        self._calls_core = self._uses_core
         self._collectives = Counter(group.ranks for each in schedule.collectives for group in each.counterparts())
         self._peers = {link.ranks: link.ranks[1 - link.position] for link in schedule.links()}
         vars(module)["forward"] = self
@@ -96,7 +99,7 @@ class CallGuard:
             return self.__wrapped__(*args, **kwargs)
         try:
             self._prepare()
-            result = self._run_in_core(args, kwargs) if self._uses_core else self._run_in_step(args, kwargs)
+            result = self._run_in_core(args, kwargs) if self._calls_core else self._run_in_step(args, kwargs)
         except BaseException:
             self.note_refusal()
             raise
@@ -107,24 +110,24 @@ class CallGuard:
     def _prepare(self) -> None:
         """Comes first in each call, and may refuse it."""
 
-    def _check_plugins(self, count: int) -> None:
-        """Comes last in each call, with the number of plugins that have run."""
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if self._calls_core and self.attachment is not None:
+            cpp.watch_call(device.current_stream(), has_unseen_collectives=False)
+        return self.__wrapped__(*args, **kwargs)
 
     def _run_in_core(self, args: Any, kwargs: Any) -> Any:
         cpp.begin_call(self.reservation)
         try:
-            result, plugins = self._run_in_step(args, kwargs), cpp.plugins_run()
+            return self._run_in_step(args, kwargs)
         finally:
             if (failure := cpp.end_call()) is not None:
                 raise CollectiveError(failure) from sys.exception()
-        self._check_plugins(plugins)
-        return result
 
     def _run_in_step(self, args: Any, kwargs: Any) -> Any:
         for group, _ in self._connected_groups():
             if group.settled != group.posted:
                 group.settle(connection.current().timeout)
-        return self.__wrapped__(*args, **kwargs)
+        return self._run(args, kwargs)
 
     def _launches_in(self, ranks: Ranks) -> int:
         messages = cpp.messages_with(self.reservation, self._peers[ranks]) if ranks in self._peers else 0

@@ -1,5 +1,7 @@
 """The guard of a module that Torch-TensorRT compiled, however it came to be: by ``compile``, a load or a copy."""
 
+from typing import Any, cast
+
 import torch
 import torch.distributed as dist
 from torch import fx
@@ -9,13 +11,15 @@ from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.errors import CollectiveError
 from trt_collectives.graph import queries
-from trt_collectives.graph.sites import is_site
 from trt_collectives.integrations import device
 from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.ops.cache import KEEP_STATE
 from trt_collectives.ops.groups import Group, Ranks
 from trt_collectives.ops.ordering import FINISH
 from trt_collectives.runtime import connection, native_communicator
 from trt_collectives.runtime.call_guard import CallGuard
+from trt_collectives.runtime.core import cpp
+from trt_collectives.runtime.engine_calls import EngineCalls
 from trt_collectives.schedule import Schedule, compiled_schedule
 
 
@@ -28,14 +32,14 @@ class EngineGuard(CallGuard):
     def _take_over(self, module: torch.nn.Module, schedule: Schedule) -> None:
         assert isinstance(module, fx.GraphModule)
         super()._take_over(module, schedule)
-        self.connects_itself = True
+        self.connects_itself = bool(schedule.collectives)
         self._is_native = schedule.has_native_layers
-        self._native_engines: list[native_communicator.Place] | None = None
+        self._native_engines: list[upstream.Place] | None = None
+        self._engines: EngineCalls | None = None
         if self._is_native and device.is_available():
             connection.current().native.watch(module)
+            self._calls_core = True
         self._pinned_group: Ranks | None = None
-        launches = sum(2 if collective.overlapped else 1 for collective in schedule.collectives)
-        self._plugins = launches - sum(map(is_site, queries.all_nodes(module)))
 
     def set_group_name(self, name: str) -> None:
         self._pinned_group = Group.of(name).ranks
@@ -50,7 +54,9 @@ class EngineGuard(CallGuard):
         if self._is_native and device.is_available():
             if self._native_engines is None:
                 self._native_engines = native_communicator.places_in(self._module)
-            connection.current().native.bind(self._module, self._native_engines)
+            current = connection.current()
+            current.native.bind(self._module, self._native_engines)
+            current.native.limit_calls_to(current.timeout)
 
     def _connect(self) -> None:
         chosen = options.with_defaults({})
@@ -78,13 +84,13 @@ class EngineGuard(CallGuard):
             f"{self.schedule.collectives[0]}, run on {', '.join(str(list(each)) for each in own.values())}; {hint}"
         )
 
-    def _check_plugins(self, count: int) -> None:
-        # A replay does not call the plugins.
-        if count < self._plugins and not upstream.ENGINES_REPLAY_GRAPHS.get()():
-            raise CollectiveError(
-                f"TensorRT ran {count} of the module's {self._plugins} plugins, so the outputs are unwritten. Its log "
-                "has the reason, such as a shape outside the active profile"
-            )
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if self._engines is None:
+            self._engines = EngineCalls(cast(fx.GraphModule, self._module))
+        if self._calls_core and (self._is_native or self.attachment is not None):
+            cpp.watch_call(device.current_stream(), self._is_native or self._engines.replay_graphs())
+        with self._engines.call((args, kwargs)):
+            return self.__wrapped__(*args, **kwargs)
 
 
 def guard_of(module: fx.GraphModule, schedule: Schedule) -> CallGuard:
@@ -96,6 +102,8 @@ def guarded(module: fx.GraphModule) -> fx.GraphModule:
     """Gives a compiled module its guard back. Loading and copying make a new one from its graph, with no hooks."""
     if _is_compiled(module.graph) and (schedule := compiled_schedule(module)) is not None:
         EngineGuard.of(module, schedule)
+    elif module.graph.find_nodes(op="call_function", target=KEEP_STATE):
+        EngineGuard.of(module, Schedule([]))
     return module
 
 

@@ -7,6 +7,7 @@ before the contexts that use it.
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,9 +19,8 @@ from trt_collectives.errors import CollectiveError
 from trt_collectives.integrations import patches
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.distributed import default_group, nccl_communicator_of_world
-
-# The attributes of a module, and the name of one that holds an engine. Refit puts a new engine there.
-Place = tuple[dict[str, Any], str]
+from trt_collectives.integrations.torch_tensorrt import Place
+from trt_collectives.runtime.core import cpp
 
 
 class NativeCommunicator:
@@ -28,11 +28,18 @@ class NativeCommunicator:
         self._release_graphs = release_graphs
         self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._patches: contextlib.ExitStack | None = None
+        self._timeout: timedelta | None = None
 
     def create(self) -> None:
         if options.enabled() is None:
             raise CollectiveError("call trt_collectives.enable() before connecting an engine of the native emitter")
         _address()
+
+    def limit_calls_to(self, timeout: timedelta) -> None:
+        """torch's watchdog does not see what TensorRT launches, so ours times the calls."""
+        if timeout != self._timeout:
+            cpp.start_watchdog(timeout)
+            self._timeout = timeout
 
     def watch(self, module: torch.nn.Module) -> None:
         """From now on its engines are released in time, also those that were bound as they were made and never ran."""
@@ -74,14 +81,8 @@ class NativeCommunicator:
 
 
 def places_in(module: torch.nn.Module) -> list[Place]:
-    """Of engines with collective layers. A compiled module holds them in its children, and a loaded one itself."""
-    return [
-        (vars(each), name)
-        for each in module.modules()
-        for name, value in vars(each).items()
-        # The guard in place of ``forward`` poses as such an engine.
-        if name != "forward" and getattr(value, "requires_native_multidevice", False)
-    ]
+    """Of engines with collective layers."""
+    return [(held, name) for held, name in upstream.engine_places(module) if held[name].requires_native_multidevice]
 
 
 def _address() -> int:

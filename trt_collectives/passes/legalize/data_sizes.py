@@ -2,6 +2,9 @@
 
 Torch-TensorRT would build for a range that it makes up, from 1 to 4096. Only row-wise compute on what ``routed_rows``
 has bounded may go in. The size of a boolean selection is bounded by its mask, and is left to Torch-TensorRT.
+
+The same goes for a float or a bool that PyTorch computes, as with ``x.sum().item()``. Torch-TensorRT would build for a
+vector of one float32, whatever it is combined with, and then pass a scalar.
 """
 
 import operator
@@ -22,6 +25,7 @@ aten = torch.ops.aten
 
 _ROUTED = "its splits come from the data, so it runs between engines; a fixed capacity for each rank avoids that"
 _SIZED = "it uses a size that comes from the data"
+_NUMBER = "it uses a Python number that changes between calls; a tensor in its place avoids that"
 # With the pointwise ops, what an expert is made of.
 _ROW_WISE = (
     *(aten.linear.default, aten.matmul.default, aten.mm.default, aten.addmm.default, aten._to_copy.default),
@@ -47,6 +51,17 @@ def data_sizes(module: fx.GraphModule, context: Context) -> None:
         elif not any(_is_row_wise(node, rows) for rows in bounded) and PLACEMENT not in node.meta:
             node.meta.update({PLACEMENT: IN_PYTORCH, PLACEMENT_REASON: _SIZED})
             context.changed("nodes with sizes from the data kept in PyTorch")
+    for node in module.graph.nodes:
+        if _is_number_on_host(node, context):
+            for user in (user for user in node.users if user.op == "call_function" and PLACEMENT not in user.meta):
+                user.meta.update({PLACEMENT: IN_PYTORCH, PLACEMENT_REASON: _NUMBER})
+                context.changed("nodes with numbers from the host kept in PyTorch")
+
+
+def _is_number_on_host(node: fx.Node, context: Context) -> bool:
+    if not isinstance(value_of(node), torch.SymFloat | torch.SymBool):
+        return False
+    return node.op != "call_function" or node.meta.get(PLACEMENT) == IN_PYTORCH or not context.target.converts(node)
 
 
 def _unbounded_symbols_of(node: fx.Node) -> set[Any]:
