@@ -82,7 +82,7 @@ def engine_places(module: torch.nn.Module) -> list[Place]:
         (vars(each), name)
         for each in module.modules()
         for name, value in vars(each).items()
-        if hasattr(value, "reset_captured_graph")
+        if hasattr(value if isinstance(value, torch.ScriptObject) else type(value), "reset_captured_graph")
     ]
 
 
