@@ -58,6 +58,7 @@ def test_a_stall_that_the_core_did_not_launch_ends_the_process(where, name):
     assert f"a collective in {name} cannot finish: timed out after 1 s" in result.stdout, result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not tensorrt.is_torch_tensorrt_2_14(), reason="later releases raise on a refused run")
 def test_an_error_that_the_cpp_runtime_only_logs_is_raised_and_still_shown():
     result = run([sys.executable, "-m", "tests.scenarios.engine_log"])
