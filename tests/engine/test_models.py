@@ -157,11 +157,13 @@ def test_variance_with_dynamic_shapes_stays_in_one_engine(plugin):
 
 @pytest.mark.ranks(2)
 def test_torch_compile_recompiles_on_one_rank_alone(plugin):
-    plugins = {}
+    plugins, launches = {}, 0
 
     def note(module, *_):
+        nonlocal launches
         if hasattr(module, "serialized_engine"):
-            plugins.setdefault(module, set()).add(cpp.plugins_run())
+            before, launches = launches, cpp.launches_in((0, 1))
+            plugins.setdefault(module, set()).add(launches - before)
 
     trt_collectives.enable(**plugin.options, symmetric=True)
     model = Program(lambda x, weight: all_reduce((x @ weight).sum(0)) + all_reduce(x.sum(0)), data(8, 8))

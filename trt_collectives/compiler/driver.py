@@ -105,8 +105,8 @@ class Compilation:
             with self._building(module), excluding_empty_inputs, unset_fake_temporarily():
                 compiled = self._finish(stock())
             on_failure.pop_all()
+        guard = EngineGuard.of(compiled, schedule)
         if schedule.collectives:
-            guard = EngineGuard.of(compiled, schedule)
             guard.connects_itself, guard.attachment = self._connects, attachment
         modules.note_one_of_ours()
         return compiled

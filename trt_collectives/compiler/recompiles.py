@@ -36,7 +36,7 @@ _built = contextvars.ContextVar[list[CallGuard]]("built")
 
 
 def note_compiled(module: fx.GraphModule) -> None:
-    if isinstance(guard := vars(module).get("forward"), CallGuard):
+    if isinstance(guard := vars(module).get("forward"), CallGuard) and guard.schedule.collectives:
         _built.get([]).append(guard)
 
 

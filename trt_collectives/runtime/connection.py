@@ -124,6 +124,7 @@ class Connection:
             self.in_core.add(compiled)
         if device.is_available() and schedule.has_native_layers:
             self.native.create()
+            self.native.limit_calls_to(self.timeout)
 
     def attach(self, rendezvous: Rendezvous, schedule: Schedule, earlier: Attachment | None = None) -> Attachment:
         """Gives a module its buffers, or leaves it those that it has. Its groups must be open."""
