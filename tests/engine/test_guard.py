@@ -87,7 +87,7 @@ def test_an_engine_that_tensorrt_refuses_to_run(plugin):
     compiled = plugin.compile(doubled(), [data(4)])
     with (
         mock.patch.object(ExecutionContext, "execute_async_v3", lambda *_: False),
-        pytest.raises(CollectiveError, match="TensorRT ran 0 of the module's 1 plugins"),
+        pytest.raises(CollectiveError, match="TensorRT refused to run an engine"),
     ):
         compiled(data(4))
     plugin.compare(compiled, doubled(), data(4), orders=1)
