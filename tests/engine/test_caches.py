@@ -297,7 +297,7 @@ def test_a_static_cache_that_is_not_yet_allocated_is_refused(plugin):
             return sum(self.cache.update(all_reduce(x), x, 0))
 
     model, eager, x = Decoder(), Decoder(), data(1, HEADS, 2, WIDTH)
-    with pytest.raises(trt_collectives.CaptureError, match=r"makes cache.layers\[0\].keys in forward"):
+    with pytest.raises(trt_collectives.CaptureError, match=r"sets cache.layers\[0\].keys at .*early_initialization"):
         plugin.compile(model, [x])
     model.cache.early_initialization(1, HEADS, WIDTH, x.dtype, x.device)
     compiled = plugin.compile(model, [x])

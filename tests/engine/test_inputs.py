@@ -9,8 +9,8 @@ from torch.export import Dim
 
 import trt_collectives
 from tests.support.compiler import Compiler, engines_of, profile
-from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, reduce_scatter
-from trt_collectives import CollectiveError
+from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, lower_export, reduce_scatter
+from trt_collectives import CaptureError, CollectiveError
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -242,3 +242,79 @@ def test_a_transformer_takes_one_token_and_one_sequence(plugin):
     compiled = plugin.compile(model, [profile((1, 1), (2, 5), (4, 8), dtype=torch.int64)], engines=None)
     for shape in ((1, 1), (3, 1), (1, 8)):
         plugin.compare(compiled, model, data(*shape).mul(9).long().remainder(32), orders=1)
+
+
+ROWS = ({0: Dim("rows", min=1, max=8)},)
+
+
+def saved_and_loaded(lowered, *inputs, dynamic_shapes=None):
+    torch.export.save(torch.export.export(lowered, inputs, dynamic_shapes=dynamic_shapes), file := io.BytesIO())
+    return torch.export.load(file).module()
+
+
+@pytest.mark.parametrize("then", ["called", "lowered", "loaded", "compiled"])
+def test_a_lowered_module_checks_what_a_compiled_one_does(plugin, then):
+    model = Program(by_batch)
+    module = lower_export(model, data(4, 3), dynamic_shapes=ROWS)
+    if then == "lowered":
+        module = trt_collectives.lower(module)
+    elif then == "loaded":
+        module = saved_and_loaded(module, data(4, 3), dynamic_shapes=ROWS)
+    elif then == "compiled":
+        module = plugin.compile(module, [profile((1, 3), (4, 3), (8, 3))])
+    refused = {(1, 3)} if then == "loaded" else {(1, 3), (9, 3), (2, 4)}
+    assert sweep(module, model, [*refused, (2, 3), (8, 3)]) == refused
+    with pytest.raises(CollectiveError, match=line_of(by_batch, "if x.shape")):
+        module(data(1, 3))
+
+
+def test_a_lowered_module_checks_constants_and_written_inputs():
+    model = Program(lambda x, scale=2: all_reduce(x * scale))
+    lowered = trt_collectives.lower(trt_collectives.export(model, (data(4), 3)))
+    with pytest.raises(CollectiveError, match="needs y == 3, but it is 4"):
+        lowered(data(4), 4)
+    loaded = saved_and_loaded(lowered, data(4), 3)
+    assert_same(loaded(data(4), 3), model(data(4), 3))
+    with pytest.raises(AssertionError, match="y == 3"):
+        loaded(data(4), 4)
+    with pytest.raises(CollectiveError, match="writes to its input x, which shares memory with y"):
+        lower_export(writes_and_reads, data(4), data(4))(x := data(4), x)
+
+
+def unless_four(x):
+    return all_reduce(x if x.shape[0] != 4 else x * 2)
+
+
+@pytest.mark.parametrize(("forward", "refused"), [(by_batch, {(1, 3)}), (unless_four, {(1, 3), (4, 3)})])
+@pytest.mark.stock_export
+def test_a_program_from_before_enable_takes_only_sizes_that_torch_has_traced_for(plugin, forward, refused):
+    model = Program(forward)
+    first, second = (torch.export.export(model, (data(3, 3),), dynamic_shapes=({0: Dim.DYNAMIC},)) for _ in range(2))
+    trt_collectives.enable(**plugin.options)
+    for module in (trt_collectives.lower(first), compile_program(second, profile((1, 3), (3, 3), (6, 3)))):
+        assert sweep(module, model, [(rows, 3) for rows in range(1, 6)]) == refused
+
+
+class Assigning(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(4)
+
+    def forward(self, x):
+        if x.dtype != self.total.dtype:
+            self.total = self.total.to(x.dtype)
+        total = self.total + all_reduce(x)
+        if x.dim() == 2:
+            return total
+        self.total = total
+        return total * 2
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_a_program_from_before_enable_that_has_lost_an_assignment(plugin):
+    lost, whole = (torch.export.export(Assigning(), (x,)) for x in (data(4), data(2, 4)))
+    trt_collectives.enable(**plugin.options)
+    for take in (trt_collectives.lower, lambda program: compile_program(program, data(4))):
+        with pytest.raises(CaptureError, match=f"total at {line_of(Assigning, 'self.total = total')}, which torch"):
+            take(lost)
+    assert_same(trt_collectives.lower(whole)(data(2, 4)), Assigning()(data(2, 4)))

@@ -1,5 +1,6 @@
 """Seeded random programs, compiled and compared with eager PyTorch."""
 
+import itertools
 import os
 import zlib
 
@@ -8,9 +9,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import trt_collectives
-from tests.support.branching_programs import branching_program
+from tests.support.branching_programs import UNCERTAIN_COPIES, aliasing_program, branching_program
 from tests.support.compiler import HAS_GPU, Compiler, engines_of, profile
-from tests.support.programs import assert_same, clones, data, size
+from tests.support.programs import assert_same, clones, data, lower_export, size, slow_but_for
 from tests.support.random_models import HAZARDS, RandomModel, random_batch
 from tests.support.random_programs import random_program
 from tests.support.reshaping_programs import reshaping_input, reshaping_program
@@ -83,13 +84,29 @@ def test_what_a_graph_cannot_hold_is_refused_wherever_it_stands(seed):
 @pytest.mark.stock_export
 def test_a_call_is_refused_exactly_if_it_would_branch_another_way(plugin, seed):
     model, way_for = branching_program(seed)
+    lowered = lower_export(model, data(6, 2), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     compiled = plugin.compile(model, [profile((1, 2), (6, 2), (12, 2))], engines=None)
     for rows in range(1, 13):
         if way_for(rows) == way_for(6):
             plugin.compare(compiled, model, data(rows, 2), orders=1)
-        else:
+            assert_same(lowered(data(rows, 2)), model(data(rows, 2)))
+            continue
+        for module in (compiled, lowered):
             with pytest.raises(trt_collectives.CollectiveError, match="only that branch of"):
-                compiled(data(rows, 2))
+                module(data(rows, 2))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", slow_but_for(0, range(SEEDS or len(UNCERTAIN_COPIES))))
+def test_a_call_is_refused_exactly_if_a_write_would_reach_what_was_traced_as_a_copy(plugin, seed):
+    model, is_reached = aliasing_program(seed)
+    compiled = plugin.compile(model, [profile((1, 2, 1), (3, 2, 4), (5, 2, 5))], engines=None)
+    for x in (data(rows, 2, columns) for rows, columns in itertools.product((1, 2, 3), repeat=2)):
+        if is_reached(x):
+            with pytest.raises(trt_collectives.CollectiveError, match=r"at \S*branching_programs.py:\d+ was traced as"):
+                compiled(x)
+        else:
+            plugin.compare(compiled, model, x, orders=1)
 
 
 @pytest.mark.ranks(2)
@@ -116,4 +133,6 @@ def test_models_with_state(plugin, how, seed, own_seed):
         for written in (*inputs, *expected_inputs):
             written.zero_()
         ours.append([actual["values"], actual["whole"]]), theirs.append([expected["values"], expected["whole"]])
+        if call == 1:
+            ours.append(model.reset(call)), theirs.append(eager.reset(call))
         assert_same(ours, theirs)

@@ -242,6 +242,7 @@ def test_a_reopened_module_goes_on_from_the_same_state_on_its_own(plugin, tmp_pa
     compiled = plugin.compile(model, [data(4)], settings={"immutable_weights": False})
     compiled.reduce = reduce
     assert_same(compiled(data(4)), eager(data(4)))
+    model.n, eager.n = torch.tensor(1), torch.tensor(1)
     before = clones(eager.state())
     reopened = REOPENINGS[how](compiled, tmp_path)
     assert trt_collectives.explain(reopened).state == trt_collectives.explain(compiled).state
@@ -328,14 +329,64 @@ def test_each_of_several_writes_by_position_is_checked(plugin):
     assert_same(model.a, eager.a)
 
 
-def test_a_result_that_is_only_kept_for_a_look_is_no_state(plugin):
+def test_a_result_that_is_only_kept_for_a_look_is_state_too(plugin):
     def step(m, x):
-        m.plain = x.outer(x)
-        return m.plain.sum(0)
+        m.plain = x * 2
+        return x + 1
 
-    compiled = plugin.compile(Stateful(step), [data(4)])
-    assert not trt_collectives.explain(compiled).state
-    assert_keeps_state(compiled, Stateful(step))
+    assert_keeps_state(plugin.compile(model := Stateful(step), [data(4)]), Stateful(step), model)
+    with pytest.raises(CaptureError, match=r"replaces plain, float32 \[4\], by float32 \[4, 4\]"):
+        plugin.compile(Stateful(lambda m, x: step(m, x.outer(x))), [data(4)])
+
+
+@with_and_without_collectives
+def test_a_python_counter_is_refused(plugin, reduce):
+    def step(m, x):
+        m.calls += 1
+        return x * m.calls
+
+    (model := Stateful(step, reduce)).calls = 0
+    with pytest.raises(CaptureError, match=r"sets calls at \S*test_state.py:\d+ anew in each call"):
+        plugin.compile(model, [data(4)])
+
+
+def written_and_assigned(m, x):
+    m.layers[1].a = m.layers[1].a + x
+    m.plain, m.listed[0] = m.plain * 0.5 + x, m.listed[0] + 1
+    return cache_at_a_counter(m, x), m.layers[1].a + m.plain + m.slotted.tensor.add_(m.listed[0])
+
+
+def assert_follows_resets(module, model, eager):
+    """The user puts state aside, starts again twice from the same tensors, and goes back to what was put aside."""
+
+    def take(m):
+        return [m.n, m.cache, m.layers[1].a, m.plain, m.listed, m.slotted]
+
+    def give(m, values):
+        m.n, m.cache, m.layers[1].a, m.plain, m.listed, m.slotted = values
+
+    def use(run, m):
+        results, shared = [run(data(4))], data(4, seed=20)
+        aside, view = take(m), m.plain[:2]
+        for seed in range(2):
+            give(m, [torch.tensor(1), data(1, 1, 8, 4), shared, shared, [shared], Slotted(data(4, seed=21))])
+            results += [run(data(4, seed=seed)), run(data(4)), clones(m.state())]
+        give(m, aside)
+        return [results, run(data(4)), view, shared, m.state()]
+
+    assert_same(use(module, model), use(eager, eager))
+
+
+@with_and_without_collectives
+def test_an_assignment_between_calls_starts_again(plugin, reduce):
+    model, eager = Stateful(written_and_assigned, reduce), Stateful(written_and_assigned, reduce)
+    compiled = plugin.compile(model, [data(4)], settings=SMALL)
+    assert_follows_resets(compiled, model, eager)
+    model.n = torch.tensor([0])
+    with pytest.raises(CollectiveError, match=r"the model's n is now int64 \[1\], but the module keeps int64 \[\]"):
+        compiled(data(4))
+    model.n, eager.n = torch.tensor(0), torch.tensor(0)
+    assert_same(compiled(data(4)), eager(data(4)))
 
 
 def test_a_module_with_state_is_guarded_and_has_its_buffers(plugin):
@@ -458,3 +509,4 @@ def test_a_buffer_that_is_a_dtensor(plugin):
     compiled = plugin.compile(model, [data(4)])
     for _ in range(2):
         assert_same([compiled(data(4)), model.sharded.to_local()], [eager(data(4)), eager.sharded.to_local()])
+        model.sharded, eager.sharded = (DTensor.from_local(data(4, seed=1), mesh, [Shard(0)]) for _ in range(2))

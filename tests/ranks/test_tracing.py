@@ -1,5 +1,6 @@
 """What tracing must not do to a model or to its collectives."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -116,3 +117,27 @@ def test_numpy_splits_and_a_write_to_a_parameter():
         actual = lowered(data(4))
     assert torch.equal(model.weights[0], data(4, of_rank=0))
     assert_same(actual, model(data(4)))
+
+
+def transposed(y):
+    dist.all_reduce(z := y.t().contiguous())
+    return y + z.t()
+
+
+def copied_twice(y):
+    z = y.view(-1, 3, 1).transpose(0, 1).flatten(0, 1).view(3, -1).t().contiguous()
+    y += 1
+    return z
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("step", [transposed, copied_twice])
+def test_a_write_through_what_is_no_copy_at_one_row(step, mode):
+    def forward(x):
+        return step(x * 2)
+
+    with mode():
+        lowered = lower_export(forward, data(4, 3), dynamic_shapes=({0: torch.export.Dim("rows", min=1)},))
+    assert_like_eager(lowered, forward, data(2, 3))
+    with pytest.raises(trt_collectives.CollectiveError, match=r"test_tracing.py:\d+ was traced as a copy.*clone"):
+        lowered(data(1, 3))

@@ -113,8 +113,23 @@ def _exchanges_an_object(model, x):
     return x * ranks[-1]
 
 
+def _counts_in_python(model, x):
+    model.notes["calls"][0] += 1
+    return x * model.notes["calls"][0]
+
+
+def _keeps_each_value(model, x):
+    model.notes["values"].append(x)
+    return sum(model.notes["values"])
+
+
+def _is_special_at_first(model, x):
+    return model.total.add_(2 if model.notes.pop("first", False) else 1) * x
+
+
 # What a graph cannot hold.
 HAZARDS = [_twins_in_this_ranks_order, _on_a_helper_thread, _rebinds_data, _exchanges_an_object]
+HAZARDS += [_counts_in_python, _keeps_each_value, _is_special_at_first]
 
 
 class RandomModel(torch.nn.Module):
@@ -128,6 +143,7 @@ class RandomModel(torch.nn.Module):
         self.weight = torch.nn.Parameter(data(COLUMNS, COLUMNS, of_rank=0))
         self.whole = torch.zeros(size() * COLUMNS, COLUMNS)
         self.register_buffer("total", torch.zeros(COLUMNS, COLUMNS))
+        self.notes = {"calls": [0], "values": [], "first": True}
         first, shared = seed * self.SPELLINGS_IN_EACH, random.Random(seed)
         self.steps = [SPELLINGS[(first + i) % len(SPELLINGS)] for i in range(self.SPELLINGS_IN_EACH)]
         self.steps += [*shared.sample(FUNCTIONAL + IN_PLACE, 4), *([hazard] if hazard else [])]

@@ -38,14 +38,24 @@ class StatefulModel(torch.nn.Module):
         self.register_buffer("keys", data(2, 1, LENGTH, 3, seed=32))
         self.register_buffer("count", torch.tensor(0))
         self.plain = data(*SHAPE, seed=33)
+        self.nested, self.table = [{"h": [data(*SHAPE, seed=34)]}], None
 
     def state(self):
-        return [self.a, self.b, self.keys, self.count, self.plain]
+        return [self.a, self.b, self.keys, self.count, self.plain, self.nested[0]["h"][0]]
+
+    def reset(self, call):
+        """As a user does between calls. Returns what was there."""
+        old, draw = self.state(), random.Random(self.seed + call)
+        for name in draw.sample(["a", "b", "keys", "count", "plain"], 2):
+            setattr(self, name, torch.ones_like(getattr(self, name)))
+        if draw.random() < 0.5:
+            self.nested = [{"h": [data(*SHAPE, seed=call)]}]
+        return [each for each in old if not any(each is kept for kept in self.state())]
 
     def forward(self, x, slot, given):
         choose = _Choices(self.numbers)
         values, caches = [all_reduce(x) if self.seed % 3 else x.sin()], [self.keys, given]
-        steps = [_write, _write, _read, _read, _assign, _count, _write_cache, _write_cache, _read_cache]
+        steps = [_write, _write, _read, _read, _assign, _count, _write_cache, _write_cache, _read_cache, _nested, _lazy]
         for step in [choose.choice(steps) for _ in range(8)]:
             made = step(self, choose, choose.choice(values), [self.a, self.b, self.plain, slot], choose.choice(caches))
             values += [] if made is None else [made]
@@ -80,6 +90,17 @@ def _assign(model, choose, value, slots, cache):
         setattr(model, second, old)
     else:
         setattr(model, first, old * 0.5 + value)
+
+
+def _nested(model, choose, value, slots, cache):
+    model.nested[0]["h"][0] = model.nested[0]["h"][0] * 0.5 + value
+    return model.nested[0]["h"][0] + 1
+
+
+def _lazy(model, choose, value, slots, cache):
+    if model.table is None:
+        model.table = torch.arange(3.0).cos()
+    return value * model.table
 
 
 def _count(model, choose, value, slots, cache):

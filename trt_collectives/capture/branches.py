@@ -3,6 +3,7 @@
 torch records them too, but among guards of its own that may fail harmlessly, and not those that it takes as given.
 """
 
+import contextvars
 import functools
 import inspect
 import traceback
@@ -21,6 +22,12 @@ from trt_collectives.integrations.torch.sizes import watching_guards
 from trt_collectives.ops.input_checks import COMPILE_ANOTHER
 
 Arguments = ParamSpec("Arguments")
+_branches = contextvars.ContextVar[list[tuple[Any, assumptions.Fact]]]("branches")
+
+
+def assume(shape_env: Any, fact: assumptions.Fact) -> None:
+    """Adds to what the running export notes."""
+    _branches.get().append((shape_env, fact))
 
 
 def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Arguments, ExportedProgram]:
@@ -44,7 +51,7 @@ def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Ar
             if frame is not None and assumptions.is_about_values(guard):
                 guards.append((shape_env, (guard, f"that held while {_line_of(frame)} was traced; {COMPILE_ANOTHER}")))
 
-        with patches.SIZE_TEST.wrapped(decide), watching_guards(add_guard):
+        with patches.SIZE_TEST.wrapped(decide), watching_guards(add_guard), patching.set_to(_branches, branches):
             program = export(*args, **kwargs)
         # An export may trace several times.
         last = assumptions.Inputs.of_program(program).shape_env

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -54,18 +55,20 @@ def communicates(func: Any) -> bool:
     return namespace == C10D or "c10d" in namespace or namespace.endswith(("trt_collectives", "_dtensor"))
 
 
-def users_line(error: BaseException | None = None) -> str:
+def users_line(error: BaseException | None = None, frame: FrameType | None = None) -> str:
     """The innermost line of the user's code, in the error's traceback or else on this thread's stack."""
     frames = (
         reversed(list(traceback.walk_tb(error.__traceback__)))
         if error
-        else traceback.walk_stack(inspect.currentframe())
+        else traceback.walk_stack(frame or inspect.currentframe())
     )
-    for frame, line in frames:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if is_users_file(frame.f_code.co_filename) and package not in _WRAPPING_MODULES:
-            return f"{frame.f_code.co_filename}:{line}"
-    return "an unknown line"
+    lines = (f"{each.f_code.co_filename}:{line}" for each, line in frames if is_users_frame(each))
+    return next(lines, "an unknown line")
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return is_users_file(frame.f_code.co_filename) and package not in _WRAPPING_MODULES
 
 
 def intercepting(

@@ -19,9 +19,11 @@ from trt_collectives.capture import (
     log_sum_exp,
     model_state,
     point_to_point,
+    shared_state,
 )
 from trt_collectives.capture.assignments import Assignments
 from trt_collectives.capture.branches import noting_branches
+from trt_collectives.capture.contents import restored_afterwards, snapshot, text_of
 from trt_collectives.capture.data_dependence import export_or_explain
 from trt_collectives.errors import CaptureError
 from trt_collectives.formats.lowered_v1 import run_in_c10d
@@ -87,7 +89,7 @@ def export_with(
     if not stock_options.get("strict"):
         stock = functools.partial(_with_every_write, model, stock)
     if not dist.is_initialized():
-        with set_to(_is_exporting, True):
+        with set_to(_is_exporting, True), restored_afterwards(model):
             return stock()
 
     dtensor.refuse_fully_sharded(model)
@@ -98,7 +100,7 @@ def export_with(
         if isinstance(model, fx.GraphModule) and any(map(is_in_place_collective, queries.all_nodes(model))):
             model = _without_raw_ops(model)
         elif not dtensor.dtensor_attributes(model):
-            with model_state.restored_afterwards(model):
+            with restored_afterwards(model):
                 program = _export_unless_distributed(model, stock, is_strict=bool(stock_options.get("strict")))
         if program is None or _has_dtensors(program):
             trace = functools.partial(_trace_distributed, model, tuple(args), kwargs, dynamic_shapes)
@@ -117,12 +119,13 @@ def around_torch_export(stock: Callable[..., ExportedProgram], model: Any, *args
     is_sharded = dtensor.dtensor_attributes(model) or any(map(data_parallel.is_wrapper, model.modules()))
     with patches.GRAPH_EDIT.entered():
         if not is_sharded and not patches.COMPILE.is_entered_here():
-            restore, restore_values = model_state.snapshot(model), model_state.snapshot_of_values(model)
-            program = _export_unless_distributed(model, export, is_strict=bool(how.get("strict")))
-            if program is not None and not has_our_ops(program.graph_module):
-                return program
-            restore()
-            restore_values()
+            with contextlib.ExitStack() as unless_torchs:
+                unless_torchs.callback(model_state.snapshot_of_values(model))
+                unless_torchs.callback(snapshot(model))
+                program = _export_unless_distributed(model, export, is_strict=bool(how.get("strict")))
+                if program is not None and not has_our_ops(program.graph_module):
+                    unless_torchs.pop_all()
+                    return program
         return _export_as_torch_would(stock, model, *args, **how)
 
 
@@ -139,7 +142,8 @@ def _export_as_torch_would(
     if not options.get("strict"):
         stock = functools.partial(_with_every_write, model, stock)
     if not dist.is_initialized():
-        return stock()
+        with restored_afterwards(model):
+            return stock()
     communicated = False
 
     def watch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -151,7 +155,7 @@ def _export_as_torch_would(
 
     try:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(model_state.restored_afterwards(model))
+            stack.enter_context(restored_afterwards(model))
             stack.enter_context(data_parallel.unwrapped(model))
             if not options.get("strict"):
                 stack.enter_context(interception.intercepting(model, watch, interception.communicates))
@@ -234,20 +238,27 @@ def _export_unless_distributed(
 
 
 def _with_every_write(model: torch.nn.Module, trace: Callable[[], ExportedProgram]) -> ExportedProgram:
+    def leaving_the_model() -> ExportedProgram:
+        with restored_afterwards(model), contextlib.ExitStack() as stack:
+            stack.callback(model_state.snapshot_of_values(model))
+            return trace()
+
+    def with_buffers() -> ExportedProgram:
+        with model_state.attributes_as_buffers(model):
+            return trace()
+
     assignments = Assignments(model)
     try:
-        with assignments.as_writes(), contextlib.ExitStack() as stack:
-            stack.callback(model_state.snapshot_of_values(model))
-            program = trace()
+        program = assignments.traced(leaving_the_model)
         if not model_state.writes_to_a_constant(program) and not assignments.need_buffers:
-            return program
+            return shared_state.with_homes(program, model, assignments.assigned)
     except (RuntimeError, AssertionError) as error:
         if not model_state.is_write_to_a_constant(error):
             raise
     # Not from the start, because forward may read a constant's values, and cannot read a buffer's.
     try:
-        with Assignments(model, has_state_in_attributes=True).as_writes(), model_state.attributes_as_buffers(model):
-            return trace()
+        assignments = Assignments(model)
+        program = assignments.traced(with_buffers)
     except (RuntimeError, AssertionError) as error:
         if not model_state.is_write_to_a_constant(error):
             raise
@@ -255,6 +266,12 @@ def _with_every_write(model: torch.nn.Module, trace: Callable[[], ExportedProgra
             f"the write at {interception.users_line(error)} goes to a tensor that no module keeps; "
             "make it in forward, pass it as an input, or register it as a buffer"
         ) from error
+    if assignments.need_buffers:
+        names = ", ".join(sorted(map(text_of, assignments.assigned)))
+        raise CaptureError(
+            f"the model assigns to {names}, but an attribute keeps only a plain tensor; register a buffer"
+        )
+    return shared_state.with_homes(program, model, assignments.assigned)
 
 
 def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -270,7 +287,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
     composites = composite_decompositions(dtensor.holds_dtensor)
     composites[torch.ops.aten.chunk.default] = _chunk
     with (
-        model_state.restored_afterwards(model),
+        restored_afterwards(model),
         dtensor.with_local_shards(model),
         hugging_face.without_hub_kernels(model),
         remembering_placements(),

@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_collectives import options
-from trt_collectives.capture import model_state
+from trt_collectives.capture import model_state, stock_programs
 from trt_collectives.compiler import autocast, marking, modes, recompiles
 from trt_collectives.compiler import settings as trt_settings
 from trt_collectives.compiler.driver import Compilation
@@ -30,6 +30,7 @@ _COMPILATION = "trt_collectives.compilation"
 
 
 def pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
+    stock_programs.refuse_lost_assignments(program)
     program = with_log_sum_exp(without_dtensors(program))
     if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
@@ -39,7 +40,7 @@ def pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, s
 
     def noting_assertions(program: ExportedProgram, settings: Any) -> ExportedProgram:
         if has_our_ops(program.graph_module) or model_state.may_be_written_by(program):
-            assumptions.note(program)
+            assumptions.note_after_export(program)
         return stock(program, settings)
 
     return autocast.pre_lower(noting_assertions, program, settings)

@@ -6,8 +6,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from trt_collectives.capture import shared_state, stock_programs
+from trt_collectives.compiler.boundary.check_inputs import InputRequirements
 from trt_collectives.compiler.exporting import functional
-from trt_collectives.graph import queries
+from trt_collectives.graph import assumptions, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.state import new_value
 from trt_collectives.options import with_defaults
@@ -32,8 +34,13 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
             f"expected an ExportedProgram or a GraphModule, not {type(program).__name__}; "
             "capture a model with trt_collectives.export"
         )
-    module = queries.copy_module(functional(program).module() if isinstance(program, ExportedProgram) else program)
+    module = queries.copy_module(_module_of(program) if isinstance(program, ExportedProgram) else program)
+    # Of a graph from make_fx or symbolic_trace, nothing says which inputs it is meant for.
+    requirements = InputRequirements(module, in_engine=False) if assumptions.is_noted(module) else None
     pipeline.run(WITHOUT_ENGINE, module, context)
+    if requirements is not None:
+        inputs, written = module.graph.find_nodes(op="placeholder"), queries.write_backs(module.graph)
+        requirements.check_in(module.graph, [inputs.index(x) for x in map(queries.operand, written) if x in inputs])
     if isinstance(program, ExportedProgram):
         _keep_values_apart_from_state(module.graph)
     for copy in queries.write_backs(module.graph):
@@ -41,7 +48,14 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
         if (target := queries.operand(copy)).op == "get_attr" and queries.attribute(target).requires_grad:
             copy.update_arg(0, Editor(copy).call(torch.ops.aten.detach.default, target))
     pipeline.recompile(module)
+    shared_state.follow_model(module, shared_state.homes_of(module))
     return module
+
+
+def _module_of(program: ExportedProgram) -> fx.GraphModule:
+    stock_programs.refuse_lost_assignments(program)
+    assumptions.note_after_export(program)
+    return functional(program).module()
 
 
 def _keep_values_apart_from_state(graph: fx.Graph) -> None:

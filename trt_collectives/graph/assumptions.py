@@ -19,6 +19,9 @@ from trt_collectives.ops.input_checks import COMPILE_ANOTHER, Assumption
 
 aten = torch.ops.aten
 _TRACED = f"that held while the model was traced; {COMPILE_ANOTHER}"
+_ABOVE_ONE = (
+    "torch.export.export takes that for granted, and hides any branch on it; export with trt_collectives.export"
+)
 # A key in a module's ``meta["custom"]``, which torch keeps through decompositions and in saved programs.
 # A note names an input by its position, as in ``{0}.shape[1] > 2``, since a copy of the graph may rename it.
 _NOTES = "trt_collectives.assumptions"
@@ -40,7 +43,7 @@ class Inputs:
             elif isinstance(value, torch.SymInt):
                 self._sizes[name] = value
         symbolic = {text: size.node for text, size in self._sizes.items() if isinstance(size, torch.SymInt)}
-        self.shape_env = next((node.shape_env for node in symbolic.values()), None)
+        self.shape_env: Any = next((node.shape_env for node in symbolic.values()), None)
         self._texts: dict[sympy.Symbol, str] = {}
         # Prefer a size that is the bare symbol.
         for text, node in sorted(symbolic.items(), key=lambda item: not item[1].expr.is_Symbol):
@@ -68,6 +71,11 @@ class Inputs:
             if (expected := self._text_of(expression_of(size))) not in (None, text):
                 yield Assumption(f"{text} == {expected}", _TRACED)
 
+    def above_one(self) -> Iterator[Assumption]:
+        for symbol, text in self._texts.items():
+            if self.shape_env.bound_sympy(symbol).lower == 2:
+                yield Assumption(f"{text} >= 2", _ABOVE_ONE)
+
     def stated(self, facts: Iterable[Fact]) -> list[Assumption]:
         """Leaves out what always holds, and what depends on data and not on the inputs' sizes."""
         known = [(self.shape_env.replace(fact) if self.shape_env else fact, reason) for fact, reason in facts]
@@ -83,9 +91,10 @@ def expression_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymBool) else sympy.sympify(size)
 
 
-def facts_of(module: fx.GraphModule, inputs: Inputs) -> list[Fact]:
+def facts_of(module: fx.GraphModule, inputs: Inputs, *, in_engine: bool) -> list[Fact]:
     """What the module's ops need of their sizes."""
-    return [*(fact for node in module.graph.nodes for fact in _needs_of(node)), *_guards(module, inputs)]
+    nodes = [node for node in module.graph.nodes if in_engine or node.target is not aten.slice.Tensor]
+    return [*(fact for node in nodes for fact in _needs_of(node)), *_guards(module, inputs)]
 
 
 def noted(module: fx.GraphModule, inputs: Inputs) -> list[Assumption]:
@@ -93,18 +102,26 @@ def noted(module: fx.GraphModule, inputs: Inputs) -> list[Assumption]:
     return [Assumption(condition.format(*inputs.values), reason) for condition, reason in notes]
 
 
-def note(program: ExportedProgram, branches: Iterable[Fact] = ()) -> None:
+def is_noted(module: fx.GraphModule) -> bool:
+    return _NOTES in module.meta.get("custom", {})
+
+
+def note(program: ExportedProgram, branches: Iterable[Fact] = (), others: Iterable[Assumption] = ()) -> None:
     """Writes into the program what decompositions, or saving it, would lose."""
     module, inputs = program.graph_module, Inputs.of_program(program)
-    if inputs.shape_env is None:
-        return
-    custom = module.meta.get("custom", {})
-    notes = [*noted(module, inputs), *inputs.stated([*branches, *_guards(module, inputs)])]
-    if _NOTES not in custom and not guards_of(inputs.shape_env):
-        # The program was loaded, and torch has kept its guards only as text.
+    notes = [*noted(module, inputs), *inputs.stated([*branches, *_guards(module, inputs)]), *others]
+    module.meta["custom"] = module.meta.get("custom", {}) | {_NOTES: [list(each) for each in distinct(notes)]}
+
+
+def note_after_export(program: ExportedProgram) -> None:
+    """Where torch alone has traced, any of its guards may be a branch of the model, and a size of 1 leaves none."""
+    inputs, others = Inputs.of_program(program), []
+    if not is_noted(program.graph_module) and inputs.shape_env is not None:
+        if not any(map(is_site, queries.all_nodes(program.graph_module))):
+            others += inputs.above_one()
         positions = {node.name: _position(index) for index, node in enumerate(_user_inputs(program))}
-        notes += [Assumption(condition, _TRACED) for condition in saved_guards(program, positions)]
-    module.meta["custom"] = custom | {_NOTES: [list(each) for each in distinct(notes)]}
+        others += [Assumption(condition, _TRACED) for condition in saved_guards(program, positions)]
+    note(program, others=others)
 
 
 def distinct(assumptions: Iterable[Assumption]) -> list[Assumption]:

@@ -4,6 +4,7 @@ Torch-TensorRT drops a program's assertions, and its Python runtime ignores Tens
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,19 +35,19 @@ def check_inputs(module: fx.GraphModule, context: EngineContext) -> None:
 class InputRequirements:
     """``is_guarded`` says that the caller, ``torch.compile``, already checks all that the trace assumed."""
 
-    def __init__(self, module: fx.GraphModule, *, is_guarded: bool) -> None:
+    def __init__(self, module: fx.GraphModule, *, is_guarded: bool = False, in_engine: bool = True) -> None:
         self._inputs = Inputs.of(module.graph)
         self._constants = {} if is_guarded else _put_constants_in_place(module.graph)
-        self._facts = assumptions.facts_of(module, self._inputs)
-        self._traced: list[Assumption] = []
+        self._facts = assumptions.facts_of(module, self._inputs, in_engine=in_engine)
+        self._traced = _take_earlier_checks(module.graph)
         if not is_guarded:
-            self._traced = [*self._inputs.shapes(), *assumptions.noted(module, self._inputs)]
+            self._traced += [*self._inputs.shapes(), *assumptions.noted(module, self._inputs)]
             self._traced += self._inputs.stated(self._facts)
         self._bounds: dict[Any, tuple[int, int | None]] = {}
         for size in _dynamic_sizes(self._inputs.values.values()):
             least, greatest = size_bounds(size)
-            # torch traces as if no size were below 2, and its graphs hold for 1 too.
-            self._narrow(size, 1 if least == 2 else least, greatest)
+            # torch traces as if no size were below 2, and its graphs hold for 1 too. PyTorch also runs them on 0.
+            self._narrow(size, int(in_engine) if least == 2 else least, greatest)
 
     def exclude_empty_inputs(self, stock: Callable[..., Mapping[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         """Goes around the step that reads the ranges of the user's ``Input``s.
@@ -110,6 +111,25 @@ class InputRequirements:
         least, greatest = self._bounds.get(symbol, (0, None))
         candidates = itertools.islice(itertools.count(least), _SEARCHED_SIZES)
         return next((n for n in candidates if all(_holds(fact, symbol, n) for fact in facts)), least), greatest
+
+
+def _take_earlier_checks(graph: fx.Graph) -> list[Assumption]:
+    """Removes those of a lowered module, and returns their conditions in the inputs' present names."""
+    conditions = []
+    for node in graph.find_nodes(op="call_function", target=CHECK_CONSTANT):
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=CHECK_INPUTS):
+        tensors, numbers, text = node.args
+        needs, given = Requirements.from_json(text), [*tensors, *numbers]
+        if all(each.op == "placeholder" for each in node.all_input_nodes):
+            names = dict(zip((*needs.tensors, *needs.numbers), map(str, given), strict=True))
+            conditions += [Assumption(_renamed(condition, names), reason) for condition, reason in needs.assumptions]
+            graph.erase_node(node)
+    return conditions
+
+
+def _renamed(condition: str, names: Mapping[str, str]) -> str:
+    return re.sub(r"(?<![\w.])\w+", lambda word: names.get(word[0], word[0]), condition)
 
 
 def _put_constants_in_place(graph: fx.Graph) -> dict[str, Any]:

@@ -4,10 +4,12 @@ Its write is then an effect like that on any other input.
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import fx
 
+from trt_collectives.capture import shared_state
 from trt_collectives.capture.model_state import refusal_of_shared_memory
 from trt_collectives.compiler.boundary.context import EngineContext, OuterGraph
 from trt_collectives.errors import CaptureError
@@ -33,12 +35,12 @@ def lift_buffers(module: fx.GraphModule, context: EngineContext) -> None:
         for read in reads:
             read.replace_all_uses_with(placeholder)
             graph.erase_node(read)
-    context.finishers.append(functools.partial(_put_back, tensors))
+    context.finishers.append(functools.partial(_put_back, tensors, shared_state.homes_of(module)))
 
 
-def _put_back(tensors: dict[str, torch.Tensor], outer: OuterGraph) -> None:
+def _put_back(tensors: dict[str, torch.Tensor], homes: dict[str, Any], outer: OuterGraph) -> None:
     """They are the model's own tensors, which so receive the writes as they do in eager."""
-    compiled, inputs = outer.module, outer.inputs
+    compiled, inputs, names = outer.module, outer.inputs, {}
     lifted = inputs[len(inputs) - len(tensors) :]
     for placeholder, (name, tensor) in zip(lifted, tensors.items(), strict=True):
         # Torch-TensorRT's exporter and refit take any child module for a part of the graph.
@@ -46,12 +48,14 @@ def _put_back(tensors: dict[str, torch.Tensor], outer: OuterGraph) -> None:
         while getattr(compiled, attribute, tensor) is not tensor:
             attribute += "_"
         compiled.register_buffer(attribute, tensor)
+        names[name] = attribute
         with compiled.graph.inserting_after(inputs[-1]):
             read = compiled.graph.get_attr(attribute)
         read.meta["val"] = placeholder.meta["val"]
         placeholder.replace_all_uses_with(read)
     for placeholder in lifted:
         compiled.graph.erase_node(placeholder)
+    shared_state.follow_model(compiled, homes, names)
 
 
 def _refuse_what_engines_cannot_write(graph: fx.Graph, written: dict[str, torch.Tensor]) -> None:

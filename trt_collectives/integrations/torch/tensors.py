@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
+
+Table = TypeVar("Table", bound=dict[str, Any])
 
 
 def local_tensor(distributed: Any) -> torch.Tensor:
@@ -30,6 +33,16 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module.__dict__]
 
 
+def table_with(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    return next((table for table in (module._modules, *tensor_tables(module)) if name in table), vars(module))
+
+
+def replace_buffers(module: torch.nn.Module, kind: Callable[[dict[str, Any]], Table]) -> Table:
+    """Gives the module another kind of table for the same buffers."""
+    vars(module)["_buffers"] = table = kind(dict(module._buffers.items()))
+    return table
+
+
 def around_calls(
     module: torch.nn.Module, context: Callable[[], contextlib.AbstractContextManager[object]]
 ) -> contextlib.AbstractContextManager[None]:
@@ -43,7 +56,7 @@ def around_calls(
 
 
 @contextlib.contextmanager
-def wrapping_calls(module: torch.nn.Module, wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+def wrapping_calls(module: torch.nn.Module, wrapper: Callable[[functools.partial[Any]], Any]) -> Iterator[None]:
     """Each call of the module goes to ``wrapper``, which gets a function that makes it."""
     outer = vars(module).get("_call_impl")
     call: Callable[..., Any] = module._call_impl
@@ -63,6 +76,23 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """The same for all views of a tensor, for as long as one lives."""
+    with torch._C.DisableTorchFunction():
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
+def holders_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Counts that rise when anyone else takes the tensor or a view of it."""
+    return sys.getrefcount(tensor), tensor._use_count(), torch._C._storage_Use_Count(storage_of(tensor))
+
+
+def is_being_captured(tensor: torch.Tensor) -> bool:
+    """Whether a CUDA graph is recording what the current stream does with it."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
