@@ -9,7 +9,16 @@ from torch.export import Dim
 
 import trt_collectives
 from tests.support.compiler import Compiler, engines_of, profile
-from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, lower_export, reduce_scatter
+from tests.support.programs import (
+    Program,
+    all_gather,
+    all_reduce,
+    assert_same,
+    data,
+    lower_export,
+    reduce_scatter,
+    slow_but_for,
+)
 from trt_collectives import CaptureError, CollectiveError
 
 pytestmark = pytest.mark.ranks(2)
@@ -252,7 +261,7 @@ def saved_and_loaded(lowered, *inputs, dynamic_shapes=None):
     return torch.export.load(file).module()
 
 
-@pytest.mark.parametrize("then", ["called", "lowered", "loaded", "compiled"])
+@pytest.mark.parametrize("then", slow_but_for("loaded", ["called", "lowered", "loaded", "compiled"]))
 def test_a_lowered_module_checks_what_a_compiled_one_does(plugin, then):
     model = Program(by_batch)
     module = lower_export(model, data(4, 3), dynamic_shapes=ROWS)
@@ -285,7 +294,9 @@ def unless_four(x):
     return all_reduce(x if x.shape[0] != 4 else x * 2)
 
 
-@pytest.mark.parametrize(("forward", "refused"), [(by_batch, {(1, 3)}), (unless_four, {(1, 3), (4, 3)})])
+@pytest.mark.parametrize(
+    ("forward", "refused"), [(by_batch, {(1, 3)}), pytest.param(unless_four, {(1, 3), (4, 3)}, marks=pytest.mark.slow)]
+)
 @pytest.mark.stock_export
 def test_a_program_from_before_enable_takes_only_sizes_that_torch_has_traced_for(plugin, forward, refused):
     model = Program(forward)

@@ -1,5 +1,6 @@
 """What forward keeps outside its tensors is refused unless it changes nothing, and tracing leaves it as it was."""
 
+import functools
 import inspect
 import random
 import time
@@ -21,6 +22,8 @@ ROWS = ({0: torch.export.Dim("rows", min=1, max=8)},)
 
 
 class Keeping(torch.nn.Module):
+    calls = 0
+
     def __init__(self, step):
         super().__init__()
         self.step, self.linear = step, torch.nn.Linear(2, 2).requires_grad_(False)
@@ -43,7 +46,7 @@ class Keeping(torch.nn.Module):
 
     def described(self):
         assert not any(map(is_fake, self.tensors()))
-        return repr(vars(self)), self.draw.getstate(), list(map(id, [*self.tensors(), *self.containers()]))
+        return repr(vars(self)), self.calls, self.draw.getstate(), list(map(id, [*self.tensors(), *self.containers()]))
 
 
 def counter(m, x):
@@ -54,6 +57,11 @@ def counter(m, x):
 def unread_counter(m, x):
     m.scalar += 1
     return x
+
+
+def in_the_class(m, x):
+    Keeping.calls += 1
+    return x * m.calls
 
 
 def array(m, x):
@@ -140,6 +148,7 @@ def first_size(m, x):
 FROZEN = [
     *(counter, unread_counter, array, position, first_call, first_call_clears, growing_list, growing_set, counts),
     *(deep_counter, for_a_look, first_input, lazy_state, lazy_noise, first_state, clock, draws, first_size),
+    in_the_class,
 ]
 
 
@@ -158,7 +167,9 @@ def in_place(x):
 
 
 @pytest.mark.parametrize("reduce", [all_reduce, in_place])
-@pytest.mark.parametrize("export", [trt_collectives.export, lambda *args: torch.export.export(*args)])
+@pytest.mark.parametrize(
+    "export", [trt_collectives.export, torch.export.export, functools.partial(torch.export.export, strict=True)]
+)
 def test_so_it_is_with_collectives(world, export, reduce):
     before = (model := Keeping(lambda m, x: counter(m, reduce(x)))).described()
     with trt_collectives.offline(), pytest.raises(CaptureError, match="the model sets n at"):
@@ -177,6 +188,13 @@ def table_for_each_size(m, x):
     if m.n < x.shape[0]:
         m.n, m.kept = x.shape[0], torch.arange(x.shape[0]).to(x)
     return x * m.kept[: x.shape[0], None]
+
+
+def table_that_is_replaced(m, x):
+    if m.is_first:
+        m.is_first, m.k[0][0] = False, torch.arange(8.0)
+    m.cache = m.cache + x[0]
+    return x * m.k[0][0][2] + m.cache[0]
 
 
 def same_each_time(m, x):
@@ -200,7 +218,9 @@ def hook_on_first_call(m, x):
     return m.linear(x) * x.sum().item()
 
 
-@pytest.mark.parametrize("step", [lazy_mask, table_for_each_size, same_each_time, put_back, hook_on_first_call])
+@pytest.mark.parametrize(
+    "step", [lazy_mask, table_for_each_size, table_that_is_replaced, same_each_time, put_back, hook_on_first_call]
+)
 def test_a_change_that_alters_no_later_call_is_taken(step):
     model, eager = Keeping(step), Keeping(step)
     before = model.described()

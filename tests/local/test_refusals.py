@@ -178,8 +178,10 @@ def test_wrong_arguments(world):
 def test_eager_bodies_check_their_sizes_and_their_job():
     with fake_world(4):
         lowered = lower_export(reduce_scatter, data(8), dynamic_shapes=({0: torch.export.Dim("rows", min=8, max=64)},))
-        with pytest.raises(CollectiveError, match="size 9, which 4 ranks do not divide"):
+        with pytest.raises(CollectiveError, match="needs rows that 4 ranks divide"):
             lowered(data(9))
+        with pytest.raises(CollectiveError, match="size 9, which 4 ranks do not divide"):
+            trt_collectives.lower(trace(lambda x: reduce_scatter(x), data(8)))(data(9))
     with pytest.raises(CollectiveError, match="not initialized"):
         lowered(data(8))
     with (

@@ -1,5 +1,6 @@
 """Seeded random models that read, write, replace and return their state. All ranks make the same choices."""
 
+import itertools
 import random
 
 import torch
@@ -44,13 +45,14 @@ class StatefulModel(torch.nn.Module):
         return [self.a, self.b, self.keys, self.count, self.plain, self.nested[0]["h"][0]]
 
     def reset(self, call):
-        """As a user does between calls. Returns what was there."""
-        old, draw = self.state(), random.Random(self.seed + call)
-        for name in draw.sample(["a", "b", "keys", "count", "plain"], 2):
+        """Assigns to what forward has changed, as a user does between calls. Returns the old tensors."""
+        old, first = self.state(), StatefulModel(self.seed).state()
+        is_state = [not torch.equal(*pair) for pair in zip(old, first, strict=True)]
+        for name in itertools.compress(["a", "b", "keys", "count", "plain"], is_state):
             setattr(self, name, torch.ones_like(getattr(self, name)))
-        if draw.random() < 0.5:
+        if is_state[-1]:
             self.nested = [{"h": [data(*SHAPE, seed=call)]}]
-        return [each for each in old if not any(each is kept for kept in self.state())]
+        return list(itertools.compress(old, is_state))
 
     def forward(self, x, slot, given):
         choose = _Choices(self.numbers)

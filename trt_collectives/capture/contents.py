@@ -19,6 +19,7 @@ from trt_collectives.integrations.torch.tensors import table_with, tensor_tables
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
 _SEQUENCES = (list, tuple, deque)
 _TOLD_BY_REPR = (numbers.Number, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device, range, bytearray)
+_DATA = (int, float, list, dict, set, deque, np.ndarray, np.generic, type(None))
 # What ``read`` gives where a path leads nowhere.
 ABSENT = object()
 
@@ -126,7 +127,7 @@ def restored_afterwards(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _restorer(value: Any) -> Callable[[], object] | None:
-    if isinstance(value, dict | _Slots | list | deque | set | bytearray):
+    if isinstance(value, dict | _Members | list | deque | set | bytearray):
         return functools.partial(_refill, value, _elements(value))
     if isinstance(value, np.ndarray) and value.flags.writeable:
         return functools.partial(np.copyto, value, value.copy())
@@ -138,14 +139,16 @@ def _restorer(value: Any) -> Callable[[], object] | None:
 
 
 def _elements(container: Any) -> list[Any]:
-    return [x for item in container.items() for x in item] if isinstance(container, dict | _Slots) else list(container)
+    return (
+        [x for item in container.items() for x in item] if isinstance(container, dict | _Members) else list(container)
+    )
 
 
 def _refill(container: Any, elements: list[Any]) -> None:
     if list(map(id, _elements(container))) == list(map(id, elements)):
         return
     container.clear()
-    if isinstance(container, dict | _Slots):
+    if isinstance(container, dict | _Members):
         for key, value in zip(elements[::2], elements[1::2], strict=True):
             container[key] = value
     else:
@@ -157,11 +160,13 @@ def _parts_of(owner: Any) -> Iterator[tuple[Any, Any]]:
         items = (item for table in tensor_tables(owner) for item in table.items())
         yield from ((Name(name), value) for name, value in items if name not in _OF_ANY_MODULE)
         yield from ((Name(name), child) for name, child in owner.named_children())
-        return
+    elif _has_attributes(owner):
+        yield from ((Name(name), value) for name, value in _table_of(owner).items())
     if isinstance(owner, (dict, *_SEQUENCES)):
         yield from owner.items() if isinstance(owner, dict) else enumerate(owner)
-    if _has_attributes(owner):
-        yield from ((Name(name), value) for name, value in _table_of(owner).items())
+    name = Name("__base__" if isinstance(owner, type) else "__class__")
+    if _is_users(kind := getattr(owner, name)):
+        yield name, kind
 
 
 def _has_parts(value: Any) -> bool:
@@ -169,30 +174,41 @@ def _has_parts(value: Any) -> bool:
 
 
 def _has_attributes(value: Any) -> bool:
-    """Objects of torch or of Python, such as a device mesh or a logger, hold no model state."""
     if isinstance(value, torch.nn.Module | types.SimpleNamespace | UserDict | UserList):
         return True
-    library = str(type(value).__module__).partition(".")[0]
-    if library.startswith(("torch", "tensorrt", "trt_collectives", "numpy")) or library in sys.stdlib_module_names:
-        return False
+    if isinstance(value, type):
+        return _is_users(value)
     has_table = hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
-    return has_table and not isinstance(value, type | tuple | enum.Enum | torch.Tensor | types.ModuleType)
+    is_plain = has_table and not isinstance(value, tuple | enum.Enum | torch.Tensor | types.ModuleType)
+    return is_plain and _is_users(type(value))
+
+
+def _is_users(kind: type | None) -> bool:
+    """Objects of torch or of Python, such as a device mesh or a logger, hold no model state."""
+    library = str(getattr(kind, "__module__", "builtins")).partition(".")[0]
+    return not (
+        library.startswith(("torch", "tensorrt", "trt_collectives", "numpy")) or library in sys.stdlib_module_names
+    )
 
 
 def _table_of(owner: Any) -> MutableMapping[str, Any]:
-    return vars(owner) if hasattr(owner, "__dict__") else _Slots(owner)
+    return vars(owner) if hasattr(owner, "__dict__") and not isinstance(owner, type) else _Members(owner)
 
 
-class _Slots(MutableMapping[str, Any]):
-    """``vars`` for an object that has ``__slots__``."""
+class _Members(MutableMapping[str, Any]):
+    """``vars`` for an object that has ``__slots__``, and for the data of a class."""
 
     def __init__(self, owner: Any) -> None:
-        members = (item for kind in type(owner).__mro__ for item in vars(kind).items())
         self._owner = owner
-        self._slots = {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+        self._base: Any = type if isinstance(owner, type) else object
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._slots if hasattr(self._owner, name))
+        if self._base is type:
+            items = vars(self._owner).items()
+            return iter([name for name, value in items if isinstance(value, _DATA) and not name.startswith("__")])
+        members = (item for kind in type(self._owner).__mro__ for item in vars(kind).items())
+        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+        return (name for name in slots if hasattr(self._owner, name))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -201,7 +217,7 @@ class _Slots(MutableMapping[str, Any]):
         return getattr(self._owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._slots[name].__set__(self._owner, value)
+        self._base.__setattr__(self._owner, name, value)
 
     def __delitem__(self, name: str) -> None:
-        self._slots[name].__delete__(self._owner)
+        self._base.__delattr__(self._owner, name)

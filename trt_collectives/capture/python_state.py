@@ -15,7 +15,17 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from trt_collectives.capture import accesses, interception
-from trt_collectives.capture.contents import ABSENT, Path, contents, fingerprint, read, snapshot, tensors_in, text_of
+from trt_collectives.capture.contents import (
+    ABSENT,
+    Path,
+    contents,
+    fingerprint,
+    read,
+    snapshot,
+    tensors_in,
+    text_of,
+    write,
+)
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph.queries import is_users_file
 from trt_collectives.integrations import patches
@@ -45,7 +55,7 @@ def differences(first: dict[Path, Any], second: dict[Path, Any]) -> list[Path]:
 def require_repeatable(model: torch.nn.Module, call: functools.partial[Any]) -> list[Path]:
     """Returns the tensors that forward replaces by a value that may differ in each call. It spoils the trace."""
     restore, before, numbering = snapshot(model), fingerprints(model), _Numbering()
-    tensors = list(tensors_in(contents(model)))
+    tensors, buffers = tensors_in(contents(model)), set(map(id, model.buffers()))
     first = numbering.run(model, call, tensors)
     changed = differences(before, fingerprints(model))
 
@@ -58,6 +68,9 @@ def require_repeatable(model: torch.nn.Module, call: functools.partial[Any]) -> 
     for path in (path for path, sources in kept.items() if sources & varying):
         refuse(path, " to a value of that call, but a graph updates only the tensors that were there", _RETURN_IT)
     if changed:
+        # What forward assigns to a buffer is carried over, and so is no difference between the calls.
+        for path in (path for path, tensor in tensors.items() if id(tensor) in buffers):
+            write(model, path, tensors[path])
         try:
             second = numbering.run(model, call, tensors)
         except Exception as error:
@@ -95,15 +108,14 @@ class _Numbering:
         self._from_data: dict[str, str] = {}
         self._messages: list[int] = []
 
-    def run(self, model: torch.nn.Module, call: functools.partial[Any], tensors: list[Path]) -> _Call:
+    def run(self, model: torch.nn.Module, call: functools.partial[Any], tensors: dict[Path, torch.Tensor]) -> _Call:
         """Numbers the inputs and ``tensors`` alike in each call."""
         inputs, tests = accesses.tensors_among(call.args, call.keywords), []
-        given = [*((path, path, read(model, path)) for path in tensors), *((i, _DATA, x) for i, x in enumerate(inputs))]
+        given = [*((path, path, x) for path, x in tensors.items()), *((i, _DATA, x) for i, x in enumerate(inputs))]
         for key, source, tensor in given:
-            if isinstance(tensor, torch.Tensor):
-                self._made[id(tensor)] = tensor, self._number(("given", key), source=source)
-                self._written.pop(storage_of(tensor), None)
-        start = {path: self._of(read(model, path)) for path in tensors}
+            self._made[id(tensor)] = tensor, self._number(("given", key), source=source)
+            self._written.pop(storage_of(tensor), None)
+        start = {path: self._of(tensor) for path, tensor in tensors.items()}
         self._from_data, self._messages = {}, []
 
         def decide(stock: Callable[[torch.SymBool], bool], test: torch.SymBool) -> bool:
@@ -143,8 +155,8 @@ class _Numbering:
             if id(value) not in self._made:
                 made = self._of((value.dtype, value.shape)) if is_fake(value) else self._number(("global", id(value)))
                 self._made[id(value)] = value, made
-            write = self._written.get(storage_of(value))
-            return self._made[id(value)][1] if write is None else self._number(None, [self._made[id(value)][1], write])
+            last = self._written.get(storage_of(value))
+            return self._made[id(value)][1] if last is None else self._number(None, [self._made[id(value)][1], last])
         if isinstance(value, tuple | slice):
             parts = value if isinstance(value, tuple) else (value.start, value.stop, value.step)
             # A tuple of the model's has its tensors under paths of their own.

@@ -45,7 +45,7 @@ from trt_collectives.integrations.torch.sizes import is_known_multiple, size_obl
 from trt_collectives.integrations.torch.tensors import around_calls, tree_leaves
 from trt_collectives.ops.ordering import TOKEN
 from trt_collectives.passes import pipeline
-from trt_collectives.passes.context import Context
+from trt_collectives.passes.context import Context, logger
 from trt_collectives.passes.table import CANONICAL
 
 _is_exporting = contextvars.ContextVar("is_exporting", default=False)
@@ -71,7 +71,25 @@ def export(
     return export_with(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
+def _strict_as_a_last_resort(export: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
+    """Dynamo drops what forward assigns, and hides its branches on sizes."""
+
+    @functools.wraps(export)
+    def export_in_python_first(*args: Any, **options: Any) -> ExportedProgram:
+        if options.get("strict"):
+            try:
+                return export(*args, **options | {"strict": False})
+            except CaptureError:
+                raise
+            except Exception:
+                logger.debug("only a strict export is left", exc_info=True)
+        return export(*args, **options)
+
+    return export_in_python_first
+
+
 @hugging_face.explaining_returned_caches()
+@_strict_as_a_last_resort
 @noting_branches
 def export_with(
     stock_export: Callable[..., ExportedProgram],
@@ -133,6 +151,7 @@ def has_our_ops(module: fx.GraphModule) -> bool:
     return has_collectives(module) or has_cache_writes(module)
 
 
+@_strict_as_a_last_resort
 @noting_branches
 def _export_as_torch_would(
     stock_export: Callable[..., ExportedProgram], model: torch.nn.Module, *args: Any, **options: Any

@@ -12,6 +12,7 @@ from trt_collectives.compiler.exporting import functional
 from trt_collectives.graph import assumptions, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.state import new_value
+from trt_collectives.integrations.patching import temporarily
 from trt_collectives.options import with_defaults
 from trt_collectives.passes import pipeline
 from trt_collectives.passes.context import Context
@@ -54,8 +55,9 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
 
 def _module_of(program: ExportedProgram) -> fx.GraphModule:
     stock_programs.refuse_lost_assignments(program)
-    assumptions.note_after_export(program)
-    return functional(program).module()
+    with temporarily(program.graph_module, "meta", dict(program.graph_module.meta)):
+        assumptions.note_after_export(program)
+        return functional(program).module()
 
 
 def _keep_values_apart_from_state(graph: fx.Graph) -> None:
