@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +54,14 @@ def test_state_that_nobody_else_holds_stays_where_it_is():
     addresses = [each.data_ptr() for each in model.state()]
     assert_same(lowered(data(4)), eager(data(4)))
     assert [each.data_ptr() for each in model.state()] == addresses
+
+
+def test_state_stays_where_a_cuda_graph_has_captured_it():
+    lowered, model, eager = lowered_and_eager()
+    with mock.patch("trt_collectives.capture.shared_state.is_being_captured", return_value=True):
+        lowered(data(4)), eager(data(4))
+    captured = model.state()
+    assert_same([lowered(data(4)), captured], [eager(data(4)), eager.state()])
 
 
 def test_two_modules_of_one_model_share_its_state():

@@ -8,7 +8,7 @@ import functools
 import operator
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -160,7 +160,7 @@ class _Numbering:
         if isinstance(value, tuple | slice):
             parts = value if isinstance(value, tuple) else (value.start, value.stop, value.step)
             # A tuple of the model's has its tensors under paths of their own.
-            return self._number(type(value), [self._of(x) for x in parts if not isinstance(x, torch.Tensor)])
+            return self._number(type(value).__name__, [self._of(x) for x in parts if not isinstance(x, torch.Tensor)])
         if isinstance(value, _SYMBOLIC) and value.node.expr.free_symbols:
             # Each call has symbols of its own for what it reads from a tensor.
             text, count = _UNBACKED.subn(
@@ -169,11 +169,11 @@ class _Numbering:
             return self._number(("symbolic", text), source=_DATA if count else _SIZES)
         return self._number(("plain", fingerprint(value)))
 
-    def _number(self, what: Hashable, parts: Iterable[int] = (), source: Any = None) -> int:
+    def _number(self, what: Hashable, parts: Sequence[int] = (), source: Any = None) -> int:
         if (key := (what, *parts)) not in self._numbers:
             self._numbers[key] = len(self.sources)
             own = frozenset(() if source is None else [source])
-            self.sources.append(functools.reduce(operator.or_, (self.sources[part] for part in key[1:]), own))
+            self.sources.append(functools.reduce(operator.or_, (self.sources[part] for part in parts), own))
         return self._numbers[key]
 
 

@@ -108,7 +108,8 @@ def follow_model(module: fx.GraphModule, homes: dict[str, Any], names: dict[str,
         owner, _, attribute = names[name].rpartition(".")
         if owner not in tables:
             tables[owner] = replace_buffers(module.get_submodule(owner), _Buffers)
-        tables[owner].states[attribute] = _State(module.get_buffer(names[name]), *homes[name], all_places)
+        places, is_assigned = homes[name]
+        tables[owner].states[attribute] = _State(module.get_buffer(names[name]), places, is_assigned, all_places)
 
 
 class _Buffers(dict[str, Any]):

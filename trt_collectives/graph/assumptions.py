@@ -115,7 +115,7 @@ def note(program: ExportedProgram, branches: Iterable[Fact] = (), others: Iterab
 
 def note_after_export(program: ExportedProgram) -> None:
     """Where torch alone has traced, any of its guards may be a branch of the model, and a size of 1 leaves none."""
-    inputs, others = Inputs.of_program(program), []
+    inputs, others = Inputs.of_program(program), list[Assumption]()
     if not is_noted(program.graph_module) and inputs.shape_env is not None:
         if not any(map(is_site, queries.all_nodes(program.graph_module))):
             others += inputs.above_one()

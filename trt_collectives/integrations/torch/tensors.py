@@ -87,7 +87,7 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 def holders_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """Counts that rise when anyone else takes the tensor or a view of it."""
-    return sys.getrefcount(tensor), tensor._use_count(), torch._C._storage_Use_Count(storage_of(tensor))
+    return sys.getrefcount(tensor), cast(Any, tensor)._use_count(), torch._C._storage_Use_Count(storage_of(tensor))
 
 
 def is_being_captured(tensor: torch.Tensor) -> bool:
