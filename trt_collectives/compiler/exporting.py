@@ -272,7 +272,7 @@ def _with_every_write(model: torch.nn.Module, trace: Callable[[], ExportedProgra
         if not model_state.writes_to_a_constant(program) and not assignments.need_buffers:
             return shared_state.with_homes(program, model, assignments.assigned)
     except (RuntimeError, AssertionError) as error:
-        if not model_state.is_write_to_a_constant(error):
+        if not model_state.is_write_to_a_constant(error) and not assignments.need_buffers:
             raise
     # Not from the start, because forward may read a constant's values, and cannot read a buffer's.
     try:
