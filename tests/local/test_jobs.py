@@ -15,7 +15,6 @@ from tests.support import fixtures
 from tests.support.compiler import require_plugins
 from tests.support.launch import CPP_BUILD, ROOT, TEST_ENVIRONMENT, mpirun_command, run
 from trt_collectives.formats.versions import PROGRAM_FORMAT
-from trt_collectives.integrations import tensorrt
 from trt_collectives.ops.ordering import TOKEN
 from trt_collectives.schedule import Schedule
 
@@ -59,7 +58,6 @@ def test_a_stall_that_the_core_did_not_launch_ends_the_process(where, name):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not tensorrt.is_torch_tensorrt_2_14(), reason="later releases raise on a refused run")
 def test_an_error_that_the_cpp_runtime_only_logs_is_raised_and_still_shown():
     result = run([sys.executable, "-m", "tests.scenarios.engine_log"])
     assert result.returncode == 0 and "finished" in result.stdout, result.stdout

@@ -1,5 +1,6 @@
 """Seeded random models that read, write, replace and return their state. All ranks make the same choices."""
 
+import itertools
 import random
 
 import torch
@@ -38,14 +39,25 @@ class StatefulModel(torch.nn.Module):
         self.register_buffer("keys", data(2, 1, LENGTH, 3, seed=32))
         self.register_buffer("count", torch.tensor(0))
         self.plain = data(*SHAPE, seed=33)
+        self.nested, self.table = [{"h": [data(*SHAPE, seed=34)]}], None
 
     def state(self):
-        return [self.a, self.b, self.keys, self.count, self.plain]
+        return [self.a, self.b, self.keys, self.count, self.plain, self.nested[0]["h"][0]]
+
+    def reset(self, call):
+        """Assigns to what forward has changed, as a user does between calls. Returns the old tensors."""
+        old, first = self.state(), StatefulModel(self.seed).state()
+        is_state = [not torch.equal(*pair) for pair in zip(old, first, strict=True)]
+        for name in itertools.compress(["a", "b", "keys", "count", "plain"], is_state):
+            setattr(self, name, torch.ones_like(getattr(self, name)))
+        if is_state[-1]:
+            self.nested = [{"h": [data(*SHAPE, seed=call)]}]
+        return list(itertools.compress(old, is_state))
 
     def forward(self, x, slot, given):
         choose = _Choices(self.numbers)
         values, caches = [all_reduce(x) if self.seed % 3 else x.sin()], [self.keys, given]
-        steps = [_write, _write, _read, _read, _assign, _count, _write_cache, _write_cache, _read_cache]
+        steps = [_write, _write, _read, _read, _assign, _count, _write_cache, _write_cache, _read_cache, _nested, _lazy]
         for step in [choose.choice(steps) for _ in range(8)]:
             made = step(self, choose, choose.choice(values), [self.a, self.b, self.plain, slot], choose.choice(caches))
             values += [] if made is None else [made]
@@ -80,6 +92,17 @@ def _assign(model, choose, value, slots, cache):
         setattr(model, second, old)
     else:
         setattr(model, first, old * 0.5 + value)
+
+
+def _nested(model, choose, value, slots, cache):
+    model.nested[0]["h"][0] = model.nested[0]["h"][0] * 0.5 + value
+    return model.nested[0]["h"][0] + 1
+
+
+def _lazy(model, choose, value, slots, cache):
+    if model.table is None:
+        model.table = torch.arange(3.0).cos()
+    return value * model.table
 
 
 def _count(model, choose, value, slots, cache):

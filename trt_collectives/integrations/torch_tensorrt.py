@@ -3,7 +3,6 @@
 import base64
 import copy
 import ctypes
-import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -54,10 +53,7 @@ ENGINE_IN_A_PICKLE = ("torch_tensorrt.dynamo.runtime._TRTEngine", "_reconstruct_
 
 def operator_support(settings: Any) -> Any:
     """The partitioner's own test of a node."""
-    tester = OPERATOR_SUPPORT.get()
-    # From 2.15, it takes torch_executed_modules too.
-    names = {"torch_executed_ops", "torch_executed_modules"} & inspect.signature(tester).parameters.keys()
-    return tester(**{name: getattr(settings, name) for name in names})
+    return OPERATOR_SUPPORT.get()(torch_executed_ops=settings.torch_executed_ops)
 
 
 def disown_outputs(compiled: torch.nn.Module) -> None:

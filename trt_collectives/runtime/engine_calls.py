@@ -13,7 +13,7 @@ from torch import fx
 from trt_collectives.errors import CollectiveError
 from trt_collectives.graph import queries
 from trt_collectives.graph.state import compiled_state
-from trt_collectives.integrations import device, tensorrt
+from trt_collectives.integrations import device
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import is_tracing
 from trt_collectives.integrations.torch.tensors import tree_leaves
@@ -31,7 +31,7 @@ _mode_lock = threading.RLock()
 
 
 class CheckedContext:
-    """An execution context that raises where TensorRT's returns false. Torch-TensorRT 2.14 would go on."""
+    """An execution context that raises where TensorRT's returns false. Torch-TensorRT would go on."""
 
     def __init__(self, context: Any) -> None:
         vars(self)["_context"] = context
@@ -65,7 +65,6 @@ class EngineCalls:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._places = upstream.engine_places(module)
-        self._ignores_refusals = tensorrt.is_torch_tensorrt_2_14()
         self._graphs_are_on = upstream.ENGINES_REPLAY_GRAPHS.get() if self._places else bool
         self._cache_bytes = {state.bytes for state in compiled_state(module.graph) if state.is_aliased}
         keeps = module.graph.find_nodes(op="call_function", target=KEEP_STATE)
@@ -82,7 +81,7 @@ class EngineCalls:
         engines = self._engines()
         in_cpp = [engine for engine in engines if not upstream.wrap_contexts(engine, CheckedContext)]
         with (
-            raising_logged_errors() if in_cpp and self._ignores_refusals else contextlib.nullcontext(),
+            raising_logged_errors() if in_cpp else contextlib.nullcontext(),
             self._replaying_only_a_repeat(engines, inputs) if self.replay_graphs() else contextlib.nullcontext(),
         ):
             yield
