@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.export import Dim
 
 import trt_collectives
@@ -329,3 +330,28 @@ def test_a_program_from_before_enable_that_has_lost_an_assignment(plugin):
         with pytest.raises(CaptureError, match=f"total at {line_of(Assigning, 'self.total = total')}, which torch"):
             take(lost)
     assert_same(trt_collectives.lower(whole)(data(2, 4)), Assigning()(data(2, 4)))
+
+
+@pytest.mark.parametrize("how", ["compile", "lower"])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_write_that_reaches_an_input_only_in_some_layouts(plugin, how, is_transposed):
+    def forward(y, x):
+        dist.all_reduce(z := x.contiguous())
+        return z + y.contiguous()
+
+    def laid_out(transposed):
+        return data(4, 3).t() if transposed else data(3, 4)
+
+    model, examples = Program(forward), (data(3, 4), laid_out(is_transposed))
+    program = trt_collectives.export(model, examples)
+    if how == "lower":
+        module = trt_collectives.lower(program)
+    else:
+        import torch_tensorrt
+
+        trt_collectives.enable(**plugin.options)
+        module = torch_tensorrt.dynamo.compile(program, inputs=[x.contiguous() for x in examples])
+    actual, expected = ((laid_out(True), laid_out(is_transposed)) for _ in range(2))
+    assert_same([module(*actual), *actual], [model(*expected), *expected])
+    with pytest.raises(CollectiveError, match=r"y\.is_contiguous, .* the contiguous at .*test_inputs.py:\d+ copies"):
+        module(data(3, 4), laid_out(not is_transposed))

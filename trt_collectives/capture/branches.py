@@ -19,15 +19,21 @@ from trt_collectives.graph import assumptions, queries
 from trt_collectives.graph.shapes import same_size
 from trt_collectives.integrations import patches, patching
 from trt_collectives.integrations.torch.sizes import watching_guards
-from trt_collectives.ops.input_checks import COMPILE_ANOTHER
+from trt_collectives.ops.input_checks import COMPILE_ANOTHER, Assumption
 
 Arguments = ParamSpec("Arguments")
 _branches = contextvars.ContextVar[list[tuple[Any, assumptions.Fact]]]("branches")
+_of_inputs = contextvars.ContextVar[list[Assumption]]("of_inputs")
 
 
 def assume(shape_env: Any, fact: assumptions.Fact) -> None:
     """Adds to what the running export notes."""
     _branches.get().append((shape_env, fact))
+
+
+def assume_of_input(index: int, condition: str, reason: str) -> None:
+    """Likewise, for what is no size. ``{}`` stands for the input."""
+    _of_inputs.get().append(Assumption(condition.format(f"{{{index}}}"), reason))
 
 
 def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Arguments, ExportedProgram]:
@@ -51,11 +57,17 @@ def noting_branches(export: Callable[Arguments, ExportedProgram]) -> Callable[Ar
             if frame is not None and assumptions.is_about_values(guard):
                 guards.append((shape_env, (guard, f"that held while {_line_of(frame)} was traced; {COMPILE_ANOTHER}")))
 
-        with patches.SIZE_TEST.wrapped(decide), watching_guards(add_guard), patching.set_to(_branches, branches):
+        of_inputs: list[Assumption] = []
+        with (
+            patches.SIZE_TEST.wrapped(decide),
+            watching_guards(add_guard),
+            patching.set_to(_branches, branches),
+            patching.set_to(_of_inputs, of_inputs),
+        ):
             program = export(*args, **kwargs)
         # An export may trace several times.
         last = assumptions.Inputs.of_program(program).shape_env
-        assumptions.note(program, [fact for shape_env, fact in (*branches, *guards) if shape_env is last])
+        assumptions.note(program, [fact for shape_env, fact in (*branches, *guards) if shape_env is last], of_inputs)
         return program
 
     return export_and_note

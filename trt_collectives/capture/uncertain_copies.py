@@ -1,6 +1,7 @@
 """Finds the copies of a trace that eager PyTorch leaves out at some sizes, as ``x.t().contiguous()`` at one row.
 
-That matters once one of the two tensors is written and the other then read. Such sizes become a condition.
+That matters once one of the two tensors is written and the other then read. Such sizes become a condition. So does
+the layout of an input that is written, if that decides whether some op copies it.
 """
 
 import functools
@@ -15,7 +16,7 @@ import torch
 from trt_collectives.capture import accesses, branches, interception
 from trt_collectives.capture.contents import contents, tensors_in
 from trt_collectives.graph.assumptions import expression_of
-from trt_collectives.integrations.torch.tensors import storage_of, tree_leaves
+from trt_collectives.integrations.torch.tensors import is_contiguous_as_traced, storage_of, tree_leaves
 
 _RESHAPES = ("reshape", "reshape_as", "flatten")
 _LAYOUT_CHANGES = ("contiguous", "ravel", "to")
@@ -39,14 +40,39 @@ class _Memory:
     missed: set[frozenset[_Copy]] = field(default_factory=set)
 
 
+class _InputLayouts:
+    def __init__(self, inputs: list[Any]) -> None:
+        self._inputs = {storage_of(x): (index, x) for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+        # By storage, of an input and of its possible copies: that input's, the op, and its result.
+        self._ops: dict[int, tuple[int, str, torch.Tensor]] = {}
+
+    @property
+    def are_watched(self) -> bool:
+        return bool(self._ops)
+
+    def note_op(self, name: str, source: torch.Tensor, result: torch.Tensor) -> None:
+        if (own := storage_of(source)) in self._inputs:
+            for storage in (own, storage_of(result)):
+                self._ops.setdefault(storage, (own, f"the {name} at {interception.users_line()}", result))
+
+    def note_writes(self, written: list[torch.Tensor]) -> None:
+        for own, op, _ in (self._ops[storage] for storage in map(storage_of, written) if storage in self._ops):
+            index, tensor = self._inputs[own]
+            branches.assume_of_input(
+                index,
+                "{}.is_contiguous" if is_contiguous_as_traced(tensor) else "not {}.is_contiguous",
+                f"whether {op} copies it depends on its strides, and one of the two is then written; add .clone() "
+                "there, or lay it out like the example",
+            )
+
+
 def watched(model: torch.nn.Module, call: functools.partial[Any]) -> Any:
     """Makes a traced call of the model."""
     inputs = tree_leaves((call.args, call.keywords))
     sizes = [size for x in inputs for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
     shape_env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
-    if shape_env is None:
-        return call()
     memories: dict[int, _Memory] = {}
+    layouts = _InputLayouts(inputs)
 
     def among(tensors: list[torch.Tensor]) -> list[_Memory]:
         return [memories[key] for key in map(storage_of, tensors) if key in memories]
@@ -62,8 +88,6 @@ def watched(model: torch.nn.Module, call: functools.partial[Any]) -> Any:
                 branches.assume(shape_env, (sympy.Or(*(each.condition for each in copies)), reason))
 
     def note_copy(name: str, source: torch.Tensor, result: torch.Tensor, kwargs: dict[str, Any]) -> None:
-        if not _is_copied_for_its_strides(name, source, result, kwargs):
-            return
         parent = memories.get(storage_of(source)) or _Memory(source, [])
         # Where an earlier copy is left out, the source has other strides than in the trace.
         earlier = (each.condition for each in parent.copies)
@@ -75,13 +99,18 @@ def watched(model: torch.nn.Module, call: functools.partial[Any]) -> Any:
 
     def on_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        if memories:
+        if memories or layouts.are_watched:
             read(accesses.read_by(func, args, kwargs, result))
-            for memory in among(accesses.written_by(func, args, kwargs)):
+            layouts.note_writes(written := accesses.written_by(func, args, kwargs))
+            for memory in among(written):
                 for relative in (each for each in memory.family if each is not memory):
                     relative.missed.add(memory.copies ^ relative.copies)
         if (name := accesses.name_of(func)) in (*_RESHAPES, *_LAYOUT_CHANGES):
-            note_copy(name, accesses.tensors_among(args, kwargs)[0], result, kwargs)
+            source = accesses.tensors_among(args, kwargs)[0]
+            if _depends_on_strides(name, source, result, kwargs):
+                layouts.note_op(name, source, result)
+                if shape_env is not None and storage_of(source) != storage_of(result):
+                    note_copy(name, source, result, kwargs)
         return result
 
     with interception.Mode(on_call):
@@ -91,10 +120,10 @@ def watched(model: torch.nn.Module, call: functools.partial[Any]) -> Any:
     return result
 
 
-def _is_copied_for_its_strides(name: str, source: torch.Tensor, result: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+def _depends_on_strides(name: str, source: torch.Tensor, result: torch.Tensor, kwargs: dict[str, Any]) -> bool:
     is_always = name == "to" and (kwargs.get("copy") or "memory_format" not in kwargs)
     is_alike = (source.dtype, source.device, source.layout) == (result.dtype, result.device, torch.strided)
-    return is_alike and not is_always and storage_of(source) != storage_of(result)
+    return is_alike and not is_always
 
 
 def _when_copied(name: str, source: torch.Tensor, result: torch.Tensor, kwargs: dict[str, Any]) -> Any:

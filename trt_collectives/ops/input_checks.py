@@ -21,7 +21,7 @@ COMPILE_ANOTHER = "compile another module for such inputs"
 # What a condition may name besides the inputs.
 FUNCTIONS = {"math": math, "torch": torch, **{each.__name__: each for each in (abs, max, min, round)}}
 # A condition may come from a file. With no other attributes and syntax than these, it can only do arithmetic.
-_ATTRIBUTES = {"shape", "ndim", "_sym_sqrt", *(name for name in dir(math) if name[0] != "_")}
+_ATTRIBUTES = {"shape", "ndim", "is_contiguous", "_sym_sqrt", *(name for name in dir(math) if name[0] != "_")}
 _ATTRIBUTES |= {name for name in dir(torch) if name.startswith("sym_")}
 _SYNTAX = (
     *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Subscript, ast.Tuple),
@@ -58,8 +58,8 @@ class Requirements:
 
 
 def _check_inputs(tensors: Sequence[torch.Tensor], numbers: Sequence[int], requirements: str) -> None:
-    shapes = tuple(tensor.shape for tensor in tensors)
-    needs = _require_assumptions(requirements, shapes, tuple(numbers))
+    layouts = tuple((tensor.shape, tensor.is_contiguous()) for tensor in tensors)
+    needs = _require_assumptions(requirements, layouts, tuple(numbers))
     if pair := overlapping(tensors, needs.written):
         written, other = (needs.tensors[position] for position in pair)
         raise CollectiveError(
@@ -70,11 +70,11 @@ def _check_inputs(tensors: Sequence[torch.Tensor], numbers: Sequence[int], requi
 
 # A refusal is not cached, so a server's usual shapes cost one look-up.
 @functools.lru_cache(maxsize=4096)
-def _require_assumptions(text: str, shapes: Sequence[torch.Size], numbers: Sequence[int]) -> Requirements:
+def _require_assumptions(text: str, layouts: Sequence[tuple[torch.Size, bool]], numbers: Sequence[int]) -> Requirements:
     needs = Requirements.from_json(text)
     inputs: dict[str, Any] = dict(zip(needs.numbers, numbers, strict=True))
-    for name, shape in zip(needs.tensors, shapes, strict=True):
-        inputs[name] = types.SimpleNamespace(shape=shape, ndim=len(shape))
+    for name, (shape, is_contiguous) in zip(needs.tensors, layouts, strict=True):
+        inputs[name] = types.SimpleNamespace(shape=shape, ndim=len(shape), is_contiguous=is_contiguous)
     for condition, reason in needs.assumptions:
         code = _compiled(condition)
         if not eval(code, {"__builtins__": {}, **FUNCTIONS}, inputs):

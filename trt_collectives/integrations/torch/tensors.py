@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -83,6 +84,17 @@ def storage_of(tensor: torch.Tensor) -> int:
     with torch._C.DisableTorchFunction():
         tensor = getattr(tensor, "_local_tensor", tensor)
         return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
+def is_contiguous_as_traced(tensor: torch.Tensor) -> bool:
+    """For the example's sizes, with no guard on them."""
+    sizes, strides = (
+        [x.node.hint if isinstance(x, torch.SymInt) else x for x in xs] for xs in (tensor.shape, tensor.stride())
+    )
+    steps = (math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+    return 0 in sizes or all(
+        size == 1 or stride == step for size, stride, step in zip(sizes, strides, steps, strict=True)
+    )
 
 
 def holders_of(tensor: torch.Tensor) -> tuple[int, ...]:
