@@ -1,5 +1,6 @@
 """Engines under Torch-TensorRT's runtimes: none is refused unnoticed, and none replays a graph of another call."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -13,6 +14,8 @@ from tests.support.compiler import Compiler, engines_of, needs_fake_gpu
 from tests.support.engine_graphs import engine_graphs
 from tests.support.programs import Program, all_reduce, assert_same, data
 from trt_collectives import CollectiveError
+from trt_collectives.integrations import torch_tensorrt as upstream
+from trt_collectives.runtime.core import cpp
 
 pytestmark = pytest.mark.ranks(2)
 either_emitter = pytest.mark.parametrize("emitter", ["plugin", "native"])
@@ -119,13 +122,31 @@ def test_a_copy_that_shares_an_engines_graph_writes_to_its_own_cache(plugin):
             assert_same(ours[index](new), theirs[index](new))
 
 
+@contextlib.contextmanager
+def refusing_only_in_the_log():
+    """As under the C++ runtime, where the call runs to its end."""
+    stop = cpp.stop_listening_to_engine_log
+    with (
+        mock.patch.object(upstream, "wrap_contexts", lambda *_: False),
+        mock.patch.object(upstream, "log_errors_in_cpp"),
+        mock.patch.object(
+            cpp,
+            "stop_listening_to_engine_log",
+            lambda: stop() or "TensorRT refused to run an engine",
+        ),
+    ):
+        yield
+
+
 @needs_fake_gpu
-def test_a_refused_capture_is_not_replayed_and_a_good_one_is(plugin):
+@pytest.mark.parametrize("how", ["returned", "logged"])
+def test_a_refused_capture_is_not_replayed_and_a_good_one_is(plugin, how):
     model = Program(lambda x: all_reduce(x * 2))
     compiled = plugin.compile(model, [data(4)])
     with engine_graphs(compiled):
         compiled(data(4))
-        with refusing(), pytest.raises(CollectiveError, match="TensorRT refused to run an engine"):
+        refusal = refusing() if how == "returned" else refusing_only_in_the_log()
+        with refusal, pytest.raises(CollectiveError, match="TensorRT refused to run an engine"):
             compiled(data(4))
         before = fake_gpu.get("ncclAllReduce")
         for seed in range(5):

@@ -12,6 +12,7 @@ from tests.support.compiler import Compiler, engines_of, needs_fake_gpu
 from tests.support.programs import Program, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError
 from trt_collectives.runtime import connection, native_communicator
+from trt_collectives.runtime.core import cpp
 
 pytestmark = [pytest.mark.ranks(2), needs_fake_gpu]
 MODEL = Program(lambda x: all_reduce(x * 2) + 1)
@@ -51,6 +52,13 @@ def test_disconnect_releases_the_contexts(native):
     trt_collectives.disconnect()
     assert not communicator.contexts
     native.compare(compiled, MODEL, data(4), orders=1)
+
+
+def test_disconnect_stops_the_watchdog(native):
+    native.check(MODEL, data(4))
+    with mock.patch.object(cpp, "disconnect", wraps=cpp.disconnect) as close_core:
+        trt_collectives.disconnect()
+    close_core.assert_called_once()
 
 
 def test_the_end_of_the_world_releases_them_first(native):

@@ -1,6 +1,7 @@
 """Requests that go wrong on one rank, and serving from the first. The oracle is the unsharded model."""
 
 import itertools
+import os
 import signal
 import sys
 import time
@@ -312,15 +313,30 @@ def test_follow_and_release_in_the_wrong_place(model, whole):
     assert_in_step(model, whole)
 
 
-def test_requests_leave_no_keys_behind(model):
-    counts = []
+def test_requests_leave_nothing_behind(model):
+    """Under mpirun the job's store is a file, which never shrinks."""
+    store, file, sizes = model._peers.team("generate")._find_store(), default_store()._underlying_non_prefix_store, []
     for _ in range(3):
         for _ in range(3):
             model.generate(**prompts(3), max_new_tokens=1)
         dist.barrier()
-        counts.append(default_store().num_keys())
+        sizes.append((store.num_keys(), os.path.getsize(file.path) if isinstance(file, dist.FileStore) else 0))
         dist.barrier()
-    assert len(set(counts)) == 1
+    assert len(set(sizes)) == 1
+
+
+def test_a_release_that_is_refused_releases_no_one(model, whole):
+    def release(tokens, _scores):
+        with pytest.raises(CollectiveError, match="generating already"):
+            model.release()
+        return tokens[:, 0] >= 0
+
+    if rank() == 1:
+        model.follow()
+    else:
+        model.generate(**prompts(3), max_new_tokens=3, stopping_criteria=[release])
+        assert_generates_alike(model, whole, prompts(3))
+        model.release()
 
 
 def test_an_original_whose_weights_are_overwritten_on_one_rank(model, whole, original, tmp_path):

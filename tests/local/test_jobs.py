@@ -47,6 +47,7 @@ def test_the_survivor_names_the_collective_and_ends(scenario, cause):
         ("a_replay", "a CUDA graph"),
         ("an_engines_graph", "a TensorRT engine"),
         ("a_native_layer", "a TensorRT engine"),
+        ("a_vote_beside_native_layers", "a TensorRT engine"),
         ("a_users_graph_of_native_layers", "a CUDA graph"),
     ],
 )

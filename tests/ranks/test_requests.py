@@ -51,8 +51,10 @@ def test_all_ranks_end_each_request_alike(ranks, last_follows):
     if last_follows and rank() == size() - 1:
         while (first := peers.team(FOLLOW).await_first()) is not None:
             take_part(peers, FOLLOW, first.terms["numbers"])
-        return
-    for number in range(REQUESTS):
-        take_part(peers, "generate", number)
-    with (request := peers.request(RELEASE)).held():
-        assert len(request.open({}, {})) == size()
+    else:
+        for number in range(REQUESTS):
+            take_part(peers, "generate", number)
+        with (request := peers.request(RELEASE)).held():
+            assert len(request.open({}, {})) == size()
+    # The first rank's store ends with its peers object.
+    dist.barrier()

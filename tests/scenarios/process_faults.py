@@ -14,6 +14,8 @@ from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, Compiler, engines_of, running_engines
 from tests.support.engine_graphs import engine_graphs
 from tests.support.programs import Program, all_gather, all_reduce, data, rank
+from trt_collectives.ops.groups import Group
+from trt_collectives.runtime.peers import Peers
 from trt_collectives.runtime.replay import Replay
 
 MODEL = Program(lambda x: all_gather(all_reduce(x * 2)))
@@ -66,6 +68,11 @@ def stalled_in_an_engines_graph():
 def stalled_in_a_native_layer():
     compiled = Compiler(backend="native").compile(MODEL, [data(4)])
     stall_at_the_fourth_call(compiled, compiled)
+
+
+def stalled_in_a_vote_beside_native_layers():
+    compiled, peers = Compiler(backend="native").compile(MODEL, [data(4)]), Peers([Group((0, 1), rank())])
+    stall_at_the_fourth_call(compiled, lambda x: [peers.all_reduce_max(x), compiled(x)][1])
 
 
 def stalled_in_a_users_graph_of_native_layers():

@@ -8,6 +8,7 @@ waits for no one. That takes two calls of the store, where a rendezvous would ad
 import dataclasses
 import itertools
 import json
+import socket
 import threading
 import time
 import uuid
@@ -15,15 +16,19 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, NoReturn
 
+import torch.distributed as dist
+
 from trt_collectives.distributed.aborts import Failure, abort_log
 from trt_collectives.distributed.components import flood
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.distributed.shield import Shield
 from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations.torch.distributed import default_store, is_in_a_file
 from trt_collectives.ops.groups import Ranks
 
 FOLLOW, RELEASE = "follow", "release"
 _LONGEST_POLL_SECONDS = 0.002
+_LOOPBACK = "127.0.0.1"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +54,19 @@ class Team:
     """All ranks that a model's groups join, and their logs. Making one is collective."""
 
     def __init__(self, groups: Collection[Ranks], is_first: bool, timeout: timedelta) -> None:
+        # A file store grows with each write, and a server writes for ever. So on one host the first rank hosts one.
+        served = _served_on_loopback() if is_first and is_in_a_file(default_store()) else None
+        # The id is random, so that nothing that a dead job left can be taken for a request.
+        offer = [uuid.uuid4().hex[:16], socket.gethostname(), served and served.port]
         with Rendezvous(groups, timeout, "a model's first request") as rendezvous:
-            # Random, so that nothing that a dead job left can be taken for a request.
-            ids = flood(rendezvous, rendezvous.groups, "team", uuid.uuid4().hex[:16])
-        self.ranks, self.rank, self.is_first = tuple(ids), rendezvous.rank, is_first
-        self._name, self._find_store = ids[self.ranks[0]], abort_log().find_store
+            offers = flood(rendezvous, rendezvous.groups, "team", offer)
+            ids, hosts, ports = zip(*offers.values(), strict=True)
+            self._find_store = abort_log().find_store
+            if len(set(hosts)) == 1 and any(ports):
+                own = served or dist.TCPStore(_LOOPBACK, next(filter(None, ports)))
+                self._find_store = lambda: own
+            rendezvous.all_reduce("has a store", True, all)
+        self.ranks, self.rank, self.is_first, self._name = tuple(offers), rendezvous.rank, is_first, ids[0]
         self._next = self._oldest = 0
         self._lock = threading.Lock()
 
@@ -81,7 +94,7 @@ class Team:
         while True:
             log = self.read(self._next) if self._find_store().check([self._key(self._next)]) else []
             first = next((entry for entry in log if entry.is_first), None)
-            if first is not None and first.purpose == RELEASE:
+            if first is not None and first.purpose == RELEASE and first.failure is None:
                 # Nothing is read after this, since the store may end with the first rank.
                 self.append(self.take_number(), Entry(self.rank, False, FOLLOW, {}, {}))
                 return None
@@ -170,6 +183,13 @@ class Request(Shield):
         arrived, failed = {entry.rank for entry in _arrivals(log)}, next(entry for entry in log if entry.failure)
         came_after = self.error is None and failed.rank in arrived and self._entry.rank not in arrived
         return came_after and _difference([failed, self._entry]) is not None
+
+
+def _served_on_loopback() -> dist.TCPStore:
+    """Given only an address, the store would listen on every interface."""
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _arrivals(log: list[Entry]) -> list[Entry]:

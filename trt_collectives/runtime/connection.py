@@ -163,7 +163,7 @@ class Connection:
 
     def close(self, close_core: Callable[[], None]) -> None:
         self.release_graphs()
-        if self._communicators:
+        if self._communicators or self.native.has_watchdog:
             close_core()
         self.native.release()
 

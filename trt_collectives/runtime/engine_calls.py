@@ -81,8 +81,9 @@ class EngineCalls:
         engines = self._engines()
         in_cpp = [engine for engine in engines if not upstream.wrap_contexts(engine, CheckedContext)]
         with (
-            raising_logged_errors() if in_cpp else contextlib.nullcontext(),
             self._replaying_only_a_repeat(engines, inputs) if self.replay_graphs() else contextlib.nullcontext(),
+            # Innermost, so that a refused call does not count as one to repeat.
+            raising_logged_errors() if in_cpp else contextlib.nullcontext(),
         ):
             yield
 

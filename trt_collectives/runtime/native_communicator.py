@@ -6,7 +6,7 @@ before the contexts that use it.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -16,10 +16,11 @@ import torch.distributed as dist
 from trt_collectives import options
 from trt_collectives.distributed.ranks import require_process_group
 from trt_collectives.errors import CollectiveError
-from trt_collectives.integrations import patches
+from trt_collectives.integrations import device, patches
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.distributed import default_group, nccl_communicator_of_world
 from trt_collectives.integrations.torch_tensorrt import Place
+from trt_collectives.runtime.buffers import NO_RESERVATION
 from trt_collectives.runtime.core import cpp
 
 
@@ -40,6 +41,20 @@ class NativeCommunicator:
         if timeout != self._timeout:
             cpp.start_watchdog(timeout)
             self._timeout = timeout
+
+    @property
+    def has_watchdog(self) -> bool:
+        return self._timeout is not None
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """Puts what is launched inside through torch under the same watchdog, if that runs."""
+        with contextlib.ExitStack() as stack:
+            if self.has_watchdog:
+                cpp.begin_call(NO_RESERVATION)
+                stack.callback(cpp.end_call)
+                cpp.watch_call(device.current_stream(), has_unseen_collectives=True)
+            yield
 
     def watch(self, module: torch.nn.Module) -> None:
         """From now on its engines are released in time, also those that were bound as they were made and never ran."""

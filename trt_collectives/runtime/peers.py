@@ -1,5 +1,6 @@
 """The ranks that share a model, as they serve its requests."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Sequence
@@ -42,8 +43,10 @@ class Peers:
 
     def all_reduce_max(self, tensor: torch.Tensor) -> torch.Tensor:
         """On a mesh, a collective over each group in turn reaches all. Our communicators run it where there are any."""
+        current = connection.current()
         for group in self._groups:
-            [tensor] = eager.run(Collective(ALL_REDUCE, group, "max"), [tensor])
+            with contextlib.nullcontext() if group.ranks in current.in_core else current.native.timing():
+                [tensor] = eager.run(Collective(ALL_REDUCE, group, "max"), [tensor])
         return tensor
 
 

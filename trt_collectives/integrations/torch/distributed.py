@@ -21,6 +21,10 @@ def default_store() -> Store:
     return distributed_c10d._get_default_store()
 
 
+def is_in_a_file(store: Store) -> bool:
+    return isinstance(getattr(store, "_underlying_non_prefix_store", store), dist.FileStore)
+
+
 def default_group() -> dist.ProcessGroup:
     return distributed_c10d._get_default_group()
 
