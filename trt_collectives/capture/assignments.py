@@ -81,7 +81,7 @@ class Assignments:
             return value
 
         with interception.Mode(note_reads) if held else contextlib.nullcontext():
-            result = uncertain_copies.watched(model, call)
+            result = python_state.leaving_arguments(call, lambda: uncertain_copies.watched(model, call))
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if name in parameters and _is_another_value(parameters[name], parameter):
                 raise CaptureError(

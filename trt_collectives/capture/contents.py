@@ -1,8 +1,10 @@
 """All that a model holds, at any depth of modules, containers and objects, and the path to each."""
 
+import argparse
 import contextlib
 import enum
 import functools
+import itertools
 import numbers
 import random
 import sys
@@ -19,7 +21,11 @@ from trt_collectives.integrations.torch.tensors import table_with, tensor_tables
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
 _SEQUENCES = (list, tuple, deque)
 _TOLD_BY_REPR = (numbers.Number, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device, range, bytearray)
-_DATA = (int, float, list, dict, set, deque, np.ndarray, np.generic, type(None))
+_DATA = (int, float, list, dict, set, deque, np.ndarray, np.generic, torch.Tensor, type(None))
+_SCALARS = {int, float, bool, str, bytes, type(None)}
+_LIBRARIES = ("torch", "torch_tensorrt", "tensorrt", "tensorrt_rtx", "trt_collectives", "numpy")
+# A container with more scalars than this, such as a vocabulary, counts as one value.
+_MOST_PARTS = 256
 # What ``read`` gives where a path leads nowhere.
 ABSENT = object()
 
@@ -94,6 +100,8 @@ def fingerprint(value: Any) -> Any:
         return repr(value)
     if isinstance(value, np.ndarray):
         return value.shape, hash(value.tobytes())
+    if _is_table_of_scalars(value):
+        return type(value), hash(tuple(value.items() if isinstance(value, dict) else value))
     if isinstance(value, set | frozenset):
         return len(value), frozenset(map(fingerprint, value))
     if isinstance(value, random.Random | np.random.Generator):
@@ -139,8 +147,8 @@ def _restorer(value: Any) -> Callable[[], object] | None:
 
 
 def _elements(container: Any) -> list[Any]:
-    return (
-        [x for item in container.items() for x in item] if isinstance(container, dict | _Members) else list(container)
+    return list(
+        itertools.chain.from_iterable(container.items()) if isinstance(container, dict | _Members) else container
     )
 
 
@@ -162,11 +170,17 @@ def _parts_of(owner: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((Name(name), child) for name, child in owner.named_children())
     elif _has_attributes(owner):
         yield from ((Name(name), value) for name, value in _table_of(owner).items())
-    if isinstance(owner, (dict, *_SEQUENCES)):
+    if isinstance(owner, (dict, *_SEQUENCES)) and not _is_table_of_scalars(owner):
         yield from owner.items() if isinstance(owner, dict) else enumerate(owner)
     name = Name("__base__" if isinstance(owner, type) else "__class__")
     if _is_users(kind := getattr(owner, name)):
         yield name, kind
+
+
+def _is_table_of_scalars(value: Any) -> bool:
+    if not isinstance(value, (dict, *_SEQUENCES)) or len(value) <= _MOST_PARTS:
+        return False
+    return set(map(type, value.values() if isinstance(value, dict) else value)) <= _SCALARS
 
 
 def _has_parts(value: Any) -> bool:
@@ -174,7 +188,7 @@ def _has_parts(value: Any) -> bool:
 
 
 def _has_attributes(value: Any) -> bool:
-    if isinstance(value, torch.nn.Module | types.SimpleNamespace | UserDict | UserList):
+    if isinstance(value, torch.nn.Module | types.SimpleNamespace | argparse.Namespace | UserDict | UserList):
         return True
     if isinstance(value, type):
         return _is_users(value)
@@ -186,9 +200,7 @@ def _has_attributes(value: Any) -> bool:
 def _is_users(kind: type | None) -> bool:
     """Objects of torch or of Python, such as a device mesh or a logger, hold no model state."""
     library = str(getattr(kind, "__module__", "builtins")).partition(".")[0]
-    return not (
-        library.startswith(("torch", "tensorrt", "trt_collectives", "numpy")) or library in sys.stdlib_module_names
-    )
+    return library not in _LIBRARIES and library not in sys.stdlib_module_names
 
 
 def _table_of(owner: Any) -> MutableMapping[str, Any]:

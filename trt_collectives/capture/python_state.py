@@ -30,7 +30,7 @@ from trt_collectives.errors import CaptureError
 from trt_collectives.graph.queries import is_users_file
 from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.dispatch import is_fake
-from trt_collectives.integrations.torch.tensors import storage_of, tree_leaves
+from trt_collectives.integrations.torch.tensors import storage_of, tree_leaves, tree_map
 
 # What a value may depend on, besides the model's tensors: what differs in each call, and dynamic sizes.
 _DATA, _SIZES = "data", "sizes"
@@ -61,7 +61,8 @@ def require_repeatable(model: torch.nn.Module, call: functools.partial[Any]) -> 
 
     def refuse(path: Path, why: str, cure: str) -> NoReturn:
         restore()
-        raise CaptureError(f"the model sets {text_of(path)} at {_line_that_changes(model, path, call)}{why}; {cure}")
+        line = _line_that_changes(lambda: fingerprint(read(model, path)), call)
+        raise CaptureError(f"the model sets {text_of(path)} at {line}{why}; {cure}")
 
     varying = {_DATA, *(path for path in tensors if first.held.get(path) != first.start[path])}
     kept = {path: numbering.sources[first.held[path]] for path in changed if path in first.held}
@@ -85,6 +86,21 @@ def require_repeatable(model: torch.nn.Module, call: functools.partial[Any]) -> 
         for path in (path for path, sources in kept.items() if _SIZES in sources and not second.tests_kept_size):
             refuse(path, " from a dynamic size, which a graph does not keep", _RETURN_IT)
     return [path for path in tensors if path in first.held and numbering.sources[first.held[path]] & varying]
+
+
+def leaving_arguments(call: functools.partial[Any], make: Callable[[], Any]) -> Any:
+    """``make`` makes the call. A module takes its arguments apart, so what forward stores in them would be lost."""
+    args, kwargs = tree_map(lambda leaf: leaf, (call.args, call.keywords))
+    result = make()
+    known = set(map(id, tree_leaves((args, kwargs, result))))
+    if any(id(tensor) not in known for tensor in accesses.tensors_among(call.args, call.keywords)):
+        again = functools.partial(call.func, *args, **kwargs)
+        line = _line_that_changes(lambda: list(map(id, accesses.tensors_among(args, kwargs))), again)
+        raise CaptureError(
+            f"the model stores a tensor in one of its arguments at {line}, which its caller would never get; return "
+            "it, write to the old one in place, or store it in a copy of that list or dict"
+        )
+    return result
 
 
 class _Call(NamedTuple):
@@ -177,12 +193,12 @@ class _Numbering:
         return self._numbers[key]
 
 
-def _line_that_changes(model: torch.nn.Module, path: Path, call: Callable[[], Any]) -> str:
+def _line_that_changes(observe: Callable[[], object], call: Callable[[], Any]) -> str:
     """Steps through the user's code, since Python has no hook for a write to a list or an array."""
-    first, lines = fingerprint(read(model, path)), ["an unknown line"]
+    first, lines = observe(), ["an unknown line"]
 
     def step(frame: FrameType, event: str, _: object) -> Any:
-        if fingerprint(read(model, path)) != first or not interception.is_users_frame(frame):
+        if observe() != first or not interception.is_users_frame(frame):
             return None
         lines[0] = interception.users_line(frame=frame.f_back if event == "return" else frame)
         return step

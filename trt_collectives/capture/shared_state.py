@@ -98,18 +98,19 @@ def homes_of(module: fx.GraphModule) -> dict[str, tuple[list[_Place], bool]]:
 
 
 def follow_model(module: fx.GraphModule, homes: dict[str, Any], names: dict[str, str] | None = None) -> None:
-    """``names`` has the module's name for each written buffer of the program, if they differ."""
+    """``names`` has a compiled module's name for each written buffer. A lowered one also reads the model's others."""
+    written = set(names or ())
     if names is None:
-        targets = map(queries.operand, queries.write_backs(module.graph))
-        names = {str(node.target): str(node.target) for node in targets if node.op == "get_attr"}
+        written = {str(queries.operand(node).target) for node in queries.write_backs(module.graph)}
+        names = {name: name for name, _ in module.named_buffers(remove_duplicate=False)}
     tables: dict[str, _Buffers] = {}
     all_places = [homes[name][0][0] for name in names if name in homes]
     for name in (name for name in names if name in homes):
         owner, _, attribute = names[name].rpartition(".")
         if owner not in tables:
             tables[owner] = replace_buffers(module.get_submodule(owner), _Buffers)
-        places, is_assigned = homes[name]
-        tables[owner].states[attribute] = _State(module.get_buffer(names[name]), places, is_assigned, all_places)
+        (places, is_assigned), kind = homes[name], _State if name in written else _ReadOnly
+        tables[owner].states[attribute] = kind(module.get_buffer(names[name]), places, is_assigned, all_places)
 
 
 class _Buffers(dict[str, Any]):
@@ -203,6 +204,21 @@ class _State:
         self._tensor, self._own_holders = tensor, None
         for place in self._places:
             place.set(self._whole)
+
+
+class _ReadOnly(_State):
+    """Another module may write it, and so give the model a new tensor. One of another kind is not for this module."""
+
+    def _take_from_module(self, tensor: torch.Tensor) -> None:
+        self._places, self._tensor = [], tensor
+
+    def _take_from_model(self) -> None:
+        new = _local(whole := self._places[0].get())
+        if _describe(new) == _describe(self._tensor) and new.device == self._tensor.device:
+            self._whole, self._tensor = whole, new
+
+    def _keep_from_others(self, table: dict[str, Any], name: str) -> None:
+        pass
 
 
 def _require_apart(name: str, tensor: torch.Tensor, others: Iterable[_Place]) -> None:

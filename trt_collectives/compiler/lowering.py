@@ -36,6 +36,8 @@ def lower_in(context: Context, program: ExportedProgram | fx.GraphModule) -> fx.
             "capture a model with trt_collectives.export"
         )
     module = queries.copy_module(_module_of(program) if isinstance(program, ExportedProgram) else program)
+    if isinstance(program, fx.GraphModule) and hasattr(program, "range_constraints"):
+        assumptions.note_in_module(module)
     # Of a graph from make_fx or symbolic_trace, nothing says which inputs it is meant for.
     requirements = InputRequirements(module, in_engine=False) if assumptions.is_noted(module) else None
     pipeline.run(WITHOUT_ENGINE, module, context)

@@ -124,6 +124,14 @@ def note_after_export(program: ExportedProgram) -> None:
     note(program, others=others)
 
 
+def note_in_module(module: fx.GraphModule) -> None:
+    """The same for such a program's module, which has its guards in its own code."""
+    values = map(value_of, module.graph.find_nodes(op="placeholder"))
+    inputs = Inputs({_position(index): value for index, value in enumerate(values)})
+    if not is_noted(module) and inputs.shape_env is not None and not any(map(is_site, queries.all_nodes(module))):
+        module.meta["custom"] = module.meta.get("custom", {}) | {_NOTES: list(map(list, inputs.above_one()))}
+
+
 def distinct(assumptions: Iterable[Assumption]) -> list[Assumption]:
     """The first reason for each condition."""
     first: dict[str, Assumption] = {}

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from trt_collectives.errors import CollectiveError
+from trt_collectives.integrations.torch.dynamo import hidden_from_dynamo
 from trt_collectives.ops.library import define
 
 COMPILE_ANOTHER = "compile another module for such inputs"
@@ -57,6 +58,7 @@ class Requirements:
         return Requirements(**plain | {"assumptions": list(map(Assumption._make, plain["assumptions"]))})
 
 
+@hidden_from_dynamo
 def _check_inputs(tensors: Sequence[torch.Tensor], numbers: Sequence[int], requirements: str) -> None:
     layouts = tuple((tensor.shape, tensor.is_contiguous()) for tensor in tensors)
     needs = _require_assumptions(requirements, layouts, tuple(numbers))
