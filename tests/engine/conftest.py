@@ -42,7 +42,10 @@ FORCED = {
 
 
 # Three ranks, because two avoid the copy engines.
-@pytest.fixture(params=["plugin", "native", *(pytest.param(name, marks=pytest.mark.ranks(3)) for name in FORCED)])
+ON_FORCED_PATHS = [pytest.param(name, marks=[pytest.mark.ranks(3), pytest.mark.slow]) for name in FORCED]
+
+
+@pytest.fixture(params=["plugin", "native", *ON_FORCED_PATHS])
 def compiler(request, monkeypatch):
     """Each emitter in turn, and then the plugins with fast paths forced and one rank's side stream delayed."""
     if request.param not in FORCED:

@@ -72,6 +72,7 @@ def test_a_family_gives_eagers_tokens(family):
     assert_generates_alike(model, whole, prompts(7, 2, 5), max_new_tokens=8)
 
 
+@pytest.mark.slow
 def test_transformers_own_plan_in_bfloat16(tmp_path):
     whole = causal_lms.tiny(initializer_range=0.1).bfloat16()
     folders = [tmp_path]
@@ -210,6 +211,7 @@ def test_a_kernel_that_is_wrong_on_one_gpu_raises_on_all_ranks_and_names_the_opt
         causal_lms.compiled(causal_lms.sharded(causal_lms.tiny(head_dim=12)))
 
 
+@pytest.mark.slow
 def test_the_original_shares_its_matrices_and_models_that_are_dropped_free_their_memory():
     whole = causal_lms.tiny(tie_word_embeddings=True)
     model = causal_lms.compiled(original := causal_lms.sharded(whole))

@@ -52,6 +52,7 @@ def test_the_native_emitter_builds_the_epilogue_from_layers():
     compiler.compare(compiled, epilogues.stack(), data(2, 7, WIDTH))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3)
 def test_a_llama_takes_each_route_by_its_length(fused):
     whole = Logits(small_llama(size(), layers=2))

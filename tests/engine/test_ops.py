@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.engine.conftest import ON_FORCED_PATHS
 from tests.support.compiler import profile
 from tests.support.programs import (
     Program,
@@ -88,13 +89,11 @@ def check_every_op_and_reduction(compiler, dtype):
 
 
 # Each way of compiling has every dtype on one number of ranks. The C++ tests have every dtype on every number.
-RANKS = {"plugin": 2, "native": 2, "overlap": 3, "windows": 3}
+WAYS = [pytest.param(way, marks=pytest.mark.ranks(2)) for way in ("plugin", "native")] + ON_FORCED_PATHS
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(
-    "compiler", [pytest.param(way, marks=pytest.mark.ranks(ranks)) for way, ranks in RANKS.items()], indirect=True
-)
+@pytest.mark.parametrize("compiler", WAYS, indirect=True)
 def test_every_op_dtype_and_reduction(compiler, dtype):
     check_every_op_and_reduction(compiler, dtype)
 

@@ -178,6 +178,7 @@ def test_doctor_works_with_tensorrt_absent(capsys):
     )
 
 
+@pytest.mark.slow
 def test_doctor_checks_an_all_reduce_under_a_launcher():
     result = run(mpirun_command(2, sys.executable, "-m", "trt_collectives", "doctor"))
     assert result.returncode == 0 and result.stdout.count("right on 2 ranks") == 1 and "auto picks" in result.stdout

@@ -72,6 +72,7 @@ def test_a_failure_that_nothing_checks_ends_the_process():
     assert "all_reduce #0 on group [0, 1]: the group is not connected" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_script_destroys_its_process_group_and_exits():
     require_plugins()
     result = run(mpirun_command(2, *FAULTS, "exits_with_a_graph_alive"), timeout=120)
