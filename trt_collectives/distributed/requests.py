@@ -16,14 +16,12 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, NoReturn
 
-import torch.distributed as dist
-
 from trt_collectives.distributed.aborts import Failure, abort_log
 from trt_collectives.distributed.components import flood
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.distributed.shield import Shield
 from trt_collectives.errors import CollectiveError
-from trt_collectives.integrations.torch.distributed import default_store, is_in_a_file
+from trt_collectives.integrations.torch.distributed import TCPStore, default_store, is_in_a_file
 from trt_collectives.ops.groups import Ranks
 
 FOLLOW, RELEASE = "follow", "release"
@@ -63,7 +61,7 @@ class Team:
             ids, hosts, ports = zip(*offers.values(), strict=True)
             self._find_store = abort_log().find_store
             if len(set(hosts)) == 1 and any(ports):
-                own = served or dist.TCPStore(_LOOPBACK, next(filter(None, ports)))
+                own = served or TCPStore(_LOOPBACK, next(filter(None, ports)))
                 self._find_store = lambda: own
             rendezvous.all_reduce("has a store", True, all)
         self.ranks, self.rank, self.is_first, self._name = tuple(offers), rendezvous.rank, is_first, ids[0]
@@ -185,11 +183,11 @@ class Request(Shield):
         return came_after and _difference([failed, self._entry]) is not None
 
 
-def _served_on_loopback() -> dist.TCPStore:
+def _served_on_loopback() -> TCPStore:
     """Given only an address, the store would listen on every interface."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _arrivals(log: list[Entry]) -> list[Entry]:

@@ -10,8 +10,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
+from torch._C._distributed_c10d import FileStore, _resolve_process_group
 from torch._C._distributed_c10d import Store as Store
-from torch._C._distributed_c10d import _resolve_process_group
+from torch._C._distributed_c10d import TCPStore as TCPStore
 from torch.distributed import distributed_c10d
 
 from trt_collectives.integrations import patches
@@ -22,7 +23,7 @@ def default_store() -> Store:
 
 
 def is_in_a_file(store: Store) -> bool:
-    return isinstance(getattr(store, "_underlying_non_prefix_store", store), dist.FileStore)
+    return isinstance(getattr(store, "_underlying_non_prefix_store", store), FileStore)
 
 
 def default_group() -> dist.ProcessGroup:
