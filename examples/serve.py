@@ -1,4 +1,4 @@
-"""Answers each line of standard input on rank 0, while the other ranks follow. It needs GPUs.
+"""Answers each line of standard input on rank 0, up to an empty one, while the other ranks follow. It needs GPUs.
 
 mpirun -n 3 python examples/serve.py HuggingFaceTB/SmolLM2-135M-Instruct
 """
@@ -24,8 +24,9 @@ if dist.get_rank() > 0:
     model.follow()
 else:
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-    for line in sys.stdin:
-        chat = [{"role": "user", "content": line.strip()}]
+    # Open MPI 5 does not pass on the end of its input.
+    while line := sys.stdin.readline().strip():
+        chat = [{"role": "user", "content": line}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         try:

@@ -81,7 +81,7 @@ def test_the_example_of_generation_compiles_once_and_streams_on_one_rank(tmp_pat
 def test_the_example_of_serving_goes_on_after_a_refusal(tmp_path):
     require_plugins()
     tokenizer = causal_lms.save_checkpoint(model := causal_lms.tiny(), tmp_path)
-    (tmp_path / "lines").write_text(f"{'a' * 1000}\nHello\n")
+    (tmp_path / "lines").write_text(f"{'a' * 1000}\nHello\n\n")
     example = ["-m", "tests.scenarios.example", "--once", "examples/serve.py", tmp_path]
     with (tmp_path / "lines").open() as lines:
         output = output_of(mpirun_command(2, sys.executable, *example), stdin=lines)
