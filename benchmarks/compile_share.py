@@ -8,9 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import trt_collectives
+from tests.support.dtensor_plans import shard
 from tests.support.models import Logits
 from tests.support.programs import fake_world
-from trt_collectives.cli.demo import TOKENS, shard
+from trt_collectives.cli.demo import TOKENS
 from trt_collectives.compiler import driver, hooks
 from trt_collectives.integrations import patches
 from trt_collectives.passes import pipeline

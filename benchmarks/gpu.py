@@ -14,8 +14,8 @@ import trt_collectives
 from benchmarks.timing import median_seconds, say
 from tests.support import fake_gpu
 from tests.support.compiler import HAS_GPU, STRATEGIES, running_engines
+from tests.support.dtensor_plans import shard
 from tests.support.programs import Program, all_gather, all_reduce, reduce_scatter, size
-from trt_collectives.cli.demo import shard
 from trt_collectives.compiler import availability
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.ops.emitters import PLUGIN

@@ -12,11 +12,12 @@ import torch.distributed as dist
 import trt_collectives
 from tests.support import epilogues, fake_gpu
 from tests.support.compiler import HAS_GPU, Compiler, delayed, device, engines_of, needs_fake_gpu, profile
+from tests.support.dtensor_plans import shard
 from tests.support.epilogues import WIDTH, assert_rounds_like
 from tests.support.models import Logits
 from tests.support.programs import Program, all_reduce, assert_same, data, grid, lower_export, rank, size
 from tests.support.routes import launching, require_symmetric_memory, taking
-from trt_collectives.cli.demo import shard, small_llama
+from trt_collectives.cli.demo import small_llama
 
 FUSED = {"fused_all_reduce": True, "fused_all_reduce_rule": "fixed", "bucket_bytes": 0}
 SEEDS = int(os.environ.get("TRT_COLLECTIVES_TEST_SEEDS", 0))

@@ -10,9 +10,10 @@ from torch.distributed.tensor import DTensor, Shard
 import trt_collectives
 from tests.support import models
 from tests.support.compiler import device, profile
+from tests.support.dtensor_plans import shard
 from tests.support.models import Logits
 from tests.support.programs import Program, all_reduce, assert_same, data, rank, size
-from trt_collectives.cli.demo import shard, small_llama
+from trt_collectives.cli.demo import small_llama
 from trt_collectives.runtime.core import cpp
 
 

@@ -23,17 +23,21 @@ def main(arguments):
         return "with a GPU, `make demo` runs the real engines"
     fake_gpu.load()
     device = trt_collectives.init_distributed()
-    model, input_ids, decode = demo.load(arguments.checkpoint, arguments.prompt)
-    # So that there are as many tokens to compare as were asked for.
-    model.generation_config.min_new_tokens = arguments.tokens
-    expected_tokens, expected = demo.greedy(model, input_ids, arguments.tokens)
-    demo.shard(model, device)
-
-    with running_engines(), tempfile.TemporaryDirectory() as folder:
-        trt_collectives.enable(timeout=1800)
-        length = input_ids.shape[1] + arguments.tokens
-        compiled = trt_collectives.compile_causal_lm(model, max_batch=1, max_length=length, disable_tf32=True)
+    input_ids, decode = demo.encode(arguments.checkpoint, arguments.prompt)
+    with (
+        demo.checkpoint_or_default(arguments.checkpoint) as checkpoint,
+        running_engines(),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        model = demo.unsharded(checkpoint, device)
+        # So that there are as many tokens to compare as were asked for.
+        model.generation_config.min_new_tokens = arguments.tokens
+        expected_tokens, expected = demo.greedy(model, input_ids, arguments.tokens)
         del model
+        trt_collectives.enable(timeout=1800)
+        limits = {"max_batch": 1, "max_length": input_ids.shape[1] + arguments.tokens, "dtype": torch.float32}
+        compiled = trt_collectives.compile_causal_lm(checkpoint, **limits, disable_tf32=True)
+        compiled.generation_config.min_new_tokens = arguments.tokens
         sums = [each for each in trt_collectives.explain(compiled).collectives if each.kind == "all_reduce"]
         assert {(each.placement, each.strategy) for each in sums} == {("plugin", "fused")}
         assert compiled.layout.kernel_calls and not compiled.layout.masked_caches

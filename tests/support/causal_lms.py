@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 import trt_collectives
 from tests.support.compiler import HAS_GPU, device, engines_of
-from trt_collectives.cli.demo import shard
+from tests.support.dtensor_plans import shard
 
 VOCABULARY, PAD = 64, 0
 _SIZES = {

@@ -1,4 +1,4 @@
-"""Shard a Hugging Face causal LM with DTensor, compile it, generate text, and compare with the unsharded model."""
+"""Compile a Hugging Face causal LM by its name, generate text, and compare with the unsharded model."""
 
 import argparse
 import contextlib
@@ -16,9 +16,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 import trt_collectives
 from trt_collectives.compiler import availability
@@ -56,7 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
         return _start_ranks(arguments)
     # After any other error the process just ends: freeing a communicator could wait for peers that wait for this rank.
     try:
-        status = _run_rank(arguments, trt_collectives.init_distributed())
+        device = trt_collectives.init_distributed()
+        with checkpoint_or_default(arguments.checkpoint) as checkpoint:
+            status = _run_rank(arguments, checkpoint, device)
     except UsageError:
         _leave_job()
         raise
@@ -85,28 +84,6 @@ def small_llama(ranks: int, layers: int = 2) -> Any:
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def shard(model: Any, device: torch.device) -> None:
-    """Tensor parallelism by the model's own plan. Attention stays whole if the ranks cannot share its heads."""
-    ranks, config = dist.get_world_size(), model.config
-    styles: dict[str, ParallelStyle] = {
-        "colwise": ColwiseParallel(),
-        "rowwise": RowwiseParallel(),
-        "colwise_gather_output": ColwiseParallel(output_layouts=Replicate()),
-        "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
-    }
-    plan = {name: styles[style] for name, style in (config.base_model_tp_plan or {}).items() if style in styles}
-    if not shares_heads(model):
-        plan = {name: style for name, style in plan.items() if ".self_attn." not in name}
-    if not plan:
-        raise UsageError(f"{type(model).__name__} has no plan for tensor parallelism on {ranks} ranks")
-    # Every rank has loaded the same weights, so each just keeps its part.
-    parallelize_module(model.base_model, init_device_mesh(device.type, (ranks,)), plan, src_data_rank=None)
-
-
-def shares_heads(model: Any) -> bool:
-    return bool(getattr(model.config, "num_key_value_heads", 1) % dist.get_world_size() == 0)
-
-
 def _start_ranks(arguments: argparse.Namespace) -> int:
     if arguments.ranks < 2:
         raise UsageError("--ranks must be 2 or more")
@@ -118,16 +95,52 @@ def _start_ranks(arguments: argparse.Namespace) -> int:
     return subprocess.run([*launcher, *demo], env=defaults | dict(os.environ), check=False).returncode
 
 
-def load(checkpoint: str | None, prompt: str) -> tuple[Any, torch.Tensor, Callable[[list[int]], str]]:
-    """The model, the prompt's tokens, and the way from tokens back to text."""
+@contextlib.contextmanager
+def checkpoint_or_default(checkpoint: str | None) -> Iterator[str]:
+    """Each rank writes the same small Llama."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    if checkpoint is not None:
+        yield checkpoint
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        save(small_llama(dist.get_world_size()), folder)
+        yield folder
+
+
+def save(model: Any, folder: str) -> None:
+    """``save_pretrained`` would write on the first rank alone."""
+    import safetensors.torch
+
+    model.config.to_json_file(f"{folder}/config.json")
+    safetensors.torch.save_model(model, f"{folder}/model.safetensors")
+
+
+def unsharded(checkpoint: str, device: torch.device) -> Any:
+    """transformers' own model. It cannot run a quantized one without a GPU, or drops the scales, so then it is ours."""
+    import transformers
+
+    from trt_collectives.llm.checkpoint.collectives import Group
+    from trt_collectives.llm.checkpoint.loading import load_shard
+    from trt_collectives.llm.sources import quantization_of
+
+    try:
+        if quantization_of(transformers.AutoConfig.from_pretrained(checkpoint), checkpoint) is None:
+            return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).to(device)
+        return load_shard(checkpoint, Group(), torch.float32, device, None, lambda _: None)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot load {checkpoint}: {error}") from error
+
+
+def encode(checkpoint: str | None, prompt: str) -> tuple[torch.Tensor, Callable[[list[int]], str]]:
+    """The prompt's tokens, and the way from tokens back to text."""
     import transformers
 
     if checkpoint is None:
         # The small Llama's 256 tokens stand for bytes.
-        return small_llama(dist.get_world_size()), torch.tensor([list(os.fsencode(prompt))]), lambda x: repr(bytes(x))
-    transformers.logging.disable_progress_bar()
+        return torch.tensor([list(os.fsencode(prompt))]), lambda x: repr(bytes(x))
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).eval()
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load {checkpoint}: {error}") from error
@@ -138,7 +151,7 @@ def load(checkpoint: str | None, prompt: str) -> tuple[Any, torch.Tensor, Callab
         encoded = tokenizer(prompt, return_tensors="pt")
     if not encoded["input_ids"].numel():
         raise UsageError(f"the tokenizer of {checkpoint} makes no token of the prompt")
-    return model, encoded["input_ids"], functools.partial(tokenizer.decode, skip_special_tokens=True)
+    return encoded["input_ids"], functools.partial(tokenizer.decode, skip_special_tokens=True)
 
 
 def greedy(model: Any, input_ids: torch.Tensor, tokens: int) -> tuple[list[int], torch.Tensor]:
@@ -155,7 +168,7 @@ def greedy(model: Any, input_ids: torch.Tensor, tokens: int) -> tuple[list[int],
 
 
 @torch.no_grad()
-def _run_rank(arguments: argparse.Namespace, device: torch.device) -> int:
+def _run_rank(arguments: argparse.Namespace, checkpoint: str, device: torch.device) -> int:
     began, rank = time.monotonic(), dist.get_rank()
 
     def progress(message: str) -> None:
@@ -163,15 +176,24 @@ def _run_rank(arguments: argparse.Namespace, device: torch.device) -> int:
             print(f"[{time.monotonic() - began:5.1f} s] {message}", flush=True)
 
     progress(f"loading {arguments.checkpoint or 'a small random Llama'} on {dist.get_world_size()} ranks")
-    model, input_ids, decode = load(arguments.checkpoint, arguments.prompt)
-    model, input_ids = model.to(device), input_ids.to(device)
-    expected_tokens, expected = greedy(model, input_ids, arguments.tokens)
-    progress("sharding it with DTensor" + ("" if shares_heads(model) else ", but for attention: it has too few heads"))
-    shard(model, device)
+    model = unsharded(checkpoint, device)
+    input_ids, decode = encode(arguments.checkpoint, arguments.prompt)
+    expected_tokens, expected = greedy(model, input_ids := input_ids.to(device), arguments.tokens)
+    del model
 
-    limits = {"max_batch": 1, "max_length": input_ids.shape[1] + arguments.tokens}
-    # TF32 would blur the comparison.
-    build = functools.partial(trt_collectives.compile_causal_lm, model, **limits, disable_tf32=True)
+    limits: dict[str, Any] = {
+        "max_batch": 1,
+        "max_length": input_ids.shape[1] + arguments.tokens,
+        "dtype": torch.float32,
+    }
+
+    def build() -> Any:
+        try:
+            # TF32 would blur the comparison.
+            return trt_collectives.compile_causal_lm(checkpoint, **limits, disable_tf32=True)
+        except (ValueError, trt_collectives.CaptureError) as error:
+            raise UsageError(str(error)) from error
+
     if device.type == "cuda":
         progress("compiling")
         with _without_import_warnings():
@@ -182,10 +204,10 @@ def _run_rank(arguments: argparse.Namespace, device: torch.device) -> int:
         progress("no GPU: building the engines offline; they are not run")
         with contextlib.ExitStack() as stack:
             with _without_import_warnings():
-                stack.enter_context(trt_collectives.offline())
+                stack.enter_context(trt_collectives.offline((8, 9)))
             compiled = build()
         progress("generating with the lowered graph over gloo instead")
-        runnable = lower_causal_lm(model, **limits, fused_all_reduce=True)
+        runnable = lower_causal_lm(checkpoint, **limits, fused_all_reduce=True)
         checked = "from the lowered graph over gloo"
 
     tokens, logits = greedy(runnable, input_ids, arguments.tokens)

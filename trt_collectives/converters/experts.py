@@ -11,6 +11,7 @@ MoE layer runs on few GPUs.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +32,28 @@ class _Blocks(NamedTuple):
 
 
 def emit(layers: Layers, node: fx.Node, x: Any, weights: Any, topk_ids: Any, is_transposed: bool) -> Tensor:
-    n, weights = _Integers(layers), layers.tensor(weights)
-    x, topk_ids = layers.cast(layers.tensor(x), weights.dtype), layers.cast(layers.tensor(topk_ids), trt.int32)
+    weights = layers.tensor(weights)
+
+    def multiply(blocks: Tensor, of_owners: Callable[[Tensor], Tensor]) -> Tensor:
+        return layers.matmul(blocks, of_owners(weights), transpose_second=not is_transposed)
+
+    sizes = weights.shape[0], weights.shape[2 if is_transposed else 1]
+    x, traced = layers.cast(layers.tensor(x), weights.dtype), (value_of(node.args[0]), value_of(node.args[2]))
+    return routed(layers, x, topk_ids, traced, sizes, multiply)
+
+
+def routed(
+    layers: Layers,
+    x: Tensor,
+    topk_ids: Any,
+    traced: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    multiply: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor],
+) -> Tensor:
+    """``sizes`` are the experts and out_features. ``multiply`` gets the blocks, and what picks each one's expert."""
+    n, topk_ids = _Integers(layers), layers.cast(layers.tensor(topk_ids), trt.int32)
     # The builder may not know these sizes as numbers.
-    experts, top_k = weights.shape[0], int(value_of(node.args[2]).shape[1])
-    _, rows_of_a_token, in_features = value_of(node.args[0]).shape
+    (experts, out_features), (_, rows_of_a_token, in_features), top_k = sizes, traced[0].shape, int(traced[1].shape[1])
     topk_ids, tokens = layers.reshape(topk_ids, (-1, top_k)), n.length(topk_ids)
 
     local_ids = n.apply("MIN", n.apply("MAX", topk_ids, 0), experts - 1)
@@ -46,12 +64,11 @@ def emit(layers: Layers, node: fx.Node, x: Any, weights: Any, topk_ids: Any, is_
 
     pairs = _pairs_in_rows(n, blocks, rows, is_local, n.apply("PROD", tokens, top_k))
     sources = n.apply("FLOOR_DIV", pairs, top_k) if rows_of_a_token == 1 else pairs
-    outputs = layers.matmul(
+    outputs = multiply(
         n.gather(layers.reshape(x, (-1, int(in_features))), sources),
-        weights if blocks.owners is None else n.gather(weights, blocks.owners),
-        transpose_second=not is_transposed,
+        lambda of_experts: of_experts if blocks.owners is None else n.gather(of_experts, blocks.owners),
     )
-    results = layers.reshape(outputs, (-1, weights.shape[2 if is_transposed else 1]))
+    results = layers.reshape(outputs, (-1, out_features))
     results = n.gather(results, layers.select(is_local, rows, n.constant(0, 2)))
     zero = layers.scalar_like(results, 0)
     return layers.select(layers.reshape(is_local, (0, 0, 1)), results, zero)
@@ -61,6 +78,11 @@ def emit_running_sum(layers: Layers, node: fx.Node, x: Any, dim: int) -> Tensor:
     # Converters may give indices as int32 where torch has int64.
     dtype = trt.int64 if value_of(node).dtype == torch.int64 else trt.int32
     return _Integers(layers).running_sum(layers.cast(layers.tensor(x), dtype), dim)
+
+
+def emit_gather(layers: Layers, node: fx.Node, x: Any, dim: int, index: Any) -> Tensor:
+    index = layers.cast(layers.tensor(index), trt.int32)
+    return _Integers(layers).gather(layers.tensor(x), index, axis=dim, mode=trt.GatherMode.ELEMENT)
 
 
 def _one_for_each(n: _Integers, tokens: Tensor, experts: int) -> _Blocks:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from trt_collectives.converters import attention, experts, kv_cache, native_emitter, plugin_emitter
+from trt_collectives.converters import attention, experts, kv_cache, native_emitter, plugin_emitter, quantized
 from trt_collectives.converters.layers import Layers, Tensor, trt
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT, SERIAL
 from trt_collectives.graph.queries import source_line
@@ -22,7 +22,8 @@ from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.ops.emitters import NATIVE, PLUGIN
 from trt_collectives.ops.kinds import EXCHANGE, Collective, reduction_for
 from trt_collectives.ops.ordering import TIE, TOKEN, UNWRITTEN
-from trt_collectives.ops.routing import EXPERT_LINEAR, RUNNING_SUM
+from trt_collectives.ops.quantized import QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
+from trt_collectives.ops.routing import EXPERT_LINEAR, GATHER, RUNNING_SUM
 
 _EMITTERS = {PLUGIN.name: plugin_emitter.emit, NATIVE.name: native_emitter.emit}
 # These need no placement.
@@ -30,6 +31,9 @@ _COMPUTE: dict[Any, Callable[..., Any]] = {
     ATTEND: attention.emit,
     DECODE_ATTENTION: attention.emit_kernel,
     EXPERT_LINEAR: experts.emit,
+    GATHER: experts.emit_gather,
+    QUANTIZED_LINEAR: quantized.emit,
+    QUANTIZED_EXPERT_LINEAR: quantized.emit_experts,
     RUNNING_SUM: experts.emit_running_sum,
 }
 # These cast for themselves, or need only an edge. Any other gets its operands in their traced dtypes.

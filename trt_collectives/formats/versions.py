@@ -21,7 +21,7 @@ PROGRAM_FORMAT = 2
 # comes to give other constants does, since refit finds them by name.
 RECORD_FORMAT = 4
 # A saved causal LM: llm/files.py.
-CAUSAL_LM_FORMAT = 2
+CAUSAL_LM_FORMAT = 3
 
 
 def require_readable(what: object, version: int, newest: int, error: type[Exception] = CollectiveError) -> None:

@@ -14,6 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.generation.utils import DeferredStopCheck, StopCheck
 
 from trt_collectives.distributed.requests import FOLLOW, Entry, Request
+from trt_collectives.llm import prompt
 from trt_collectives.llm.arguments import Arguments, Limits
 from trt_collectives.llm.runner import Runner
 from trt_collectives.runtime.peers import Peers
@@ -59,7 +60,7 @@ class Decoding:
     def __init__(self, request: Request, arrivals: Sequence[Entry], peers: Peers, caller: Caller | None) -> None:
         self._request, self._peers, self._caller = request, peers, caller
         callers = [entry for entry in arrivals if entry.purpose != FOLLOW]
-        self._limits, self._has_followers = Limits.in_terms(callers[0].terms), len(callers) < len(arrivals)
+        self._limits, self._arrivals = Limits.in_terms(callers[0].terms), arrivals
         # A row stops if any rank's criteria stop it, which takes a second vote.
         self._has_criteria = any(entry.preferences["has_criteria"] for entry in callers)
         self._pads = any(entry.preferences["pads"] for entry in callers)
@@ -69,7 +70,8 @@ class Decoding:
         self._are_void: deque[torch.Tensor] = deque()
 
     def run(self, runner: Runner, device: torch.device) -> Any:
-        sequences, mask, positions = self._prompt(device)
+        own = None if self._caller is None else self._caller.arguments.prompt
+        sequences, mask, positions = prompt.shared(own, self._arrivals, self._peers, device)
         # No choice or stop, and then each value of the failure's flag.
         batch = len(sequences)
         self._nothing, *self._flags = torch.tensor([0] * batch + [0, 1], device=device).split([batch, 1, 1])
@@ -83,14 +85,6 @@ class Decoding:
         """Stands in for the streamer."""
         if not self._are_void.popleft() and self._streamer is not None:
             self._request.attempt(self._streamer.put, tokens)
-
-    def _prompt(self, device: torch.device) -> torch.Tensor:
-        own = None if self._caller is None else self._caller.arguments.prompt()
-        if not self._has_followers and own is not None:
-            return own
-        least = torch.full((3, *self._limits.shape), torch.iinfo(torch.int64).min, device=device)
-        shared = self._peers.all_reduce_max(least if own is None else own.to(device))
-        return shared if own is None else own
 
     def _loop(self, runner: Runner, sequences: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, bool]:
         limits, streamer = self._limits, None if self._streamer is None else self

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import logging
 import os
@@ -26,6 +27,7 @@ from trt_collectives.llm.kv_cache import require_memory
 from trt_collectives.llm.parts import Parts
 from trt_collectives.llm.programs import Program, Trace
 from trt_collectives.ops.emitters import NATIVE, PLUGIN
+from trt_collectives.ops.groups import Group
 from trt_collectives.report.partition import partition_of
 from trt_collectives.runtime import connection
 from trt_collectives.runtime.connecting import connect
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("trt_collectives")
 
+# torch's decomposition of complex numbers, as in Llama 4's RoPE, would fix the dynamic sizes.
+_DEFAULT_SETTINGS = {"use_complex_decomposition": False}
 _FIXED_SETTINGS = {
     # There is no second copy of the weights to make room for.
     "offload_module_to_cpu": False,
@@ -46,16 +50,27 @@ _FIXED_SETTINGS = {
 }
 
 
-def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings: Any) -> CompiledCausalLM:
-    """Compiles a Hugging Face causal LM, sharded or not, into a model with transformers' ``generate``.
+def compile_causal_lm(
+    model: Any,
+    *,
+    max_batch: int,
+    max_length: int,
+    group: dist.ProcessGroup | None = None,
+    dtype: torch.dtype | str | None = None,
+    **settings: Any,
+) -> CompiledCausalLM:
+    """Compiles a Hugging Face causal LM into a model with transformers' ``generate``.
 
     Collective over the model's groups. Our options are those of ``enable``, where ``fused_all_reduce`` is on unless it
     was given.
 
     Args:
-        model: This rank's shard. It keeps its values, and shares its matrices with the result.
+        model: A checkpoint's name or folder, of which each rank reads its shard. Or a loaded model or ``PeftModel``,
+            sharded or not, which keeps its values and shares its matrices with the result.
         max_batch: The most prompts in a request.
         max_length: The most tokens in a row, those of the prompt and the new ones together.
+        group: The ranks that share a checkpoint. By default, all of the job's.
+        dtype: What a checkpoint computes in. By default, what its config says. Quantized weights stay as they are.
         settings: Passed to ``torch_tensorrt.dynamo.compile``.
     """
     _require_transformers()
@@ -66,10 +81,17 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         if field.name in settings:
             raise TypeError(f"{field.name} is not a setting of Torch-TensorRT; pass it to trt_collectives.enable")
 
+    for name in sorted(settings.keys() & {"pp_size", "tp_size", "ep_size"}):
+        raise ValueError(f"{name} is not supported: a checkpoint's layers and experts are all split over group")
+
     from trt_collectives.llm.model import CompiledCausalLM
+    from trt_collectives.llm.sources import is_checkpoint, model_from
     from trt_collectives.llm.step import adapted, step_and_layout
 
-    settings |= _FIXED_SETTINGS
+    settings = _DEFAULT_SETTINGS | settings | _FIXED_SETTINGS
+    if is_ours := is_checkpoint(model):
+        _require_enabled()
+    model = model_from(model, group, dtype, _engines_device(), max_length)
     with adapted(model, max_length), contextlib.ExitStack() as stack:
         _require_enabled()
         device = model.device if model.device.type == "cuda" else _engines_device()
@@ -81,7 +103,7 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         with open_call("compile", is_collective=chosen.verify or chosen.connect):
             step, layout = step_and_layout(model, max_batch, max_length)
             require_memory(layout, 0 if model.device == device else weights.bytes_of(model), device)
-            trace = Trace(step, layout, model.device)
+            trace = Trace(step, layout, model.device, functools.partial(_is_agreed, chosen, is_ours))
             programs = trace.prefill(), trace.decode(_why_no_kernel(settings))
             prefill = _compiled(programs[0], settings)
         decode = _compiled(programs[1], settings)
@@ -95,17 +117,22 @@ def compile_causal_lm(model: Any, *, max_batch: int, max_length: int, **settings
         # Fusing the weights freed blocks, which TensorRT and NCCL cannot use while torch caches them.
         torch.cuda.empty_cache()
         parts = Parts(prefill, decode, shared, trace.layout, model.config, model.generation_config)
-        vectors = weights.CopiedVectors.of(model, device)
+        vectors = None if is_ours else weights.CopiedVectors.of(model, device)
         return CompiledCausalLM(parts, device, vectors, can_run=not activation.is_offline())
 
 
-def lower_causal_lm(model: Any, *, max_batch: int, max_length: int, **lowering: Any) -> CompiledCausalLM:
+def lower_causal_lm(
+    model: Any, *, max_batch: int, max_length: int, dtype: torch.dtype | None = None, **lowering: Any
+) -> CompiledCausalLM:
     """The same graphs after our passes, run by PyTorch, so that the demo can generate without a GPU."""
     from trt_collectives.llm.model import CompiledCausalLM
+    from trt_collectives.llm.sources import is_checkpoint, model_from
     from trt_collectives.llm.step import adapted, step_and_layout
 
+    is_agreed = functools.partial(_is_agreed, options.with_defaults(lowering), is_checkpoint(model))
+    model = model_from(model, None, dtype, torch.device("cpu"), max_length)
     with adapted(model, max_length):
-        trace = Trace(*step_and_layout(model, max_batch, max_length), model.device)
+        trace = Trace(*step_and_layout(model, max_batch, max_length), model.device, is_agreed)
         programs = trace.prefill(), trace.decode("it is not compiled")
         prefill, decode = (stepping.with_own_engines(lower(each.exported, **lowering)) for each in programs)
     for module in (prefill, decode):
@@ -147,6 +174,19 @@ def _compiled(program: Program, settings: Mapping[str, Any]) -> fx.GraphModule:
 
     module = torch_tensorrt.dynamo.compile(program.exported, arg_inputs=program.input_specs(), **settings)
     return stepping.with_own_engines(module)
+
+
+def _is_agreed(chosen: options.Options, is_ours: bool, groups: Sequence[Group], proposal: Any) -> bool:
+    """As for the pass ``merge_reductions``. A model that we have sharded is known to be alike on all ranks."""
+    if is_ours or not (chosen.verify and has_peers()):
+        return is_ours if chosen.merge_reductions is None else chosen.merge_reductions
+    peers = connection.in_this_world().ranks.of(groups).values()
+    with Rendezvous(peers, chosen.timeout, "compile") as rendezvous:
+        own = proposal if chosen.merge_reductions is not False else None
+        return (
+            rendezvous.all_reduce("partial sums", own, lambda x: x[0] if all(y == x[0] for y in x) else None)
+            is not None
+        )
 
 
 def _why_no_kernel(settings: Mapping[str, Any]) -> str | None:

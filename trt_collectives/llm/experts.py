@@ -11,25 +11,36 @@ from transformers.integrations.moe import ExpertsInterface
 from trt_collectives.errors import CaptureError
 from trt_collectives.integrations import patches
 from trt_collectives.integrations.patching import temporarily
+from trt_collectives.llm.quantized import QuantizedMatrix
 from trt_collectives.ops.dtypes import FLOATS
 from trt_collectives.ops.routing import EXPERT_LINEAR
 
 _IMPLEMENTATION = "trt_collectives"
 
 
+def is_routed(module: torch.nn.Module) -> bool:
+    """Whether it holds experts behind the interface."""
+    return hasattr(module, "has_gate") and hasattr(module, "down_proj")
+
+
+def registered() -> str:
+    """The name of our implementation."""
+    ExpertsInterface.register(_IMPLEMENTATION, _experts)
+    return _IMPLEMENTATION
+
+
 @contextlib.contextmanager
 def traceable(model: Any) -> Iterator[None]:
     """Inside, the model's experts use our op, whichever implementation they were loaded with."""
-    ExpertsInterface.register(_IMPLEMENTATION, _experts)
     with contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
-            if hasattr(module, "has_gate") and hasattr(module, "down_proj"):
-                if module.down_proj.dtype not in FLOATS:
+            if is_routed(module):
+                if not isinstance(module.down_proj, QuantizedMatrix) and module.down_proj.dtype not in FLOATS:
                     raise CaptureError(
                         f"compile_causal_lm cannot take {type(model).__name__}: {name} has weights of "
-                        f"{module.down_proj.dtype}; load it without quantization"
+                        f"{module.down_proj.dtype}; pass the checkpoint's name instead of the model"
                     )
-                stack.enter_context(temporarily(module.config, "_experts_implementation_internal", _IMPLEMENTATION))
+                stack.enter_context(temporarily(module.config, "_experts_implementation_internal", registered()))
         stack.enter_context(patches.EXPERT_DISPATCH.replaced(lambda _: _all_reduce_dispatch))
         yield
 
@@ -46,10 +57,13 @@ def _experts(
 ) -> torch.Tensor:
     """The weights are this rank's. Another rank's expert has an id past them, and a top-k weight of 0."""
     top_k = topk_ids.shape[1]
-    local_ids = topk_ids.clamp(max=module.down_proj.shape[0] - 1).flatten()
+    local_ids = topk_ids.clamp(max=len(module.down_proj) - 1).flatten()
 
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
-        rows: torch.Tensor = EXPERT_LINEAR(x, getattr(module, name), topk_ids, module.is_transposed).flatten(0, 1)
+        weights = getattr(module, name)
+        is_quantized = isinstance(weights, QuantizedMatrix)
+        pairs = weights(x, topk_ids) if is_quantized else EXPERT_LINEAR(x, weights, topk_ids, module.is_transposed)
+        rows: torch.Tensor = pairs.flatten(0, 1)
         return rows + getattr(module, f"{name}_bias")[local_ids] if module.has_bias else rows
 
     if module.has_gate:

@@ -34,7 +34,7 @@ class KVCache:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device = layout, device
         self._types = layout.step_inputs() | (layout.kernel_inputs() if layout.kernel_calls else {})
-        most = {"batch": layout.max_batch, "tokens": 1, "kv_len": layout.max_length}
+        most = {"batch": layout.max_batch, "tokens": 1, "kv_len": layout.max_length, "logits": 1}
         self._tensors = {
             name: torch.zeros(each.shape(most), dtype=each.dtype, device=device) for name, each in self._types.items()
         }
@@ -67,10 +67,11 @@ class KVCache:
                 tensor[:batch, :, : self.past_len].zero_()
             self.past_len = 0
 
-    def for_prefill(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Counts the tokens as written."""
-        self._advance(input_ids.shape[1])
+    def for_prefill(self, input_ids: torch.Tensor, position_ids: torch.Tensor, logits: int) -> dict[str, torch.Tensor]:
+        """Asks for the logits of so many last positions. Counts the tokens as written."""
+        self._advance(length := input_ids.shape[1])
         tokens = {"input_ids": input_ids, "position_ids": position_ids.expand_as(input_ids)}
+        tokens["logit_positions"] = torch.arange(length - logits, length, device=self._device)
         inputs = {name: tensor.to(self._device, torch.int64) for name, tensor in tokens.items()}
         return self._rows() | inputs | {"attention_mask": self._mask[: self._batch, : self.past_len]}
 

@@ -17,6 +17,8 @@ PREFILL_TOKENS = 2048
 _ROWS_BETWEEN_PROFILES = 4
 # Up to so many rows, a matmul is memory-bound.
 _FEW_ROWS = 16
+# The most rows of logits from one chunk. With a large vocabulary they would else be most of the activations.
+_LOGIT_ROWS = 256
 # The length that TensorRT tunes for.
 _USUAL_LENGTH = 512
 BITS_IN_A_WORD = 32
@@ -27,7 +29,7 @@ Ranges = Sequence[Mapping[str, tuple[int, int, int]]]
 
 class TensorType(NamedTuple):
     dtype: torch.dtype
-    # Each is a number, or the name of a dynamic size: "batch", "tokens" or "kv_len".
+    # Each is a number, or the name of a dynamic size: "batch", "tokens", "kv_len" or "logits".
     sizes: Sequence[int | str]
 
     def shape(self, dynamic: Mapping[str, int]) -> list[int]:
@@ -39,6 +41,11 @@ class Profile(NamedTuple):
 
     batch: int
     tokens: int
+
+    @property
+    def logits(self) -> int:
+        """The most positions whose logits a call gives."""
+        return min(self.tokens, max(2, _LOGIT_ROWS // self.batch))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,16 +67,22 @@ class Layout:
     why_masked: str = ""
     # Whether those layers take kv_len as a size, as in format 1. Otherwise they read all of max_length.
     decode_has_kv_len: bool = False
+    # Whether prefill is told which positions' logits to give. Before format 3 it gave the last one's.
+    has_logit_positions: bool = False
+    logits_dtype: str = "float32"
+    # The quantized matmuls: the stage, the format, the method, and how many.
+    matmuls: Sequence[tuple[str, str, str, int]] = ()
 
     @staticmethod
-    def of(updates: Sequence[torch.Tensor], vocabulary: int, max_batch: int, max_length: int) -> Layout:
+    def of(updates: Sequence[torch.Tensor], logits: torch.Tensor, max_batch: int, max_length: int) -> Layout:
         caches = [(x.shape[1], x.shape[3], dtype_name(x.dtype)) for x in updates]
         prefill, rows = list[Profile](), max_batch
         while not prefill or prefill[-1].tokens < min(max_length, PREFILL_TOKENS // 2):
             prefill.append(Profile(rows, min(max_length, max(2, PREFILL_TOKENS // rows))))
             rows = -(-rows // _ROWS_BETWEEN_PROFILES)
         decode = [Profile(rows, 1) for rows in dict.fromkeys((max_batch, min(max_batch, _FEW_ROWS)))]
-        return Layout(max_batch, max_length, vocabulary, caches, prefill, decode)
+        layout = Layout(max_batch, max_length, logits.shape[-1], caches, prefill, decode)
+        return dataclasses.replace(layout, has_logit_positions=True, logits_dtype=dtype_name(logits.dtype))
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> Layout:
@@ -95,6 +108,7 @@ class Layout:
             "position_ids": tokens,
             "attention_mask": TensorType(torch.bool, ("batch", "kv_len")),
             "past_len": TensorType(torch.int32, (1,)),
+            **({"logit_positions": TensorType(torch.int64, ("logits",))} if self.has_logit_positions else {}),
             **self.cache_types(),
         }
 
@@ -121,6 +135,7 @@ class Layout:
                 "batch": (1, batch, batch),
                 "tokens": (1, min(tokens, usual), tokens),
                 "kv_len": (self.max_length,) * 3 if tokens == 1 else (1, usual, self.max_length),
+                "logits": (1, 1, Profile(batch, tokens).logits),
             }
             for batch, tokens in profiles
         ]

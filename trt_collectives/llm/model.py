@@ -18,16 +18,20 @@ from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.requests import FOLLOW, RELEASE, Request
 from trt_collectives.errors import CollectiveError
 from trt_collectives.llm import attention_report
-from trt_collectives.llm.arguments import Arguments, Limits, refuse
+from trt_collectives.llm.arguments import Arguments
 from trt_collectives.llm.decoding import Caller, Decoding
 from trt_collectives.llm.folder import save
 from trt_collectives.llm.parts import Parts
+from trt_collectives.llm.prompt import refuse, shape_in, without_token_types
 from trt_collectives.llm.runner import Runner
+from trt_collectives.llm.scoring import FORWARD, Scores, score
 from trt_collectives.llm.weights import CopiedVectors
 from trt_collectives.runtime.peers import Peers
 from trt_collectives.schedule import schedule_of
 
 logger = logging.getLogger("trt_collectives")
+# A pipeline knows models only by the names of their classes, and would say that it does not support this one.
+logging.getLogger("transformers.pipelines.base").addFilter(lambda x: "'CompiledCausalLM' is not" not in str(x.msg))
 _GENERATE = inspect.signature(transformers.GenerationMixin.generate)
 
 
@@ -43,6 +47,7 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         self.prefill, self.decode, self.weights, self.layout = parts[:4]
         self.config, self.generation_config = copy.deepcopy(parts.config), copy.deepcopy(parts.generation_config)
         self.device, self.dtype = device, getattr(torch, self.layout.caches[0][2])
+        self.name_or_path = self.config.name_or_path
         self.runner = Runner(parts, device)
         self._peers, self._vectors = Peers(schedule_of(self.prefill).groups()), vectors or CopiedVectors([])
         self._busy, self._can_run = threading.Lock(), can_run
@@ -64,7 +69,7 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
             return Decoding(request, arrivals, self._peers, caller).run(self.runner, self.device)
 
     def follow(self) -> None:
-        """Serves each ``generate`` of the model's first rank, however long that idles, until it calls ``release``.
+        """Serves each request of the model's first rank, however long that idles, until it calls ``release``.
 
         A request that fails raises on the first rank, and this one goes on to the next.
         """
@@ -74,8 +79,12 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
             request = self._request(FOLLOW)
             try:
                 with self._serving(request):
-                    request.attempt(self._make_room, Limits.in_terms(first.terms).shape[0])
-                    Decoding(request, request.open({}, {}), self._peers, None).run(self.runner, self.device)
+                    request.attempt(self._make_room, shape_in(first.terms)[0])
+                    arrivals = request.open({}, {})
+                    if first.purpose == FORWARD:
+                        score(self.runner, None, arrivals, self._peers, self.device)
+                    else:
+                        Decoding(request, arrivals, self._peers, None).run(self.runner, self.device)
             except (CollectiveError, TimeoutError, torch.OutOfMemoryError) as error:
                 if not request.is_abandoned:
                     raise
@@ -101,11 +110,28 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         """For ``explain``."""
         return attention_report.describe(self.layout, self._kernel_checks)
 
-    def forward(
-        self, input_ids: Any = None, attention_mask: Any = None, position_ids: Any = None, **_: Any
-    ) -> NoReturn:
-        """transformers reads from the signature what to prepare."""
-        raise TypeError("this model is called only by its generate, which gives logits with output_logits=True")
+    def describe_matmuls(self) -> list[str]:
+        """For ``explain``."""
+        return [f"{stage}: {count} matmul(s) of {form}: {how}" for stage, form, how, count in self.layout.matmuls]
+
+    def forward(self, input_ids: Any = None, attention_mask: Any = None, position_ids: Any = None, **more: Any) -> Any:
+        """The logits of all positions, and the loss if there are ``labels``. It is a request, as ``generate`` is."""
+        arguments = more | {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+        with self._serving(request := self._request(FORWARD)):
+            scores, terms = request.attempt(self._prepare_scores, arguments) or (None, {})
+            score(self.runner, scores, request.open(terms, {}), self._peers, self.device)
+        assert scores is not None
+        return scores.result()
+
+    def generate_batch(self, *_: Any, **__: Any) -> NoReturn:
+        refuse("generate_batch, or continuous batching,")
+
+    init_continuous_batching = continuous_batching_context_manager = generate_batch
+
+    def _prepare_scores(self, arguments: dict[str, Any]) -> tuple[Scores, dict[str, Any]]:
+        scores = Scores(arguments, self.layout, self.config, self.device)
+        self._make_room(len(scores.logits))
+        return scores, scores.prompt.terms()
 
     def _prepare(self, args: Any, kwargs: dict[str, Any]) -> tuple[Caller, dict[str, Any], dict[str, bool]]:
         # transformers leaves its usual path for these before it calls any method of ours.
@@ -113,7 +139,7 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
             refuse("custom_generate")
         if kwargs.get("cache_implementation") == "paged":
             refuse("cache_implementation='paged'")
-        arguments: Arguments = super().generate(*args, **kwargs)
+        arguments: Arguments = super().generate(*args, **without_token_types(kwargs, self.config))
         arguments.require_within(self.layout, self.config)
         self._make_room(len(arguments.input_ids))
         return Caller(arguments), arguments.terms(), arguments.preferences()
@@ -139,7 +165,11 @@ class CompiledCausalLM(torch.nn.Module, transformers.GenerationMixin):  # type: 
         """A streamer's thread starts on the first GPU."""
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
-    # The methods below are those that transformers' generate calls.
+    # The methods below are those that transformers' generate and pipelines call.
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return True
 
     @classmethod
     def is_remote_code(cls) -> bool:

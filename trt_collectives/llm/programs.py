@@ -1,9 +1,10 @@
 """Traces a model once, and exports the prefill and decode programs from that graph."""
 
 import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from trt_collectives.capture import data_dependence
 from trt_collectives.compiler.exporting import export, functional
 from trt_collectives.errors import CaptureError, CollectiveError
 from trt_collectives.graph import assumptions, pointwise, queries
-from trt_collectives.graph.editor import replace
+from trt_collectives.graph.editor import Editor, replace
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.state import new_value, set_in_place
 from trt_collectives.integrations.torch.dispatch import FakeTensorMode
@@ -22,9 +23,13 @@ from trt_collectives.integrations.torch.sizes import size_oblivious
 from trt_collectives.llm import weights
 from trt_collectives.llm.fuse_attention import fuse_attention
 from trt_collectives.llm.layout import Layout, Profile, Ranges, TensorType
+from trt_collectives.llm.partial_sums import merge_partial_sums
+from trt_collectives.llm.quantized import choose_methods
 from trt_collectives.ops.attention import CAUSAL_MASK
 from trt_collectives.ops.cache import WRITE_CACHE
+from trt_collectives.ops.groups import Group
 from trt_collectives.ops.input_checks import CHECK_INPUTS, Requirements
+from trt_collectives.schedule import schedule_of
 
 aten = torch.ops.aten
 _NOT_FOR_ANY_SIZE = "the model's trace does not hold up to max_batch and max_length"
@@ -53,7 +58,14 @@ class Program:
 class Trace:
     """A ``Step`` as a functional graph whose matrices are inputs."""
 
-    def __init__(self, step: torch.nn.Module, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self,
+        step: torch.nn.Module,
+        layout: Layout,
+        device: torch.device,
+        is_agreed: Callable[[Sequence[Group], Any], bool],
+    ) -> None:
+        """``is_agreed`` says whether all ranks of some groups make the same proposal."""
         self.layout, self._device = layout, device
         try:
             with data_dependence.explained():
@@ -65,22 +77,27 @@ class Trace:
             raise CaptureError(f"{_NOT_FOR_ANY_SIZE}, as it branches on a size:{reasons}") from error
         _require_any_size(program, layout)
         self._module = _as_plain_graph(functional(program), list(layout.step_inputs()))
+        merge_partial_sums(self._module.graph, functools.partial(is_agreed, schedule_of(self._module).groups()))
         self.weights = weights.take_as_inputs(self._module)
 
     def prefill(self) -> Program:
-        return self._program(queries.copy_module(self._module), self.layout.prefill_profiles)
+        return self._program(queries.copy_module(self._module), "prefill", self.layout.prefill_profiles)
 
     def decode(self, why_no_kernel: str | None) -> Program:
         """Also notes in ``layout`` how each layer attends."""
         module = queries.copy_module(self._module)
         calls, reason = ([], why_no_kernel) if why_no_kernel else fuse_attention(module.graph, self.layout)
-        program = self._program(module, self.layout.decode_profiles)
+        _keep_the_only_position(module.graph)
+        program = self._program(module, "decode", self.layout.decode_profiles)
         masked = [index for index, name in enumerate(self.layout.cache_types()) if name in program.inputs]
         self.layout = dataclasses.replace(self.layout, kernel_calls=calls, masked_caches=masked, why_masked=reason)
         return program
 
-    def _program(self, module: fx.GraphModule, profiles: Sequence[Profile]) -> Program:
+    def _program(self, module: fx.GraphModule, stage: str, profiles: Sequence[Profile]) -> Program:
         graph = module.graph
+        counts = choose_methods(graph, max(profile.batch * profile.tokens for profile in profiles))
+        matmuls = [*self.layout.matmuls, *((stage, *kind, count) for kind, count in counts.items())]
+        self.layout = dataclasses.replace(self.layout, matmuls=matmuls)
         for mask in graph.find_nodes(op="call_function", target=CAUSAL_MASK):
             replace(mask, queries.operand(mask))
         _size_by_input_ids(graph)
@@ -102,7 +119,8 @@ def _export(module: torch.nn.Module, inputs: Mapping[str, TensorType], ranges: R
     """Exports with fake tensors, so that no KV cache is allocated."""
     most = {name: max(each[name][2] for each in ranges) for name in ranges[0]}
     dims = {name: torch.export.Dim(name, min=1, max=most[name]) for name in most if ranges[0][name][0] < most[name]}
-    usual = {name: size for name, (_, size, _) in ranges[0].items()}
+    # Export would take a size of 1 for a constant.
+    usual = {name: max(size, 2) if name in dims else size for name, (_, size, _) in ranges[0].items()}
     examples, dynamic = [], torch.export.ShapesCollection()
     with FakeTensorMode():
         for each in inputs.values():
@@ -118,7 +136,7 @@ def _require_any_size(program: ExportedProgram, layout: Layout) -> None:
     requirements = Requirements(list(inputs), [], notes).to_json()
     limits = layout.max_batch, max(profile.tokens for profile in layout.prefill_profiles), layout.max_length
     for sizes in itertools.product(*({1, min(2, most), most} for most in limits)) if notes else ():
-        named = dict(zip(("batch", "tokens", "kv_len"), sizes, strict=True))
+        named = dict(zip(("batch", "tokens", "kv_len"), sizes, strict=True)) | {"logits": 1}
         shapes = [each.shape(named) for each in inputs.values()]
         try:
             if named["tokens"] <= named["kv_len"]:
@@ -146,9 +164,16 @@ def _as_plain_graph(program: ExportedProgram, names: Sequence[str]) -> fx.GraphM
     return fx.GraphModule(module, graph)
 
 
+def _keep_the_only_position(graph: fx.Graph) -> None:
+    """As a constant, which the builder folds."""
+    [positions] = graph.find_nodes(op="placeholder", target="logit_positions")
+    edit = Editor(next(node for node in graph.nodes if node.op != "placeholder"))
+    positions.replace_all_uses_with(edit.call(aten.new_zeros.default, graph.find_nodes(op="placeholder")[0], [1]))
+
+
 def _size_by_input_ids(graph: fx.Graph) -> None:
     """A cache whose number of rows is read would stay an input of decode, which has no other use for it."""
     input_ids = graph.find_nodes(op="placeholder")[0]
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
-        if queries.operand(node).op == "placeholder" and node.args[1] == 0:
+        if queries.operand(node).name.startswith(("caches_", "position_ids", "attention_mask")) and node.args[1] == 0:
             node.update_arg(0, input_ids)

@@ -16,11 +16,11 @@ SECONDS_BETWEEN_LINES = 20.0
 
 
 @contextlib.contextmanager
-def shown(name: str) -> Iterator[None]:
+def shown(name: str, stage: str = "tracing the model") -> Iterator[None]:
     if dist.is_initialized() and dist.get_rank() != 0:
         yield
         return
-    began, ended, stage, has_spoken = time.monotonic(), threading.Event(), "tracing the model", False
+    began, ended, has_spoken = time.monotonic(), threading.Event(), False
 
     def say(text: str) -> None:
         print(f"[{time.monotonic() - began:5.1f} s] compiling {name}: {text}", file=sys.stderr, flush=True)

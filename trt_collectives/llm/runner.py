@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -108,13 +108,22 @@ class Runner:
         """Decode for one token, else chunked prefill. Returns the last logits, which the next call overwrites."""
         if input_ids.shape[1] == 1:
             return self._decode(input_ids, position_ids)
-        assert self.cache is not None
-        profile = profile_for(len(input_ids), self._layout.prefill_profiles)
-        self._select_prefill(profile)
-        size = self._layout.prefill_profiles[profile].tokens
-        for ids, positions in zip(input_ids.split(size, 1), position_ids.split(size, 1), strict=True):
-            logits = self._prefill_stage(self.cache.for_prefill(ids, positions))
+        *_, logits = self._prefill(input_ids, position_ids, gives_all=False)
         return logits
+
+    def all_logits(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Those of each position, a chunk at a time. The next chunk overwrites them."""
+        return self._prefill(input_ids, position_ids, gives_all=True)
+
+    def _prefill(
+        self, input_ids: torch.Tensor, position_ids: torch.Tensor, *, gives_all: bool
+    ) -> Iterator[torch.Tensor]:
+        assert self.cache is not None
+        self._select_prefill(index := profile_for(len(input_ids), self._layout.prefill_profiles))
+        profile = self._layout.prefill_profiles[index]
+        size = profile.logits if gives_all else profile.tokens
+        for ids, positions in zip(input_ids.split(size, 1), position_ids.split(size, 1), strict=True):
+            yield self._prefill_stage(self.cache.for_prefill(ids, positions, ids.shape[1] if gives_all else 1))
 
     def _decode(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
         cache = self.cache

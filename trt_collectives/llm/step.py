@@ -7,6 +7,7 @@ model family.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -20,8 +21,8 @@ from trt_collectives.errors import CaptureError
 from trt_collectives.integrations import hugging_face
 from trt_collectives.integrations.patching import temporarily
 from trt_collectives.llm import experts, masks
-from trt_collectives.llm.arguments import position_bound
 from trt_collectives.llm.layout import Layout
+from trt_collectives.llm.prompt import position_bound
 from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import write_cache
 from trt_collectives.ops.dtypes import FLOATS
@@ -44,11 +45,13 @@ class Step(torch.nn.Module):
         position_ids: torch.Tensor,
         attention_mask: torch.Tensor,
         past_len: torch.Tensor,
+        logit_positions: torch.Tensor,
         *caches: torch.Tensor,
     ) -> torch.Tensor:
-        """Writes the new tokens to the caches, after their first ``past_len[0]`` positions. Returns the last logits.
+        """Writes the new tokens to the caches, after their first ``past_len[0]`` positions.
 
-        ``attention_mask`` is false for padding. Attention reads as many positions as it has columns.
+        ``attention_mask`` is false for padding. Attention reads as many positions as it has columns. Returns the logits
+        of the new tokens at ``logit_positions``.
         """
         pairs = dict(zip(self._layers, zip(caches[::2], caches[1::2], strict=True), strict=True))
         at = past_len.expand(input_ids.shape[0])
@@ -57,7 +60,7 @@ class Step(torch.nn.Module):
             return [write_cache(cache, update, at) for cache, update in zip(pairs[layer], updates, strict=True)]
 
         cache = _Cache(write, past_len, attention_mask.shape[1])
-        return _last_logits(self.model, input_ids, position_ids, attention_mask, cache)
+        return _logits(self.model, input_ids, position_ids, attention_mask, cache, logit_positions)
 
 
 def step_and_layout(model: Any, max_batch: int, max_length: int) -> tuple[Step, Layout]:
@@ -67,33 +70,33 @@ def step_and_layout(model: Any, max_batch: int, max_length: int) -> tuple[Step, 
     def note(layer: int, *pair: torch.Tensor) -> Sequence[torch.Tensor]:
         for update in pair:
             if isinstance(update, DTensor):
-                _refuse(model, "its keys and values are DTensors; shard the projections with use_local_output=True")
+                refuse(model, "its keys and values are DTensors; shard the projections with use_local_output=True")
             if update.dim() != 4 or update.dtype not in FLOATS:
-                _refuse(model, f"a cache holds 4-D tensors of {FLOATS}, not {update.dim()}-D of {update.dtype}")
+                refuse(model, f"a cache holds 4-D tensors of {FLOATS}, not {update.dim()}-D of {update.dtype}")
         if updates.setdefault(layer, pair) is not pair:
-            _refuse(model, f"layer {layer} writes to its cache twice")
+            refuse(model, f"layer {layer} writes to its cache twice")
         return pair
 
     zero = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
-    logits = _last_logits(model, zero, zero, zero == 0, _Cache(note, zero[0], 1))
+    logits = _logits(model, zero, zero, zero == 0, _Cache(note, zero[0], 1), zero[0])
     if not updates:
-        _refuse(model, "it keeps no keys and values")
+        refuse(model, "it keeps no keys and values")
     flat = [update for pair in updates.values() for update in pair]
-    return Step(model, list(updates)), Layout.of(flat, logits.shape[-1], max_batch, max_length)
+    return Step(model, list(updates)), Layout.of(flat, logits, max_batch, max_length)
 
 
 @contextlib.contextmanager
 def adapted(model: Any, max_length: int) -> Iterator[None]:
     """Inside, the model uses our attention and experts, no kernel from the Hub, and is in evaluation mode."""
-    if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
-        raise TypeError(f"expected a Hugging Face causal LM, as from AutoModelForCausalLM, not {type(model).__name__}")
-    _require_supported(model, max_length)
+    require_supported(model, max_length)
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
     transformers.AttentionMaskInterface.register(_IMPLEMENTATION, masks.mask)
     with contextlib.ExitStack() as stack:
-        config = model.config.get_text_config(decoder=True)
-        stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-        config._attn_implementation = _IMPLEMENTATION
+        text = model.config.get_text_config(decoder=True)
+        # A sharded attention has a copy, with its own numbers of heads.
+        for config in (text, *(x.config for x in model.modules() if type(getattr(x, "config", None)) is type(text))):
+            stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+            config._attn_implementation = _IMPLEMENTATION
         for module in model.modules():
             stack.enter_context(temporarily(module, "training", False))
             if hasattr(module, "rope_type"):
@@ -109,17 +112,17 @@ def adapted(model: Any, max_length: int) -> Iterator[None]:
         yield
 
 
-def _require_supported(model: Any, max_length: int) -> None:
+def require_supported(model: Any, max_length: int) -> None:
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
-        _refuse(model, "it has an encoder")
+        refuse(model, "it has an encoder")
     for layer in transformers.DynamicCache(config=config).layers:
         if type(layer) not in _PLAIN_LAYERS:
-            _refuse(model, f"it keeps other state than keys and values, in a {type(layer).__name__}")
+            refuse(model, f"it keeps other state than keys and values, in a {type(layer).__name__}")
     if not model._supports_attention_backend:
-        _refuse(model, "its attention does not go through transformers' AttentionInterface")
+        refuse(model, "its attention does not go through transformers' AttentionInterface")
     if "position_ids" not in inspect.signature(model.forward).parameters:
-        _refuse(model, "its forward takes no position_ids")
+        refuse(model, "its forward takes no position_ids")
     if (bound := position_bound(model.config)) is not None and max_length > bound[0]:
         raise ValueError(f"max_length is {max_length}, but {bound[1]}; use max_length={bound[0]} or less")
 
@@ -138,30 +141,34 @@ def _freeze_rope(stack: contextlib.ExitStack, rotary: Any) -> None:
     stack.enter_context(temporarily(rotary, "rope_type", kinds if is_by_layer else kinds[""]))
 
 
-def _refuse(model: Any, reason: str) -> NoReturn:
+def refuse(model: Any, reason: str) -> NoReturn:
     raise CaptureError(f"compile_causal_lm cannot take {type(model).__name__}: {reason}")
 
 
-def _last_logits(
-    model: Any, input_ids: torch.Tensor, position_ids: torch.Tensor, attention_mask: torch.Tensor, cache: _Cache
+def _logits(
+    model: Any,
+    input_ids: torch.Tensor,
+    position_ids: torch.Tensor,
+    attention_mask: torch.Tensor,
+    cache: _Cache,
+    positions: torch.Tensor,
 ) -> torch.Tensor:
-    # A slice would make tracing compare the number of tokens with 1.
-    last = torch.zeros(1, dtype=torch.int64, device=input_ids.device) + (input_ids.shape[1] - 1)
     names = inspect.signature(model.forward).parameters
     arguments: dict[str, Any] = {"cache" if "cache" in names else "past_key_values": cache}
     if "logits_to_keep" in names:
-        arguments["logits_to_keep"] = last
-    logits: torch.Tensor = model(
-        input_ids=input_ids,
-        attention_mask=attention_mask,
-        position_ids=position_ids,
-        use_cache=True,
-        return_dict=True,
-        **arguments,
-    ).logits
+        arguments["logits_to_keep"] = positions
+    with cache.after_latent_attentions_expand(model):
+        logits: torch.Tensor = model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            use_cache=True,
+            return_dict=True,
+            **arguments,
+        ).logits
     if isinstance(logits, DTensor):
         logits = logits.full_tensor()
-    return logits if "logits_to_keep" in names else logits.index_select(1, last)
+    return logits if "logits_to_keep" in names else logits.index_select(1, positions)
 
 
 class _Cache(transformers.Cache):  # type: ignore[misc]
@@ -170,9 +177,25 @@ class _Cache(transformers.Cache):  # type: ignore[misc]
     def __init__(self, write: Callable[..., Sequence[torch.Tensor]], past_len: torch.Tensor, kv_len: int) -> None:
         super().__init__(layers=[])
         self._write, self._past_len, self._kv_len = write, past_len, kv_len
+        self._latent_layers: set[int] = set()
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        return self._write(layer_idx, keys, values)
+        return (keys, values) if layer_idx in self._latent_layers else self._write(layer_idx, keys, values)
+
+    @contextlib.contextmanager
+    def after_latent_attentions_expand(self, model: Any) -> Iterator[None]:
+        """Multi-head latent attention (MLA) would expand all of its cache in each call. We keep each head's keys."""
+
+        def write(layer: int, expand: Callable[..., Sequence[torch.Tensor]], *latent: Any) -> Sequence[torch.Tensor]:
+            return self._write(layer, *expand(*latent))
+
+        with contextlib.ExitStack() as stack:
+            for module in model.modules():
+                if hasattr(module, "expand_kv"):
+                    self._latent_layers.add(module.layer_idx)
+                    writing = functools.partial(write, module.layer_idx, module.expand_kv)
+                    stack.enter_context(temporarily(module, "expand_kv", writing))
+            yield
 
     def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
         return self._past_len
@@ -194,12 +217,12 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     # Ignoring a further tensor, such as an attention bias, would silently change the tokens.
     for name, value in others.items():
-        if isinstance(value, torch.Tensor) and name != "position_ids":
-            _refuse(module, f"its attention takes the tensor {name}")
+        if isinstance(value, torch.Tensor) and name not in ("position_ids", "logits_to_keep"):
+            refuse(module, f"its attention takes the tensor {name}")
     if attention_mask is None or attention_mask.dtype != torch.bool or not getattr(module, "is_causal", True):
-        _refuse(module, "its attention is not causal, or makes a mask of its own")
+        refuse(module, "its attention is not causal, or makes a mask of its own")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = s_aux.to_local() if isinstance(s_aux, DTensor) else s_aux
     if sinks is not None and sinks.shape != query.shape[1:2]:
-        _refuse(module, f"it has {sinks.numel()} attention sinks for the {query.shape[1]} heads of this rank")
+        refuse(module, f"it has {sinks.numel()} attention sinks for the {query.shape[1]} heads of this rank")
     return ATTEND(query, keys, values, attention_mask, scale, softcap or 0.0, sinks).transpose(1, 2), None

@@ -26,11 +26,15 @@ from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, replace, set_value
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.integrations.torch.tensors import local_tensor, shares_storage
-from trt_collectives.ops.dtypes import FLOATS
+from trt_collectives.llm.quantized import joined_scale
+from trt_collectives.ops.dtypes import FLOATS, FP8
+from trt_collectives.ops.quantized import PACKED_INT4, QUANTIZED_LINEAR
 
 aten = torch.ops.aten
 # What TensorRT asks of an input's address.
 _ALIGNMENT = 256
+
+_OF_MATRICES = (*FLOATS, FP8, PACKED_INT4)
 
 # For each input of the graph, the matrices whose rows it holds.
 Sources = dict[str, list[torch.Tensor]]
@@ -67,7 +71,12 @@ def take_as_inputs(module: fx.GraphModule) -> Sources:
     last_input = graph.find_nodes(op="placeholder")[-1]
     for nodes in readers.values():
         tensor = queries.attribute(nodes[0])
-        if tensor.dim() >= 2 and tensor.numel() and tensor.dtype in FLOATS and not any(map(_must_be_constant, nodes)):
+        if (
+            tensor.dim() >= 2
+            and tensor.numel()
+            and tensor.dtype in _OF_MATRICES
+            and not any(map(_must_be_constant, nodes))
+        ):
             with graph.inserting_after(last_input):
                 last_input = graph.placeholder(f"weight_{str(nodes[0].target).replace('.', '_').lower()}")
             last_input.target = last_input.name
@@ -80,6 +89,8 @@ def take_as_inputs(module: fx.GraphModule) -> Sources:
             _fold_transposes(weight)
     for siblings in _sibling_linears(graph, sources):
         _join(siblings, sources)
+    for siblings in _quantized_siblings(graph, sources):
+        _join_quantized(siblings, sources)
     return sources
 
 
@@ -170,27 +181,74 @@ def _sibling_linears(graph: fx.Graph, sources: Sources) -> list[list[_Linear]]:
         if matrix is not weight:
             continue
         if bias is None or (bias.op == "get_attr" and value_of(bias).shape == value_of(weight).shape[:1]):
-            reshapes = queries.reshapes_above(x)
-            source = queries.operand(reshapes[0]) if reshapes else x
-            groups[source, str(value_of(x).shape), bias is None].append(_Linear(user, x, weight, bias))
+            groups[_input_of(x), bias is None].append(_Linear(user, x, weight, bias))
+    return _several(groups)
+
+
+def _quantized_siblings(graph: fx.Graph, sources: Sources) -> list[list[_Linear]]:
+    """They also round their input alike, and have as many scales in a row."""
+    groups: dict[object, list[_Linear]] = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=QUANTIZED_LINEAR):
+        x, values, scale, input_scale, by_token, _ = queries.named_arguments(node).values()
+        if values.name in sources and len(values.users) == len(scale.users) == 1:
+            rounding = by_token, input_scale and float(queries.attribute(input_scale))
+            form = value_of(values).dtype, value_of(scale).dtype, math.prod(value_of(scale).shape[1:])
+            groups[_input_of(x), rounding, form].append(_Linear(node, x, values, None))
+    return _several(groups)
+
+
+def _input_of(x: fx.Node) -> object:
+    reshapes = queries.reshapes_above(x)
+    return queries.operand(reshapes[0]) if reshapes else x, str(value_of(x).shape)
+
+
+def _several(groups: Mapping[object, list[_Linear]]) -> list[list[_Linear]]:
     return [sorted(group, key=lambda linear: linear.node) for group in groups.values() if len(group) > 1]
 
 
 def _join(siblings: Sequence[_Linear], sources: Sources) -> None:
     first, edit = siblings[0], Editor(siblings[0].node)
-    graph, rows = first.node.graph, [len(value_of(each.weight)) for each in siblings]
-    with graph.inserting_before(first.weight):
-        weight = graph.placeholder(f"{first.weight.name}_joined")
-    set_value(weight, value_of(first.weight).new_empty(sum(rows), value_of(first.weight).shape[1]))
-    sources[weight.name] = [part for each in siblings for part in sources.pop(each.weight.name)]
     biases = [each.bias for each in siblings if each.bias is not None]
     for bias in biases:
         first.x.prepend(bias)
+    weight = _joined_input(siblings, sources)
     joined = edit.call(aten.linear.default, first.x, weight, edit.call(aten.cat.default, biases) if biases else None)
+    _hand_out(joined, siblings)
+
+
+def _join_quantized(siblings: Sequence[_Linear], sources: Sources) -> None:
+    first, olds = siblings[0], [each.node.all_input_nodes[2] for each in siblings]
+    scales = [sources.pop(old.name)[0] if old.name in sources else queries.attribute(old) for old in olds]
+    scale = joined_scale(scales, [len(value_of(each.weight)) for each in siblings])
+    values = _joined_input(siblings, sources)
+    scale_input = _new_input(values, f"{values.name}_scale", value_of(values).new_empty(scale.shape, dtype=scale.dtype))
+    sources[scale_input.name] = [scale]
+    _hand_out(Editor(first.node).call(QUANTIZED_LINEAR, first.x, values, scale_input, *first.node.args[3:]), siblings)
+    for old in olds:
+        if old.op == "placeholder":
+            old.graph.erase_node(old)
+
+
+def _joined_input(siblings: Sequence[_Linear], sources: Sources) -> fx.Node:
+    first, rows = siblings[0].weight, sum(len(value_of(each.weight)) for each in siblings)
+    weight = _new_input(first, f"{first.name}_joined", value_of(first).new_empty(rows, value_of(first).shape[1]))
+    sources[weight.name] = [part for each in siblings for part in sources.pop(each.weight.name)]
+    return weight
+
+
+def _new_input(before: fx.Node, name: str, value: torch.Tensor) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.placeholder(name)
+    set_value(node, value)
+    return node
+
+
+def _hand_out(joined: fx.Node, siblings: Sequence[_Linear]) -> None:
+    edit, rows = Editor(siblings[0].node), [len(value_of(each.weight)) for each in siblings]
     ends = list(itertools.accumulate(rows))
     pieces = [edit.call(aten.slice.Tensor, joined, -1, end - count, end) for end, count in zip(ends, rows, strict=True)]
     # The readers may take views that only a contiguous tensor has. TensorRT makes no copy for this.
     pieces = [edit.call(aten.clone.default, piece, memory_format=torch.contiguous_format) for piece in pieces]
     for each, piece in zip(siblings, pieces, strict=True):
         replace(each.node, piece)
-        graph.erase_node(each.weight)
+        joined.graph.erase_node(each.weight)

@@ -58,6 +58,7 @@ def dtypes_with(trait: Trait) -> tuple[torch.dtype, ...]:
     return tuple(dtype for dtype, traits in _TRAITS.items() if traits & trait)
 
 
+FP8 = torch.float8_e4m3fn
 FLOATS = dtypes_with(Trait.FLOAT)
 WIDENED = dtypes_with(Trait.WIDENED)
 

@@ -48,6 +48,13 @@ RUNNING_SUM = define(
     lambda x, _: x.new_empty(x.shape),
     foldable=True,
 )
+# torch's ``gather``, for dynamic shapes.
+GATHER = define(
+    "gather(Tensor x, int dim, Tensor index) -> Tensor",
+    lambda x, dim, index: x.gather(dim, index.long()).contiguous(),
+    lambda x, _, index: x.new_empty(index.shape),
+    foldable=True,
+)
 # One op, so that tracing never sees the blocks into which an engine sorts the tokens. ``chosen`` is topk_ids.
 EXPERT_LINEAR = define(
     "expert_linear(Tensor x, Tensor weights, Tensor chosen, bool is_transposed) -> Tensor",

@@ -75,6 +75,7 @@ LOWERING = (
     Pass("passes.legalize.routed_rows", is_observable=True),
     Pass("passes.legalize.data_sizes"),
     Pass("passes.legalize.dynamic_forms"),
+    Pass("passes.legalize.dynamic_gathers"),
     Pass("passes.schedule.place", is_optional=False, is_observable=True),
     Pass("passes.legalize.empty_results"),
     Pass("passes.strategies.fused_kernel", is_observable=True, switches=("fused_all_reduce",)),

@@ -64,6 +64,8 @@ class Report:
     self_tests: Sequence[SelfTest] = ()
     # For a compiled causal LM: how its layers attend in decode, and what the kernel's self-test found.
     attention: Sequence[str] = ()
+    # And how each kind of its quantized matmuls runs.
+    matmuls: Sequence[str] = ()
 
     @property
     def collectives(self) -> Sequence[ScheduledCollective]:
@@ -91,6 +93,7 @@ class Report:
         graphs = [{"name": graph.name, "collectives": len(graph.schedule.collectives)} for graph in self._graphs]
         more = {"passes": passes, "graphs": graphs, "engines": self.engines, "in_pytorch": self.in_pytorch}
         more |= {"self_tests": list(map(asdict, self.self_tests)), "attention": list(self.attention)}
+        more |= {"matmuls": list(self.matmuls)}
         return json.dumps(self._schedule.to_plain() | more | {"state": list(map(vars, self.state))}, indent=2)
 
     def to_svg(self) -> str:
@@ -99,7 +102,7 @@ class Report:
 
     def __str__(self) -> str:
         graphs = map(_describe, self._graphs or [_Graph("", self._schedule, self._outcomes)])
-        sections = [*map(self_check.describe, self.self_tests), self.attention]
+        sections = [*map(self_check.describe, self.self_tests), self.attention, self.matmuls]
         return "\n\n\n".join([*graphs, *filter(None, map("\n".join, sections))])
 
     def __repr__(self) -> str:
@@ -125,9 +128,13 @@ def explain(program: ExportedProgram | torch.nn.Module, **options: Any) -> Repor
     ]
     outcomes = [outcome for graph in graphs for outcome in graph.outcomes]
     tests = dict.fromkeys(test for module in graphs_in(program) for test in self_check.self_tests_of(module))
-    modules = program.modules() if isinstance(program, torch.nn.Module) else ()
-    attention = [line for module in modules for line in getattr(module, "describe_attention", list)()]
-    return Report(Schedule.in_sequence([graph.schedule for graph in graphs]), outcomes, graphs, list(tests), attention)
+    modules = list(program.modules()) if isinstance(program, torch.nn.Module) else []
+    attention, matmuls = (
+        [line for module in modules for line in getattr(module, method, list)()]
+        for method in ("describe_attention", "describe_matmuls")
+    )
+    schedule = Schedule.in_sequence([graph.schedule for graph in graphs])
+    return Report(schedule, outcomes, graphs, list(tests), attention, matmuls)
 
 
 def _as_compiled(name: str, module: fx.GraphModule) -> _Graph | None:
