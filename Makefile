@@ -23,7 +23,7 @@ DEMO_ARGUMENTS = $(if $(CHECKPOINT),--checkpoint $(CHECKPOINT)) $(if $(TOKENS),-
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo demo-on-doubles test test-slow test-quick test-local test-mpi test-gpu gpu-check open-questions lint bench wheel
-.PHONY: test-wheel build build-tests clean
+.PHONY: test-families test-wheel build build-tests clean
 
 demo: build
 	$(MPIRUN) $(BIN)/python -m trt_collectives demo $(DEMO_ARGUMENTS)
@@ -36,6 +36,10 @@ test: test-local test-mpi
 
 test-slow:
 	$(MAKE) test MARKS=slow
+
+# What the slow tests trace and run in PyTorch, this also builds.
+test-families: build-tests
+	TRT_COLLECTIVES_BUILD_FAMILIES=1 $(BIN)/python -m tests.support.launch --ranks 2 -q tests/engine/test_families.py
 
 test-quick: build-tests
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist worksteal -q -m quick

@@ -7,12 +7,12 @@ import argparse
 from pathlib import Path
 
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer, DistributedConfig, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 import trt_collectives
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("checkpoint", help="a chat model; the number of ranks must divide its key-value heads")
+parser.add_argument("checkpoint", help="the name or the folder of a chat model")
 parser.add_argument("folder", type=Path, help="for the compiled model")
 parser.add_argument("prompt")
 arguments = parser.parse_args()
@@ -21,9 +21,7 @@ device = trt_collectives.init_distributed()
 if arguments.folder.exists():
     model = trt_collectives.load_causal_lm(arguments.folder)
 else:
-    plan = DistributedConfig(tp_size=dist.get_world_size(), tp_plan="auto")
-    model = AutoModelForCausalLM.from_pretrained(arguments.checkpoint, distributed_config=plan)
-    model = trt_collectives.compile_causal_lm(model, max_batch=1, max_length=1024)
+    model = trt_collectives.compile_causal_lm(arguments.checkpoint, max_batch=1, max_length=1024)
     model.save(arguments.folder)
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.checkpoint)

@@ -7,18 +7,16 @@ import argparse
 import sys
 
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer, DistributedConfig, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 import trt_collectives
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("checkpoint", help="a chat model; the number of ranks must divide its key-value heads")
+parser.add_argument("checkpoint", help="the name or the folder of a chat model")
 checkpoint = parser.parse_args().checkpoint
 
 device = trt_collectives.init_distributed()
-plan = DistributedConfig(tp_size=dist.get_world_size(), tp_plan="auto")
-model = AutoModelForCausalLM.from_pretrained(checkpoint, distributed_config=plan)
-model = trt_collectives.compile_causal_lm(model, max_batch=1, max_length=1024)
+model = trt_collectives.compile_causal_lm(checkpoint, max_batch=1, max_length=1024)
 
 if dist.get_rank() > 0:
     model.follow()

@@ -39,3 +39,16 @@ def test_log1p_keeps_the_digits_of_small_values(plugin, dtype):
     x = torch.tensor([0, 1e-9, -3e-6, 3e-3, 5, 1e30, -1, torch.inf], dtype=dtype)
     compiled = plugin.compile(model, [profile((2,), (4,), (8,), dtype=dtype)])
     torch.testing.assert_close(compiled(x), model(x), rtol=4 * torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_the_ops_of_routers_stay_in_the_engine(plugin):
+    def forward(x, bias):
+        values, ids = (x + bias[None].squeeze()).topk(2)
+        gathered = x.gather(-1, ids), x.gather(0, ids[:1].clamp(0, 0))
+        return all_reduce(values), *gathered, x.repeat(2, 1, 3), ids / 4, ids / (ids + 2)
+
+    compiled = plugin.compile(model := Program(forward, data(5)), [profile((1, 5), (3, 5), (6, 5))])
+    assert trt_collectives.explain(compiled).in_pytorch == {}
+    for rows in (1, 6):
+        plugin.compare(compiled, model, data(rows, 5))

@@ -52,9 +52,10 @@ def test_no_token_starts_from_uint8(plugin):
     [
         (lambda x, shard: (gathered(shard), x + 1)[1], 0),
         (lambda x, shard: (gathered(shard), all_reduce(x)), 1),
-        (lambda x, shard: all_reduce(x) + gathered(shard).float(), 1),
+        (lambda x, shard: all_reduce(x) + gathered(shard).float(), 0),
+        (lambda x, shard: all_reduce(x) + gathered(shard)[:4].float(), 1),
     ],
-    ids=["inside", "returned", "cast"],
+    ids=["inside", "returned", "cast", "sliced"],
 )
 def test_fp8_is_only_inside_a_lone_engine(plugin, function, in_pytorch):
     model, x = Program(function, data(2).to(FP8)), data(4)

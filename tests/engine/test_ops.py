@@ -115,12 +115,16 @@ def test_fp8(plugin):
 @pytest.mark.ranks(2)
 def test_a_gathered_fp8_weight_is_cast(plugin):
     shards, x = [typed(torch.float8_e4m3fn, peer) for peer in range(size())], data(2, 24)
-    model, outside = (
-        Program(lambda x, w: x @ all_gather(w).float(), shards[rank()]),
-        unbindable_dtypes(SimpleNamespace(truncate_double=True), in_runtime=True),
-    )
-    compiled = plugin.compile(model, [x], engines=None, in_pytorch=int(torch.float8_e4m3fn in outside))
+    compiled = plugin.compile(Program(lambda x, w: x @ all_gather(w).float(), shards[rank()]), [x])
     torch.testing.assert_close(compiled(x), x @ torch.cat(shards).float())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_casts_to_float8_and_back_stay_in_the_engine(compiler, dtype):
+    """Some values are past its range."""
+    model = Program(lambda x: all_reduce((x * 256).to(torch.float8_e4m3fn).T.float()))
+    compiler.check(model, data(8, 4).to(dtype))
 
 
 @pytest.mark.ranks(2)

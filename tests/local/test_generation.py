@@ -66,7 +66,7 @@ def test_truncate_double_moves_no_example_of_a_weight_or_a_cache_to_the_device()
     ("max_batch", "max_length"), [(1, 2), (1, 9999), (2, 700), (16, 100), (16, 9999), (5000, 9999)]
 )
 def test_a_call_of_prefill_is_bounded_in_tokens_of_the_whole_batch_and_still_large(max_batch, max_length):
-    profiles = Layout.of([], 1, max_batch, max_length).prefill_profiles
+    profiles = Layout.of([], torch.ones(1), max_batch, max_length).prefill_profiles
     assert len(profiles) <= 7
     for batch in range(1, max_batch + 1):
         rows, tokens = profiles[profile_for(batch, profiles)]

@@ -25,7 +25,9 @@ def tiny(name):
     for name, matrix in model.named_parameters():
         if matrix.dim() > 1 and "proj" in name:
             for dim in range(matrix.dim()):
-                factors = (0.5 + torch.rand(matrix.shape[dim] // 32 + 1)).repeat_interleave(32 if dim or matrix.dim() < 3 else 1)
+                factors = (0.5 + torch.rand(matrix.shape[dim] // 32 + 1)).repeat_interleave(
+                    32 if dim or matrix.dim() < 3 else 1
+                )
                 matrix.data *= factors[: matrix.shape[dim]].view(-1, *[1] * (matrix.dim() - 1 - dim))
     model.config.architectures = [type(model).__name__]
     return model

@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 import trt_collectives
 from tests.support.compiler import HAS_GPU, device, engines_of
 from tests.support.dtensor_plans import shard
+from trt_collectives.llm.checkpoint.collectives import Group
+from trt_collectives.llm.checkpoint.loading import load_shard
 
 VOCABULARY, PAD = 64, 0
 _SIZES = {
@@ -64,14 +66,32 @@ def sharded(model):
     return model
 
 
-def loaded_in_shards(model, folder, **plan):
-    """By transformers' own plans, from a checkpoint in the first rank's folder."""
+def shared_folder(folder, write):
+    """The first rank's folder, once ``write`` has filled it."""
     folders = [folder]
     if dist.get_rank() == 0:
-        model.save_pretrained(folder)
+        write(folder)
     dist.broadcast_object_list(folders)
+    return folders[0]
+
+
+def loaded_in_shards(model, folder, **plan):
+    """By transformers' own plans."""
     config = transformers.DistributedConfig(tp_size=dist.get_world_size(), **{"tp_plan": "auto"} | plan)
-    return transformers.AutoModelForCausalLM.from_pretrained(folders[0], distributed_config=config)
+    checkpoint = shared_folder(folder, model.save_pretrained)
+    return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, distributed_config=config)
+
+
+def eager_shard(folder, dtype=None):
+    """What ``compile_causal_lm`` reads on this rank, before it is compiled."""
+    return load_shard(folder, Group.of(None), dtype, device(), None, max_length=2)
+
+
+def epilogues_of(model):
+    """Of decode's all-reduces, after that of the embedding."""
+    return [each.epilogue for each in trt_collectives.explain(model.decode).collectives if each.kind == "all_reduce"][
+        1:
+    ]
 
 
 def local(tensor):

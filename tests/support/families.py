@@ -16,11 +16,12 @@ _SIZES = {
     "num_key_value_heads": 3,
     "head_dim global_head_dim v_head_dim qk_nope_head_dim qk_rope_head_dim hidden_size_per_layer_input": 8,
     "kv_lora_rank q_lora_rank": 16,
+    "rotary_dim": 4,
     "num_experts num_local_experts n_routed_experts moe_num_experts": 5,
     "num_experts_per_tok moe_k moe_topk top_k_experts": 2,
-    "n_group topk_group first_k_dense_replace num_dense_layers": 1,
+    "n_group topk_group num_hidden_layers n_layer": 1,
+    "first_k_dense_replace num_dense_layers moe_layer_start_index": 0,
     "sliding_window attention_chunk_size": 4,
-    "num_hidden_layers n_layer": 2,
     "initializer_range": 0.2,
     "pad_token_id": causal_lms.PAD,
     "bos_token_id eos_token_id": 1,
@@ -29,14 +30,20 @@ SIZES = {name: size for names, size in _SIZES.items() for name in names.split()}
 _WHERE_UNSET = ("pad_token_id", "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
 _VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _CHANGES = {
-    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
+    },
     "diffllama": {"num_attention_heads": 8, "num_key_value_heads": 4},
-    "dory": {"num_hidden_layers": 4},
+    "dory": dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 1)
+    | {"num_hidden_layers": 3, "n_recurrent_loops": 2, "layer_types": ["full_attention"] * 3},
     "dots1": {"n_shared_experts": 1},
-    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": [40, 40], "activation_sparsity_pattern": [0.9, 0.0]},
+    "gemma3n_text": {
+        "num_kv_shared_layers": 0,
+        "intermediate_size": [40, 40],
+        "activation_sparsity_pattern": [0.9, 0.0],
+    },
     "gpt_neox": {"rotary_pct": 0.5},
-    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
-    "lfm2_moe": {"layer_types": ["full_attention"] * 2},
+    "longcat_flash": {"num_hidden_layers": 2, "num_layers": 1, "zero_expert_num": 2},
     "phi4_multimodal": {
         "vision_config": _VISION,
         "audio_config": {"hidden_size": 16, "intermediate_size": 16, "num_blocks": 1, "num_attention_heads": 2}
@@ -45,26 +52,41 @@ _CHANGES = {
 }
 
 
+# Their default configs have no convolutions, but their checkpoints do.
+AS_PUBLISHED = {
+    name: {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} for name in ("lfm2", "lfm2_moe")
+}
+
+
 def with_a_plan():
-    """But for the drafters of speculative decoding, which generate nothing alone."""
-    families = [family for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if not family.endswith("_assistant")]
-    return [x for x in families if transformers.AutoConfig.for_model(x).get_text_config(decoder=True).base_model_tp_plan]
+    """But for drafters, which generate nothing alone, and Gemma 3n's images, which need timm."""
+    families = [
+        family for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if not family.endswith(("_assistant", "gemma3n"))
+    ]
+    return [
+        x for x in families if transformers.AutoConfig.for_model(x).get_text_config(decoder=True).base_model_tp_plan
+    ]
 
 
 def config_of(family):
     whole = transformers.AutoConfig.for_model(family)
     text = whole.get_text_config(decoder=True)
     fields = text.to_dict()
-    sizes = {name: x for name, x in SIZES.items() if name in fields and (fields[name] is not None or name in _WHERE_UNSET)}
+    sizes = {
+        name: x for name, x in SIZES.items() if name in fields and (fields[name] is not None or name in _WHERE_UNSET)
+    }
     sizes |= {"num_key_value_heads": 6} if "kv_lora_rank" in sizes else {}
     if (kinds := list(dict.fromkeys(fields.get("layer_types") or ()))) and "layer_types" in text.__dataclass_fields__:
-        sizes["num_hidden_layers"] = max(2, len(kinds))
-        sizes["layer_types"] = (kinds * 2)[: sizes["num_hidden_layers"]]
+        sizes |= {"num_hidden_layers": len(kinds), "layer_types": kinds}
+    if fields.get("mlp_layer_types") and "mlp_layer_types" in text.__dataclass_fields__:
+        sizes["mlp_layer_types"] = fields["mlp_layer_types"][-1:] * sizes["num_hidden_layers"]
     sizes |= _CHANGES.get(text.model_type, {})
     if text is whole:
         return transformers.AutoConfig.for_model(family, **sizes)
     others = {name: _VISION for name in whole.sub_configs if getattr(whole, name) is not None}
-    return transformers.AutoConfig.for_model(family, **others | {"text_config": sizes | {"model_type": text.model_type}})
+    return transformers.AutoConfig.for_model(
+        family, **others | {"text_config": sizes | {"model_type": text.model_type}}
+    )
 
 
 def tiny(family):

@@ -153,6 +153,12 @@ def unsqueeze(layer, x, axes):
     return functools.reduce(torch.unsqueeze, sorted(axis % rank for axis in axes.reshape(-1).tolist()), x)
 
 
+def activation(layer, x):
+    if layer.type == "SOFTPLUS":
+        return layer.alpha * F.softplus(layer.beta * x)
+    return ACTIVATIONS[layer.type](x)
+
+
 def reduce(layer, x):
     return REDUCTIONS[layer.op](x, _axes(layer.axes), layer.keep_dims).to(x.dtype)
 
@@ -180,7 +186,7 @@ def cast(layer, x):
 
 # By LayerType: the layer's class, and the function of (layer, *inputs).
 ORDINARY = {
-    "ACTIVATION": ("IActivationLayer", lambda layer, x: ACTIVATIONS[layer.type](x)),
+    "ACTIVATION": ("IActivationLayer", activation),
     "ATTENTION_OUTPUT": ("IAttentionOutputLayer", attention),
     "CAST": ("ICastLayer", cast),
     "CONCATENATION": ("IConcatenationLayer", lambda layer, *xs: torch.cat(xs, layer.axis)),

@@ -37,6 +37,9 @@ CHECKPOINTS = {
     "compressed-int4": ("compressed-tensors", "W4A16", "dense"),
     "compressed-int4-experts": ("compressed-tensors", "W4A16", "experts"),
     "fp8-block": ("fp8", "FP8_BLOCK", "whole blocks"),
+}
+SUPPORTED = list(CHECKPOINTS)
+CHECKPOINTS |= {
     "compressed-int8": ("compressed-tensors", "W8A8", "dense"),
     "compressed-asymmetric": ("compressed-tensors", "W4A16_ASYM", "dense"),
 }

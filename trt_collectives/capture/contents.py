@@ -106,7 +106,8 @@ def fingerprint(value: Any) -> Any:
         return len(value), frozenset(map(fingerprint, value))
     if isinstance(value, random.Random | np.random.Generator):
         return repr(value.getstate() if isinstance(value, random.Random) else value.bit_generator.state)
-    return value.__code__ if isinstance(value, types.FunctionType | types.MethodType) else type(value)
+    function = value.__func__ if isinstance(value, types.MethodType) else value
+    return function.__code__ if isinstance(function, types.FunctionType) else type(value)
 
 
 def snapshot(model: torch.nn.Module) -> Callable[[], None]:

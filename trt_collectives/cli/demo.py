@@ -128,7 +128,7 @@ def unsharded(checkpoint: str, device: torch.device) -> Any:
     try:
         if quantization_of(transformers.AutoConfig.from_pretrained(checkpoint), checkpoint) is None:
             return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).to(device)
-        return load_shard(checkpoint, Group(), torch.float32, device, None, lambda _: None)
+        return load_shard(checkpoint, Group(), torch.float32, device, None, max_length=2)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load {checkpoint}: {error}") from error
 

@@ -20,6 +20,7 @@ from trt_collectives.capture import (
     model_state,
     point_to_point,
     shared_state,
+    subclasses,
 )
 from trt_collectives.capture.assignments import Assignments
 from trt_collectives.capture.branches import noting_branches
@@ -308,6 +309,7 @@ def _trace_distributed(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_s
     with (
         restored_afterwards(model),
         dtensor.with_local_shards(model),
+        subclasses.with_inner_tensors(model),
         hugging_face.without_hub_kernels(model),
         remembering_placements(),
         model_state.naming_shared_memory(lambda: dict(model.named_buffers())),

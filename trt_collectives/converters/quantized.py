@@ -14,7 +14,9 @@ from torch import fx
 from trt_collectives.converters import experts
 from trt_collectives.converters.layers import Layers, Tensor, trt
 from trt_collectives.graph.shapes import value_of
+from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.dispatch import unset_fake_temporarily
+from trt_collectives.ops.dtypes import FP8
 from trt_collectives.ops.quantized import FP8_MAX, LEAST_TOKEN_SCALE, Method
 
 aten = torch.ops.aten
@@ -74,6 +76,13 @@ def emit_experts(
 
     traced = value_of(node.args[0]), value_of(node.args[5])
     return experts.routed(layers, layers.tensor(x), topk_ids, traced, tuple(weights.values.shape)[:2], multiply)
+
+
+def emit_cast(layers: Layers, node: fx.Node, x: Any, dtype: torch.dtype) -> Tensor:
+    x, one = layers.tensor(x), _scalar(layers, 1.0)
+    if dtype == FP8:
+        return _quantize(layers, x, one)
+    return _dequantize(layers, x, one, upstream.DTYPE.get().try_from(dtype).to(trt.DataType))
 
 
 def _weights(layers: Layers, values: Any, scale: Any, input_scale: Any, by_token: bool) -> _Weights:

@@ -22,7 +22,7 @@ from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.ops.emitters import NATIVE, PLUGIN
 from trt_collectives.ops.kinds import EXCHANGE, Collective, reduction_for
 from trt_collectives.ops.ordering import TIE, TOKEN, UNWRITTEN
-from trt_collectives.ops.quantized import QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
+from trt_collectives.ops.quantized import CAST_FLOAT8, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 from trt_collectives.ops.routing import EXPERT_LINEAR, GATHER, RUNNING_SUM
 
 _EMITTERS = {PLUGIN.name: plugin_emitter.emit, NATIVE.name: native_emitter.emit}
@@ -31,6 +31,7 @@ _COMPUTE: dict[Any, Callable[..., Any]] = {
     ATTEND: attention.emit,
     DECODE_ATTENTION: attention.emit_kernel,
     EXPERT_LINEAR: experts.emit,
+    CAST_FLOAT8: quantized.emit_cast,
     GATHER: experts.emit_gather,
     QUANTIZED_LINEAR: quantized.emit,
     QUANTIZED_EXPERT_LINEAR: quantized.emit_experts,

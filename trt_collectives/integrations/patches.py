@@ -257,6 +257,15 @@ DISOWN_OUTPUTS = CAUSAL_LM.patch(
     f"{_MODULE}.set_output_tensors_as_unowned", "self enabled",
     "It needs a loaded engine.",
     "compiler.stepping:skip")
+CAUSAL_LM.patch(
+    "torch.fx.experimental.proxy_tensor:thunkify", "tracer f",
+    "A trace makes a node of each sum and product of sizes, and then deletes nearly all.",
+    "integrations.torch.export:node_only_if_used")
+CAUSAL_LM.patch(
+    "torch._subclasses.functional_tensor:FunctionalTensor.__new__ "
+    "torch._subclasses.fake_tensor:FakeTensorMode._output_from_cache_entry", None,
+    "They trace the arithmetic on sizes and strides with which they make each tensor.",
+    "integrations.torch.export:untraced")
 EXPERT_DISPATCH = CAUSAL_LM.patch(
     "transformers.distributed.expert_parallel:AllToAllEP.__call__", None,
     "Its splits come from the data. Where all ranks hold every token, an all-reduce gives the same.")

@@ -25,7 +25,7 @@ from trt_collectives.llm.fuse_attention import fuse_attention
 from trt_collectives.llm.layout import Layout, Profile, Ranges, TensorType
 from trt_collectives.llm.partial_sums import merge_partial_sums
 from trt_collectives.llm.quantized import choose_methods
-from trt_collectives.ops.attention import CAUSAL_MASK
+from trt_collectives.ops.attention import ATTEND, CAUSAL_MASK
 from trt_collectives.ops.cache import WRITE_CACHE
 from trt_collectives.ops.groups import Group
 from trt_collectives.ops.input_checks import CHECK_INPUTS, Requirements
@@ -76,16 +76,17 @@ class Trace:
             reasons = "".join(re.findall(r"\n +- .*", str(error)))
             raise CaptureError(f"{_NOT_FOR_ANY_SIZE}, as it branches on a size:{reasons}") from error
         _require_any_size(program, layout)
-        self._module = _as_plain_graph(functional(program), list(layout.step_inputs()))
-        merge_partial_sums(self._module.graph, functools.partial(is_agreed, schedule_of(self._module).groups()))
-        self.weights = weights.take_as_inputs(self._module)
+        self.module = _as_plain_graph(functional(program), list(layout.step_inputs()))
+        _refuse_shared_queries(self.module.graph)
+        merge_partial_sums(self.module.graph, functools.partial(is_agreed, schedule_of(self.module).groups()))
+        self.weights = weights.take_as_inputs(self.module)
 
     def prefill(self) -> Program:
-        return self._program(queries.copy_module(self._module), "prefill", self.layout.prefill_profiles)
+        return self._program(queries.copy_module(self.module), "prefill", self.layout.prefill_profiles)
 
     def decode(self, why_no_kernel: str | None) -> Program:
         """Also notes in ``layout`` how each layer attends."""
-        module = queries.copy_module(self._module)
+        module = queries.copy_module(self.module)
         calls, reason = ([], why_no_kernel) if why_no_kernel else fuse_attention(module.graph, self.layout)
         _keep_the_only_position(module.graph)
         program = self._program(module, "decode", self.layout.decode_profiles)
@@ -118,7 +119,10 @@ class Trace:
 def _export(module: torch.nn.Module, inputs: Mapping[str, TensorType], ranges: Ranges, device: torch.device) -> Program:
     """Exports with fake tensors, so that no KV cache is allocated."""
     most = {name: max(each[name][2] for each in ranges) for name in ranges[0]}
-    dims = {name: torch.export.Dim(name, min=1, max=most[name]) for name in most if ranges[0][name][0] < most[name]}
+    # To settle strides, torch may assume that a size is not 1. If that left only 2, it would fix the size.
+    dims = {
+        name: torch.export.Dim(name, min=1, max=max(most[name], 3)) for name in most if most[name] > ranges[0][name][0]
+    }
     # Export would take a size of 1 for a constant.
     usual = {name: max(size, 2) if name in dims else size for name, (_, size, _) in ranges[0].items()}
     examples, dynamic = [], torch.export.ShapesCollection()
@@ -143,6 +147,13 @@ def _require_any_size(program: ExportedProgram, layout: Layout) -> None:
                 CHECK_INPUTS([torch.empty((), device="cpu").expand(shape) for shape in shapes], [], requirements)
         except CollectiveError as error:
             raise CaptureError(f"{_NOT_FOR_ANY_SIZE}: {error}") from None
+
+
+def _refuse_shared_queries(graph: fx.Graph) -> None:
+    """TensorRT-RTX's builder crashes on two attentions with the same scores."""
+    operands = [node.args[:2] for node in graph.find_nodes(op="call_function", target=ATTEND)]
+    if len(set(operands)) < len(operands):
+        raise CaptureError("compile_causal_lm cannot take differential attention, which attends twice with one query")
 
 
 def _as_plain_graph(program: ExportedProgram, names: Sequence[str]) -> fx.GraphModule:

@@ -1,6 +1,5 @@
 """What ``compile_causal_lm`` takes: a checkpoint's name, a loaded model, or a model with adapters."""
 
-import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,14 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 from trt_collectives import options
+from trt_collectives.capture.subclasses import is_wrapper
 from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.llm import progress
 from trt_collectives.llm.checkpoint import schemes
 from trt_collectives.llm.checkpoint.collectives import Group
 from trt_collectives.llm.checkpoint.loading import load_shard
-from trt_collectives.llm.step import refuse, require_supported
+from trt_collectives.llm.support import refuse
 
 
 def is_checkpoint(source: object) -> bool:
@@ -55,7 +55,7 @@ def _loaded(name: Any, group: dist.ProcessGroup | None, dtype: Any, device: torc
         raise ValueError(f"group must be a process group that this rank is in, not {group!r}")
     if isinstance(dtype, str):
         dtype = None if dtype == "auto" else getattr(torch, dtype, dtype)
-    ranks, supported = Group.of(group), functools.partial(require_supported, max_length=max_length)
+    ranks = Group.of(group)
     # With no GPU, real or pretended, only PyTorch will run it.
     capability = torch.cuda.get_device_capability() if options.enabled() is not None else None
     peers = [ranks.ranks] if ranks.size > 1 and has_peers() else []
@@ -66,7 +66,7 @@ def _loaded(name: Any, group: dist.ProcessGroup | None, dtype: Any, device: torc
         torch.inference_mode(False),
         torch.no_grad(),
     ):
-        return load_shard(name, ranks, dtype, device, capability, supported)
+        return load_shard(name, ranks, dtype, device, capability, max_length)
 
 
 def _with_adapters(model: Any) -> Any:
@@ -87,7 +87,7 @@ def _require_plain_weights(model: Any) -> None:
         refuse(model, f"it is quantized with {method}, and transformers has {fate}; {hint}")
     for name, parameter in model.named_parameters():
         local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
-        if hasattr(local, "__tensor_flatten__") or (local.is_floating_point() and local.itemsize == 1):
+        if is_wrapper(local) or (local.is_floating_point() and local.itemsize == 1):
             kind = local.dtype if local.itemsize == 1 else type(local).__name__
             refuse(model, f"{name} is quantized as a {kind}, which would be expanded on each call; {hint}")
 

@@ -10,25 +10,22 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
-from transformers import cache_utils
 
-from trt_collectives.errors import CaptureError
 from trt_collectives.integrations import hugging_face
 from trt_collectives.integrations.patching import temporarily
 from trt_collectives.llm import experts, masks
 from trt_collectives.llm.layout import Layout
-from trt_collectives.llm.prompt import position_bound
+from trt_collectives.llm.support import refuse, require_supported_code, require_supported_config
 from trt_collectives.ops.attention import ATTEND
 from trt_collectives.ops.cache import write_cache
 from trt_collectives.ops.dtypes import FLOATS
 
 _IMPLEMENTATION = "trt_collectives"
-_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 
 
 class Step(torch.nn.Module):
@@ -88,7 +85,8 @@ def step_and_layout(model: Any, max_batch: int, max_length: int) -> tuple[Step, 
 @contextlib.contextmanager
 def adapted(model: Any, max_length: int) -> Iterator[None]:
     """Inside, the model uses our attention and experts, no kernel from the Hub, and is in evaluation mode."""
-    require_supported(model, max_length)
+    require_supported_config(model, model.config, max_length)
+    require_supported_code(model)
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
     transformers.AttentionMaskInterface.register(_IMPLEMENTATION, masks.mask)
     with contextlib.ExitStack() as stack:
@@ -97,6 +95,10 @@ def adapted(model: Any, max_length: int) -> Iterator[None]:
         for config in (text, *(x.config for x in model.modules() if type(getattr(x, "config", None)) is type(text))):
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = _IMPLEMENTATION
+        if getattr(text, "use_bidirectional_attention", None) == "vision":
+            # Requests have no images, and the mask of their blocks would fix the number of tokens.
+            stack.callback(setattr, text, "use_bidirectional_attention", "vision")
+            text.use_bidirectional_attention = None
         for module in model.modules():
             stack.enter_context(temporarily(module, "training", False))
             if hasattr(module, "rope_type"):
@@ -112,21 +114,6 @@ def adapted(model: Any, max_length: int) -> Iterator[None]:
         yield
 
 
-def require_supported(model: Any, max_length: int) -> None:
-    config = model.config.get_text_config(decoder=True)
-    if model.config.is_encoder_decoder:
-        refuse(model, "it has an encoder")
-    for layer in transformers.DynamicCache(config=config).layers:
-        if type(layer) not in _PLAIN_LAYERS:
-            refuse(model, f"it keeps other state than keys and values, in a {type(layer).__name__}")
-    if not model._supports_attention_backend:
-        refuse(model, "its attention does not go through transformers' AttentionInterface")
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        refuse(model, "its forward takes no position_ids")
-    if (bound := position_bound(model.config)) is not None and max_length > bound[0]:
-        raise ValueError(f"max_length is {max_length}, but {bound[1]}; use max_length={bound[0]} or less")
-
-
 def _freeze_rope(stack: contextlib.ExitStack, rotary: Any) -> None:
     """Dynamic RoPE and LongRoPE change their frequencies past some length. Up to that, they are plain RoPE."""
     is_by_layer = isinstance(rotary.rope_type, dict)
@@ -139,10 +126,6 @@ def _freeze_rope(stack: contextlib.ExitStack, rotary: Any) -> None:
         stack.callback(setattr, rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}inv_freq"))
         setattr(rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}original_inv_freq").clone())
     stack.enter_context(temporarily(rotary, "rope_type", kinds if is_by_layer else kinds[""]))
-
-
-def refuse(model: Any, reason: str) -> NoReturn:
-    raise CaptureError(f"compile_causal_lm cannot take {type(model).__name__}: {reason}")
 
 
 def _logits(
@@ -225,4 +208,6 @@ def _attention(
     sinks = s_aux.to_local() if isinstance(s_aux, DTensor) else s_aux
     if sinks is not None and sinks.shape != query.shape[1:2]:
         refuse(module, f"it has {sinks.numel()} attention sinks for the {query.shape[1]} heads of this rank")
-    return ATTEND(query, keys, values, attention_mask, scale, softcap or 0.0, sinks).transpose(1, 2), None
+    attended: torch.Tensor = ATTEND(query, keys, values, attention_mask, scale, softcap or 0.0, sinks)
+    # A model may take a view of it.
+    return attended.transpose(1, 2).clone(memory_format=torch.contiguous_format), None

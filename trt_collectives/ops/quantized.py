@@ -114,3 +114,9 @@ QUANTIZED_EXPERT_LINEAR = define(
     _expert_results,
     foldable=True,
 )
+CAST_FLOAT8 = define(
+    "cast_float8(Tensor x, ScalarType dtype) -> Tensor",
+    lambda x, dtype: x.to(dtype),
+    lambda x, dtype: torch.empty_like(x, dtype=dtype),
+    foldable=True,
+)

@@ -1,13 +1,16 @@
 """Hooks into ``torch.export``."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._export.verifier import TrainingIRVerifier as TrainingIRVerifier
 from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_flatten
+from torch.utils._thunk import Thunk
 
 from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.sizes import size_hint, size_oblivious
@@ -80,3 +83,13 @@ def export_below_subclasses(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     return program
+
+
+def node_only_if_used(_stock: object, _tracer: object, make_node: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return Thunk(functools.partial(make_node, *args, **kwargs))
+
+
+def untraced(stock: Callable[..., Any], *args: Any) -> Any:
+    """If the graph does need such a size, torch rebuilds it from its formula."""
+    with disable_proxy_modes_tracing():
+        return stock(*args)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from trt_collectives.llm.checkpoint.plan import Cut, Planner, indices_of
 from trt_collectives.llm.checkpoint.weights import UNUSED, Weight, weights_in
 from trt_collectives.llm.experts import is_routed
 from trt_collectives.llm.quantized import QuantizedMatrix
+from trt_collectives.llm.support import require_supported_code, require_supported_config
 from trt_collectives.ops.dtypes import FLOATS
 
 _ONE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -31,7 +32,7 @@ def load_shard(
     dtype: torch.dtype | None,
     device: torch.device,
     capability: tuple[int, int] | None,
-    require_supported: Callable[[Any], None],
+    max_length: int,
 ) -> Any:
     """Nothing is communicated. What can be refused without the weights is refused before they are downloaded."""
     folder = _folder_with(name, ["*config.json", _INDEX])
@@ -40,6 +41,7 @@ def load_shard(
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{name} has no config.json, so it is not a checkpoint of transformers")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    require_supported_config(os.fspath(name), config, max_length)
     known = schemes.schemes_of(schemes.declared_in(config, folder / schemes.MODELOPT_FILE))
     if schemes.FP8 in known and capability is not None and capability < _LEAST_CAPABILITY_FOR_FP8:
         raise ValueError(
@@ -47,7 +49,7 @@ def load_shard(
             f"this one has {capability[0]}.{capability[1]}; use a checkpoint in INT4 or in 16 bits"
         )
     model = _without_weights(config, dtype or config.dtype or torch.float32, device)
-    require_supported(model)
+    require_supported_code(model)
     if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
