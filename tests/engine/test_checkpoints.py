@@ -79,8 +79,10 @@ class TestOneModel:
 
     def test_a_pipeline_takes_it_for_text_and_for_chat(self, model, checkpoint, caplog, monkeypatch):
         monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
-        ours = transformers.pipeline("text-generation", model=model)
-        theirs = transformers.pipeline("text-generation", model=checkpoint[0], tokenizer=ours.tokenizer)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint[1])
+        ours, theirs = (
+            transformers.pipeline("text-generation", model=each, tokenizer=tokenizer) for each in (model, checkpoint[0])
+        )
         for inputs in ("Hello", [{"role": "user", "content": "Hi"}], ["a", "Two prompts"]):
             arguments = {"max_new_tokens": 4, "do_sample": False, "batch_size": 2}
             assert ours(inputs, **arguments) == theirs(inputs, **arguments)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import trt_collectives
 from tests.support.compiler import profile
 from tests.support.programs import Program, all_reduce, data
 

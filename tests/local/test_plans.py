@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import plans
+from tests.support import plans, quantized_plans
 from tests.support.compiler import require_plugins
 
 MAX_LENGTH = 8192
@@ -56,3 +56,11 @@ def test_a_layer_without_plugins_at_batch_1_in_fp16():
         # A kernel that only orders two all-reduces compares its token with zero twice.
         ordering = stage.of(lambda plan: sum({"Gtr", "Lt", "And"} <= set(each.fused) for each in plan.launches))
         assert ordering == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "most"), [("FP8 by tensor", 0.55), ("FP8 by channel", 0.55), ("INT4", 0.35)])
+def test_decode_moves_little_more_than_its_quantized_weights(form, most):
+    require_plugins()
+    plan, in_bf16, of_share = quantized_plans.decode_of("Llama 70B", form, max_batch=1)
+    assert most - 0.1 < plan.bytes_moved(1, 1) / in_bf16 < most and 0.95 < of_share < 1.05

@@ -42,6 +42,7 @@ _CHANGES = {
         "intermediate_size": [40, 40],
         "activation_sparsity_pattern": [0.9, 0.0],
     },
+    "granite": {"residual_multiplier": 0.22, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "gpt_neox": {"rotary_pct": 0.5},
     "longcat_flash": {"num_hidden_layers": 2, "num_layers": 1, "zero_expert_num": 2},
     "phi4_multimodal": {

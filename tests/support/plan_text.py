@@ -15,7 +15,7 @@ _DECLARATION = re.compile(
 _SCRATCH = re.compile(r'dims=\{ (\d+) \} is_scratchspace=1 .*? region="([^"]*)"')
 _STEP = re.compile(r'^ *(\w+)=\{ name=(?:"([^"]*)"|(\S+))(.*)')
 _ARGUMENTS = re.compile(r' (?:input|output|input_args|output_args)=\{((?:\s*"[^"]*")*)')
-_BYTES = {"bool": 1, "int8": 1, "half": 2, "bf16": 2, "float": 4, "int32": 4, "int64": 8}
+_BYTES = {"bool": 1, "fp8_e4m3": 1, "int8": 1, "half": 2, "bf16": 2, "float": 4, "int32": 4, "int64": 8}
 # These run on the host, or only order streams.
 _NO_LAUNCH = ("shape_call", "signal", "wait")
 # What a generated kernel's name lists if it only moves data.

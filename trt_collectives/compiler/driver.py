@@ -126,12 +126,14 @@ class Compilation:
     def _target(self) -> Target:
         upstream.CONVERTERS.get().set_compilation_settings(self._settings)
         support, emitter = upstream.operator_support(self._settings), self._plan.emitter
+        # A causal LM's engines have our own runner.
+        in_runtime = self._mode.has_outer_graph and not patches.CAUSAL_LM.is_entered_here()
         return Target(
             emitter=emitter,
             world_size=dist.get_world_size() if dist.is_initialized() else None,
             converts=lambda node: bool(support.is_node_supported({}, node)),
             nccl_version=nccl_version() if emitter.uses_core else None,
-            unbindable_dtypes=trt_settings.unbindable_dtypes(self._settings, in_runtime=self._mode.has_outer_graph),
+            unbindable_dtypes=trt_settings.unbindable_dtypes(self._settings, in_runtime=in_runtime),
             is_never_verified=self._plan.is_never_verified,
         )
 

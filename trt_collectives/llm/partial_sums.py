@@ -22,8 +22,9 @@ from torch import fx
 
 from trt_collectives.graph import editor, pointwise, queries
 from trt_collectives.graph.editor import Editor
-from trt_collectives.graph.shapes import dtype_of, same_type, tensor_of
+from trt_collectives.graph.shapes import dtype_of, same_type
 from trt_collectives.graph.sites import Site, issued, turns
+from trt_collectives.ops.dtypes import FLOATS
 from trt_collectives.ops.kinds import ALL_REDUCE
 
 aten = torch.ops.aten
@@ -44,8 +45,8 @@ class _Sum:
     # After a matmul, only joining another all-reduce is a gain: the result may be wider.
     is_widened: bool = False
 
-    def then(self, node: fx.Node, **changes: Any) -> "_Sum":
-        return dataclasses.replace(self, steps=(*self.steps, node), **{"gains": False} | changes)
+    def then(self, node: fx.Node, *, gains: bool = False, **changes: Any) -> "_Sum":
+        return dataclasses.replace(self, steps=(*self.steps, node), gains=gains, **changes)
 
 
 def merge_partial_sums(graph: fx.Graph, is_agreed: Callable[[Any], bool]) -> None:
@@ -61,7 +62,7 @@ def _candidates(graph: fx.Graph) -> list[_Sum]:
     sums: dict[fx.Node, _Sum] = {}
     for site in issued(graph):
         is_plain = site.call.kind is ALL_REDUCE and site.call.reduction == "sum" and not site.call.epilogue
-        if is_plain and len(site.inputs) == 1 and tensor_of(site.inputs[0]).is_floating_point():
+        if is_plain and len(site.inputs) == 1 and dtype_of(site.inputs[0]) in FLOATS:
             result = editor.output(site.node, 0)
             sums[result] = _Sum((site,), (result,))
     best: dict[fx.Node, _Sum] = {}
@@ -80,7 +81,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 def _extended(node: fx.Node, own: dict[fx.Node, _Sum]) -> _Sum | None:
     (source, first), *others = own.items()
-    if tensor_of(node) is None or not tensor_of(node).is_floating_point():
+    if dtype_of(node) not in FLOATS:
         return None
     if pointwise.other_operand(node, "add", source) is not None:
         if others and others[0][1].sites[0].call.group == first.sites[0].call.group:
@@ -89,6 +90,9 @@ def _extended(node: fx.Node, own: dict[fx.Node, _Sum]) -> _Sum | None:
             return _Sum(first.sites + second.sites, steps, first.terms + second.terms, gains=True)
         is_alike = not others and same_type(source, node)
         return first.then(node, terms=(*first.terms, node)) if is_alike else None
+    # An all-reduce in place is traced as a copy of its result into its input.
+    if node.target is aten.copy.default and node.args[1] is source and not others and same_type(source, node):
+        return first.then(node)
     if others or (node.args[0] is not source and pointwise.short_name(node) != "mul"):
         return None
     if pointwise.is_cast_or_copy(node):
@@ -114,7 +118,9 @@ def _constants_of(candidate: _Sum) -> list[Any]:
     constants: list[Any] = []
     for node in candidate.steps:
         if node.target in _MATMULS and (matrix := _matrix_of(node)) is not None:
-            constants.append(hashlib.sha256(matrix.detach().cpu().contiguous().view(torch.uint8).numpy()).hexdigest())
+            constants.append(
+                hashlib.sha256(matrix.detach().cpu().contiguous().view(torch.uint8).numpy().data).hexdigest()
+            )
         elif node.target not in queries.RESHAPES:
             constants.append(
                 f"{pointwise.short_name(node)} {[x for x in node.args if isinstance(x, int | float | list)]}"

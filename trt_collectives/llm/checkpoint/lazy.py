@@ -54,7 +54,8 @@ class Lazy:
         def read_into(result: torch.Tensor, indices: Indices) -> None:
             wanted = [each // step for each, step in zip(indices, block, strict=True)]
             if self.shape == grid:
-                cells, wanted = zip(*(each.unique_consecutive(return_inverse=True) for each in wanted), strict=True)
+                pairs = [each.unique_consecutive(return_inverse=True) for each in wanted]
+                cells, wanted = [cell for cell, _ in pairs], [place for _, place in pairs]
                 values = self.read(cells, result.dtype, result.device)
             else:
                 values = self.read(list(map(up_to, self.shape)), result.dtype, result.device).view(grid)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from trt_collectives.llm.checkpoint import collectives
+from trt_collectives.llm.checkpoint.separable import is_separable
 from trt_collectives.llm.experts import is_routed
 
 _INNER = ("colwise", "unit_colwise", "packed_colwise", "rowwise", "unit_rowwise", "packed_rowwise")
@@ -84,8 +85,8 @@ class Planner:
         for name, style in self._styles().items():
             if not any(f"{name}.".startswith(f"{each}.") for each in experts):
                 blocks[name.rpartition(".")[0]][name] = style
-        for parent, styles in blocks.items():
-            styles = self._with_joined_parts_apart(styles)
+        for parent, planned in blocks.items():
+            styles = self._with_joined_parts_apart(planned)
             if inner := {name: style for name, style in styles.items() if style in _INNER}:
                 self._split_together(parent, inner)
             for name, style in styles.items():
@@ -109,6 +110,12 @@ class Planner:
     def _split_together(self, parent: str, styles: Mapping[str, str]) -> None:
         members = {name: (self._weight_of(name), self._dim_of(name, style)) for name, style in styles.items()}
         is_attention = any(hasattr(self._modules[parent], x) for x in ("is_causal", "num_key_value_groups"))
+        # The column-parallel ones first.
+        layers = [self._modules[x] for x in sorted(styles, key=lambda x: "rowwise" in styles[x]) if x in self._modules]
+        if not all(map(_is_plain_linear, layers)):
+            return
+        if layers and not is_attention and not is_separable(self._modules[parent], layers[0], layers[-1].in_features):
+            return
         parts_of = self._by_heads(parent, styles) if is_attention else self._by_units(parent, styles, members)
         for name, (weight, dim) in members.items():
             parts, size = parts_of(name), self._parameters[weight].shape[dim]
@@ -169,6 +176,8 @@ class Planner:
         group, hooks = self._group, self._shards.hooks
         if style in _SUMMED:
             hooks.append((name, group.sum_outputs))
+        elif style in (*_SPLIT_INPUT, *_GATHERED) and not _is_plain_linear(self._modules.get(name)):
+            return
         elif style in _SPLIT_INPUT:
             weight = self._weight_of(name)
             own = self._aligned_share(name, self._parameters[weight].shape[-1], self._alignment(weight, -1))
@@ -215,6 +224,11 @@ class Planner:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(f"cannot shard {type(self._model).__name__} over {self._group.size} ranks: {reason}")
+
+
+def _is_plain_linear(module: object) -> bool:
+    """One with a forward of its own may use more than its slices, and so stays whole."""
+    return getattr(type(module), "forward", None) is nn.Linear.forward
 
 
 def indices_of(shape: Sequence[int], cut: Cut | None) -> list[torch.Tensor]:
