@@ -115,6 +115,15 @@ def test_any_numbers_of_heads_and_ranks(family, heads, kv_heads, tmp_path):
     assert columns == heads * 8
 
 
+def test_the_text_of_a_model_that_transformers_knows_only_with_its_images(tmp_path):
+    vision = {"model_type": "pixtral", "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.Mistral3Config(text_config=families.config_of("ministral3").to_dict(), vision_config=vision)
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    shard = causal_lms.eager_shard(causal_lms.shared_folder(tmp_path, whole.save_pretrained))
+    torch.testing.assert_close(shard(**prompts(4)).logits, whole(**prompts(4)).logits, rtol=0, atol=2e-4)
+    assert not [name for name, _ in shard.named_parameters() if "vision_tower" in name]
+
+
 def test_a_file_that_one_rank_lacks_fails_all(enabled, checkpoint, tmp_path):
     with pytest.raises((CollectiveError, FileNotFoundError)[rank()], match=r"has no config\.json"):
         causal_lms.compiled(tmp_path if rank() else checkpoint[1])

@@ -1,5 +1,6 @@
 """What is read from a checkpoint, and what is refused."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -18,6 +19,10 @@ from tests.support.quantized_checkpoints import EXPECTED, WITH_QUANTIZERS, folde
 from trt_collectives import CaptureError
 from trt_collectives.llm.checkpoint import lazy
 from trt_collectives.llm.checkpoint.plan import heads_of
+from trt_collectives.llm.checkpoint.schemes import Scheme
+from trt_collectives.llm.checkpoint.weights import weights_in
+from trt_collectives.llm.sources import model_from
+from trt_collectives.ops.dtypes import FP8
 
 LIMITS = {"max_batch": 1, "max_length": 20}
 
@@ -74,7 +79,7 @@ def test_a_rank_reads_only_its_slices(folder, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "copy_", lambda x, y, stock=torch.Tensor.copy_: (read.append(y), stock(x, y))[1])
     with fake_world(2):
         shard = causal_lms.eager_shard(folder)
-    from_files = sum(x.nbytes for x in read if x.dim() == 2)
+    from_files = sum(x.nbytes for x in read if x.dim() == 2 and not x.is_meta)
     assert from_files == sum(x.nbytes for x in shard.parameters() if x.dim() == 2)
     assert from_files == sum(x.nbytes for x in causal_lms.tiny().parameters() if x.dim() == 2) // 2
 
@@ -135,6 +140,29 @@ def test_an_impossible_split_is_refused(tmp_path, family, sizes, message):
     causal_lms.tiny(family, **sizes).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=message):
         compile_offline(tmp_path, ranks=3)
+
+
+def test_an_unknown_scale_of_one_expert_is_refused(tmp_path):
+    causal_lms.tiny("qwen3_moe", num_local_experts=2, num_experts_per_tok=1).save_pretrained(tmp_path)
+    name = "model.layers.0.mlp.experts.1.up_proj.pre_quant_scale"
+    edit_tensors(tmp_path, lambda tensors: tensors.update({name: torch.ones(24)}))
+    with pytest.raises(ValueError, match=f"the tensor {name}"):
+        compile_offline(tmp_path)
+
+
+@pytest.mark.parametrize(("stored", "block"), [((3, 1, 8), (1, 0, 1)), ((3, 8, 1), (1, 1, 0)), ((3, 8), None)])
+def test_the_scales_of_square_experts_are_not_guessed(tmp_path, stored, block):
+    tensors = {"experts.up": torch.ones(3, 8, 8).to(FP8), "experts.up_weight_scale": torch.ones(stored)}
+    safetensors.torch.save_file(tensors, tmp_path / "file")
+    with contextlib.nullcontext() if block else pytest.raises(ValueError, match="cannot tell how a scale"):
+        assert weights_in(lazy.tensors_in(tmp_path / "file"), {"FP8": Scheme()})["experts.up"].block == block
+
+
+def test_a_name_on_the_hub_is_read_at_one_commit(folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, revision, **__: asked.append(revision) or folder)
+    model_from("some/model", None, None, torch.device("cpu"), max_length=2)
+    assert asked == [None, folder.name, folder.name]
 
 
 def test_a_loaded_model_takes_no_dtype():

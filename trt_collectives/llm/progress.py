@@ -9,10 +9,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from trt_collectives import options
 from trt_collectives.integrations import patches
 
 # A compilation that takes less says nothing.
 SECONDS_BETWEEN_LINES = 20.0
+_STAGES = (
+    (patches.PRE_LOWER, "lowering its graph"),
+    (patches.BUILD_MODULE, "converting it to TensorRT's layers"),
+    (patches.BUILDER_CONFIG, "building the engine, here or on a peer"),
+)
 
 
 @contextlib.contextmanager
@@ -40,11 +46,10 @@ def shown(name: str, stage: str = "tracing the model") -> Iterator[None]:
         return wrapper
 
     thread = threading.Thread(target=keep_saying, name="trt_collectives progress", daemon=True)
-    with (
-        patches.PRE_LOWER.wrapped(entering("lowering its graph")),
-        patches.BUILD_MODULE.wrapped(entering("converting it to TensorRT's layers")),
-        patches.BUILDER_CONFIG.wrapped(entering("building the engine, here or on a peer")),
-    ):
+    with contextlib.ExitStack() as stack:
+        # Without a GPU, real or pretended, Torch-TensorRT cannot be imported.
+        for patch, text in _STAGES if options.enabled() is not None else ():
+            stack.enter_context(patch.wrapped(entering(text)))
         thread.start()
         try:
             yield

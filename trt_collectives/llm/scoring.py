@@ -27,7 +27,7 @@ class Scores:
             raise ValueError("this model was saved by a release that gave only the last logits; compile it again")
         others = prompt.without_token_types(arguments, config)
         input_ids, mask, positions = (others.pop(name) for name in ("input_ids", "attention_mask", "position_ids"))
-        self._labels, self._kept = others.pop("labels", None), others.pop("logits_to_keep", 0)
+        self._labels, kept = others.pop("labels", None), others.pop("logits_to_keep", 0)
         for name, value in others.items():
             if value is not None and value is not False and name not in _IGNORED:
                 prompt.refuse(name)
@@ -37,11 +37,18 @@ class Scores:
             positions = torch.arange(input_ids.shape[-1] if input_ids.dim() else 0, device=input_ids.device)[None]
         self.prompt, self._is_tuple = prompt.Prompt(input_ids, mask, positions), others.get("return_dict") is False
         self.prompt.require_within(layout, config, new_tokens=0)
+        every = torch.arange(input_ids.shape[1], device="cpu")
+        self._kept = every[-kept:] if isinstance(kept, int) else every[kept.cpu()]
         dtype = getattr(torch, layout.logits_dtype)
-        self.logits = torch.empty(*input_ids.shape, layout.vocabulary, dtype=dtype, device=device)
+        self.logits = torch.empty(len(input_ids), len(self._kept), layout.vocabulary, dtype=dtype, device=device)
+
+    def keep(self, start: int, chunk: torch.Tensor) -> None:
+        """Takes those that are wanted among the logits from this position on."""
+        [places] = ((self._kept >= start) & (self._kept < start + chunk.shape[1])).nonzero(as_tuple=True)
+        self.logits[:, places.to(chunk.device)] = chunk[:, (self._kept[places] - start).to(chunk.device)]
 
     def result(self) -> Any:
-        logits = self.logits[:, slice(-self._kept, None) if isinstance(self._kept, int) else self._kept]
+        logits = self.logits
         loss = None if self._labels is None else ForCausalLMLoss(logits, self._labels, logits.shape[-1])
         output = CausalLMOutputWithPast(loss=loss, logits=logits)
         return output.to_tuple() if self._is_tuple else output
@@ -51,8 +58,8 @@ def score(runner: Runner, own: Scores | None, arrivals: Sequence[Entry], peers: 
     """Fills in the logits. A follower has none, and only takes part."""
     input_ids, mask, positions = prompt.shared(own.prompt if own else None, arrivals, peers, device)
     with runner.request(len(input_ids), mask):
-        end = 0
+        start = 0
         for chunk in runner.all_logits(input_ids, positions):
-            start, end = end, end + chunk.shape[1]
             if own is not None:
-                own.logits[:, start:end] = chunk
+                own.keep(start, chunk)
+            start += chunk.shape[1]

@@ -16,7 +16,7 @@ from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.llm import progress
 from trt_collectives.llm.checkpoint import schemes
 from trt_collectives.llm.checkpoint.collectives import Group
-from trt_collectives.llm.checkpoint.loading import load_shard
+from trt_collectives.llm.checkpoint.loading import load_shard, revision_of
 from trt_collectives.llm.support import refuse
 
 
@@ -66,7 +66,9 @@ def _loaded(name: Any, group: dist.ProcessGroup | None, dtype: Any, device: torc
         torch.inference_mode(False),
         torch.no_grad(),
     ):
-        return load_shard(name, ranks, dtype, device, capability, max_length)
+        # A host that is offline may have an older snapshot, whose slices would not fit the others'.
+        revision = rendezvous.all_reduce("revision", revision_of(name), max) or None
+        return load_shard(name, ranks, dtype, device, capability, max_length, revision)
 
 
 def _with_adapters(model: Any) -> Any:

@@ -13,8 +13,9 @@ import torch
 
 # For each dimension, the indices to read, in ascending order.
 Indices = Sequence[torch.Tensor]
-# The pages of a mapped file count as this process's memory, so a large tensor is read in pieces.
-_ELEMENTS_IN_A_READ = 1 << 21
+# The pages of a mapped file count as this process's memory, so a large tensor is read in pieces, and its file is
+# opened anew after some. Not after each, since that parses a header which may list thousands of tensors.
+_ELEMENTS_IN_A_READ, _ELEMENTS_WHILE_OPEN = 1 << 21, 1 << 23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,27 +87,47 @@ def cat(parts: Sequence[Lazy], dim: int) -> Lazy:
     return Lazy(_with(parts[0].shape, dim, ends[-1]), parts[0].dtype, read_into)
 
 
-def tensors_in(path: Path) -> dict[str, Lazy]:
-    """Reads only the header of a safetensors file."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
+def tensors_in(*paths: Path) -> dict[str, Lazy]:
+    """Reads only the headers of safetensors files."""
+    files, tensors = _Files(), {}
+    for path in paths:
+        try:
+            file = files.opened(path, 0)
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            dtypes = {each.get_dtype(): each for each in slices.values()}
+            kinds = {each.get_dtype(): each for each in slices.values()}
             # An empty slice tells torch's dtype.
-            dtypes = {name: (each[:0] if each.get_shape() else each[...]).dtype for name, each in dtypes.items()}
-            return {name: _stored(path, name, x.get_shape(), dtypes[x.get_dtype()]) for name, x in slices.items()}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged or incomplete ({error}); download or copy it again") from error
+            dtypes = {name: (each[:0] if each.get_shape() else each[...]).dtype for name, each in kinds.items()}
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is damaged or incomplete ({error}); download or copy it again") from error
+        for name, each in slices.items():
+            tensors[name] = _stored(files, path, name, each.get_shape(), dtypes[each.get_dtype()])
+    return tensors
 
 
-def _stored(path: Path, name: str, shape: Sequence[int], dtype: torch.dtype) -> Lazy:
+class _Files:
+    """Keeps one file open."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._file: Any = None
+        self._elements = 0
+
+    def opened(self, path: Path, elements: int) -> Any:
+        if path != self._path or self._elements > _ELEMENTS_WHILE_OPEN:
+            self._path, self._file, self._elements = path, safetensors.safe_open(path, "pt"), 0
+        self._elements += elements
+        return self._file
+
+
+def _stored(files: _Files, path: Path, name: str, shape: Sequence[int], dtype: torch.dtype) -> Lazy:
     def read_into(result: torch.Tensor, indices: Indices) -> None:
-        longest = max(1, _ELEMENTS_IN_A_READ // max(1, torch.Size(shape[1:]).numel()))
+        row = max(1, torch.Size(shape[1:]).numel())
+        longest = max(1, _ELEMENTS_IN_A_READ // row)
         runs = [list(_runs(each, longest if dim == 0 else len(each))) for dim, each in enumerate(indices)]
         for box in itertools.product(*runs):
-            with safetensors.safe_open(path, "pt") as file:
-                piece = file.get_slice(name)[tuple(source for _, source in box)] if box else file.get_tensor(name)
-                result[tuple(target for target, _ in box)].copy_(piece)
+            file = files.opened(path, row * (box[0][0].stop - box[0][0].start) if box else 1)
+            piece = file.get_slice(name)[tuple(source for _, source in box)] if box else file.get_tensor(name)
+            result[tuple(target for target, _ in box)].copy_(piece)
 
     return Lazy(tuple(shape), dtype, read_into)
 

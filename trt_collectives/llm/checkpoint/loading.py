@@ -19,10 +19,11 @@ from trt_collectives.llm.checkpoint.plan import Cut, Planner, indices_of
 from trt_collectives.llm.checkpoint.weights import UNUSED, Weight, weights_in
 from trt_collectives.llm.experts import is_routed
 from trt_collectives.llm.quantized import QuantizedMatrix
-from trt_collectives.llm.support import require_supported_code, require_supported_config
+from trt_collectives.llm.support import refuse, require_supported_code, require_supported_config
 from trt_collectives.ops.dtypes import FLOATS
 
 _ONE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DESCRIPTIONS = ["*config.json", _INDEX]
 _LEAST_CAPABILITY_FOR_FP8 = (8, 9)
 
 
@@ -33,9 +34,10 @@ def load_shard(
     device: torch.device,
     capability: tuple[int, int] | None,
     max_length: int,
+    revision: str | None = None,
 ) -> Any:
     """Nothing is communicated. What can be refused without the weights is refused before they are downloaded."""
-    folder = _folder_with(name, ["*config.json", _INDEX])
+    folder = _folder_with(name, revision, _DESCRIPTIONS)
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
         raise ValueError(f"{name} is an adapter; load it with peft, and pass the PeftModel")
     if not (folder / "config.json").is_file():
@@ -53,7 +55,7 @@ def load_shard(
     if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
-    weights = names.by_parameter(model, weights_in(_tensors_of(name, folder), known))
+    weights = names.by_parameter(model, weights_in(_tensors_of(name, revision, folder), known))
     _drop_other_modalities(model)
     _require_all_found(model, weights, name)
     shards = Planner(model, group, lambda parameter, dim: weights[parameter].alignment(dim)).plan()
@@ -64,34 +66,43 @@ def load_shard(
     return model
 
 
-def _folder_with(name: str | os.PathLike[str], patterns: list[str]) -> Path:
+def revision_of(name: str | os.PathLike[str]) -> str:
+    """The commit that a name on the Hub stands for on this host. A folder has none."""
+    return "" if Path(name).expanduser().is_dir() else _folder_with(name, None, _DESCRIPTIONS).name
+
+
+def _folder_with(name: str | os.PathLike[str], revision: str | None, patterns: list[str]) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     if not isinstance(name, str) or folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise FileNotFoundError(
             f"{os.fspath(name)!r} is neither a folder nor the name of a model on the Hugging Face Hub"
         )
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
-def _tensors_of(name: str | os.PathLike[str], folder: Path) -> dict[str, lazy.Lazy]:
+def _tensors_of(name: str | os.PathLike[str], revision: str | None, folder: Path) -> dict[str, lazy.Lazy]:
     index = folder / _INDEX
     is_indexed = index.is_file() and not (folder / _ONE_FILE).is_file()
     files = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if is_indexed else [_ONE_FILE]
-    folder = _folder_with(name, files)
+    folder = _folder_with(name, revision, files)
     if missing := [file for file in files if not (folder / file).is_file()]:
         raise FileNotFoundError(
             f"{name} has no {missing[0]}; other formats load with from_pretrained, so pass that model"
         )
-    return {key: tensor for file in files for key, tensor in lazy.tensors_in(folder / file).items()}
+    return lazy.tensors_in(*(folder / file for file in files))
 
 
 def _without_weights(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """The buffers that a checkpoint leaves out, such as RoPE's frequencies, are computed."""
     if dtype not in FLOATS:
         raise ValueError(f"dtype must be one of {', '.join(map(str, FLOATS))}, not {dtype!r}")
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        refuse(config.model_type, "transformers has no causal LM of that type")
+    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+        model = kind.from_config(config, dtype=dtype, attn_implementation="eager", trust_remote_code=False)
     for module in filter(is_routed, model.modules()):
         # No other implementation takes quantized matrices.
         module.config._experts_implementation_internal = experts.registered()
@@ -128,7 +139,9 @@ def _require_all_found(model: Any, weights: Mapping[str, Weight], checkpoint: ob
     # Ignoring a scale would silently change the tokens.
     matrices = {name for name, module in model.named_modules() if isinstance(module, nn.Linear) or is_routed(module)}
     for name in weights.keys() - expected.keys():
-        if name.rpartition(".")[0] in matrices and not name.endswith(("bias", *UNUSED)):
+        # Experts may be stored one by one.
+        owner = re.sub(r"\.\d+\.\w+$", "", name.rpartition(".")[0])
+        if {name.rpartition(".")[0], owner} & matrices and not name.endswith(("bias", *UNUSED)):
             schemes.refuse(f"the tensor {name}")
 
 

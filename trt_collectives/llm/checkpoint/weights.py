@@ -133,20 +133,19 @@ def _quantized(name: str, rest: dict[str, Lazy], known: Mapping[str, Scheme], *,
 def _block_of(name: str, shape: Sequence[int], stored: Sequence[int], block: Sequence[int] | None) -> tuple[int, ...]:
     """Tools give a scale's grid further dimensions of 1, or none, so it is known by the others."""
     experts = (1,) * (len(shape) - 2)
-    declared = [] if block is None else [(*experts, *block)]
-    for each in (
-        *declared,
-        (0,) * len(shape),
-        (*experts, 0, 0),
-        (*experts, 1, 0),
-        (*experts, 0, 1)[: 3 * len(experts)],
-    ):
-        grid = [-(-size // step) for size, step in zip(shape, _sizes(shape, each), strict=False)]
-        if each and [size for size in grid if size > 1] == [size for size in stored if size > 1]:
-            return each
-    raise ValueError(
-        f"the checkpoint's {name} has the shape {list(shape)}, which a scale of {list(stored)} does not fit"
-    )
+    blocks = [(*experts, *block)] if block else []
+    blocks += [(0,) * len(shape), (*experts, 0, 0), (*experts, 1, 0), *([(*experts, 0, 1)] if experts else [])]
+    grids = {each: [-(-x // step) for x, step in zip(shape, _sizes(shape, each), strict=True)] for each in blocks}
+    exact = [each for each, grid in grids.items() if grid == list(stored)]
+    fitting = exact or [each for each, grid in grids.items() if _without_ones(grid) == _without_ones(stored)]
+    # Square experts with a scale for each channel must tell which dimension that is.
+    if len({tuple(grids[each]) for each in fitting if 0 in each}) > 1 or not fitting:
+        raise ValueError(f"cannot tell how a scale of shape {list(stored)} covers {name}, of shape {list(shape)}")
+    return fitting[0]
+
+
+def _without_ones(sizes: Sequence[int]) -> list[int]:
+    return [size for size in sizes if size > 1]
 
 
 def _sizes(shape: Sequence[int], block: Sequence[int]) -> list[int]:
