@@ -70,9 +70,7 @@ def test_a_whole_model_in_bfloat16_is_left_as_it_was():
 def test_quantized_experts_are_refused():
     model = causal_lms.tiny("mixtral", **FAMILIES["mixtral"])
     model.model.layers[0].mlp.experts.to(torch.float8_e4m3fn)
-    with pytest.raises(
-        CaptureError, match=r"layers.0.mlp.experts has weights of torch.float8_e4m3fn; pass the checkpoint"
-    ):
+    with pytest.raises(CaptureError, match=r"experts.gate_up_proj is quantized as a torch.float8_e4m3fn.* pass the"):
         causal_lms.compiled(model)
 
 

@@ -141,8 +141,8 @@ def test_what_one_rank_refuses_ends_on_all_before_any_collective(model, whole, r
     for request, message in REFUSED:
         with pytest.raises(ValueError if rank() in refusing else CollectiveError, match=message):
             model.generate(**request() if rank() in refusing else prompts(3), max_new_tokens=4)
-    with pytest.raises(TypeError, match="only by its generate"):
-        model(**prompts(3))
+    with pytest.raises(ValueError, match="inputs_embeds is not supported"):
+        model(inputs_embeds=torch.ones(1, 3, 24))
     assert launches() == before
     assert_in_step(model, whole)
 

@@ -33,14 +33,9 @@ def output_of_the_demo():
 @pytest.mark.slow
 def test_the_demo():
     output = output_of_the_demo()
-    assert (
-        len(
-            re.findall(
-                r"rank \d: 2 engines of .* of weights, 8 collectives inside, 8 with residual\+rms_norm; .*: ok", output
-            )
-        )
-        == 2
-    )
+    # Each engine also sums the embedding and gathers the logits.
+    held = r"12 collectives inside, 2 with rms_norm, 8 with residual\+rms_norm"
+    assert len(re.findall(rf"rank \d: 2 engines of .* of weights, {held}; .*: ok", output)) == 2, output
     assert ("from the engines" if HAS_GPU else "from the lowered graph over gloo") in output
 
 
@@ -59,12 +54,12 @@ def answer_of(model, tokenizer, prompt, tokens):
 
 
 @pytest.mark.slow
-def test_the_demo_answers_with_another_family_whose_heads_cannot_be_shared(tmp_path):
+def test_the_demo_answers_with_another_family_that_has_fewer_kv_heads_than_ranks(tmp_path):
     model = causal_lms.tiny("gemma3_text", num_key_value_heads=1, sliding_window=4)
     tokenizer, prompt = causal_lms.save_checkpoint(model, tmp_path), """-it's "$HOME" $(x) 'y'"""
     make = ["make", "-o", "build", "demo", f"CHECKPOINT={tmp_path}", f"PROMPT={prompt}", "TOKENS=5"]
     output = output_of(make)
-    assert output.count(": ok") == 2 and "but for attention" in output
+    assert output.count(": ok") == 2
     assert f"> {prompt}\n{answer_of(model, tokenizer, prompt, 5)}\n" in output
 
 

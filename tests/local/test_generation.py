@@ -175,7 +175,7 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: "a/name", TypeError, "expected a Hugging Face causal LM, .* not str"),
+        (lambda: ["a/name"], TypeError, "expected a checkpoint's name, or a Hugging Face causal LM .* not list"),
         (lambda: causal_lms.tiny().model, TypeError, "not LlamaModel"),
         (t5, CaptureError, "it has an encoder"),
         (lambda: causal_lms.tiny("mamba"), CaptureError, "other state than keys and values"),
