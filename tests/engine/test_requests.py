@@ -313,6 +313,21 @@ def test_follow_and_release_in_the_wrong_place(model, whole):
     assert_in_step(model, whole)
 
 
+def test_a_peer_hears_of_a_refusal_after_the_first_rank_has_disconnected(model, whole):
+    assert_in_step(model, whole)
+    if rank() == 0:
+        with pytest.raises(ValueError, match="beam search"):
+            model.generate(**prompts(3), num_beams=2)
+        trt_collectives.disconnect()
+    dist.barrier()
+    if rank() == 1:
+        with pytest.raises(CollectiveError, match="beam search"):
+            model.generate(**prompts(3), max_new_tokens=2)
+        trt_collectives.disconnect()
+    trt_collectives.connect(model)
+    assert_in_step(model, whole)
+
+
 def test_requests_leave_nothing_behind(model):
     """Under mpirun the job's store is a file, which never shrinks."""
     store, file, sizes = model._peers.team("generate")._find_store(), default_store()._underlying_non_prefix_store, []

@@ -6,6 +6,7 @@ waits for no one. That takes two calls of the store, where a rendezvous would ad
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import socket
@@ -183,8 +184,10 @@ class Request(Shield):
         return came_after and _difference([failed, self._entry]) is not None
 
 
+@functools.cache
 def _served_on_loopback() -> TCPStore:
-    """Given only an address, the store would listen on every interface."""
+    """It outlives each model and connection, since a peer may have yet to read why their last request failed."""
+    # Given only an address, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
