@@ -92,7 +92,7 @@ build-tests: build
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit('Python 3.11 or later is needed, as in: make PYTHON=python3.11' if sys.version_info < (3, 11) else 0)"
 	$(PYTHON) -m venv .venv
-	TRT_COLLECTIVES_SKIP_CPP=1 $(BIN)/pip install -c constraints.txt -e ".[$(FLAVOUR),demo,dev,test-models]"
+	TRT_COLLECTIVES_SKIP_CPP=1 $(BIN)/pip install -c constraints.txt -e ".[$(FLAVOUR),demo,dev]"
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], sep='\n')" > .venv/build-requirements.txt
 	$(BIN)/pip install -c constraints.txt -r .venv/build-requirements.txt
 	touch $@
