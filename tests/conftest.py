@@ -1,8 +1,9 @@
+import contextlib
 import os
-from unittest import mock
 
 import pytest
 import torch
+from _pytest import runner
 
 # Before anything there is imported, which is why the imports below are inside functions.
 pytest.register_assert_rewrite("tests.support")
@@ -14,6 +15,8 @@ def pytest_configure(config):
     from tests.support.lockstep import Lockstep
     from tests.support.startup import sitecustomize  # noqa: F401
 
+    # pytest would give this logger a handler, for which torch then prints every graph.
+    torch._logging._internal.trace_log.addHandler = lambda _: None
     if PROGRESS_VARIABLE not in os.environ:
         return
     if not torch.cuda.is_available():
@@ -21,24 +24,21 @@ def pytest_configure(config):
     config.pluginmanager.register(Lockstep())
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
-    from tests.support.fast_export import with_room_for_frames
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """Around the fixtures too, which compile the models that several tests share."""
+    from tests.support.fast_export import fast_export, with_room_for_frames
 
-    with mock.patch.object(pyfuncitem, "_obj", with_room_for_frames(pyfuncitem.obj)):
-        return (yield)
+    with contextlib.nullcontext() if item.get_closest_marker("stock_export") else fast_export():
+        return with_room_for_frames(runner.pytest_runtest_protocol)(item=item, nextitem=nextitem)
 
 
 @pytest.fixture(autouse=True)
-def speed(request):
-    from tests.support.fast_export import assert_export_is_stock, fast_export
+def export_is_stock_if_marked(request):
+    from tests.support.fast_export import assert_export_is_stock
 
     if request.node.get_closest_marker("stock_export"):
         assert_export_is_stock()
-        yield
-    else:
-        with fast_export():
-            yield
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,6 @@ import collections.abc
 import contextlib
 import functools
 import sys
-import traceback
 import typing
 from unittest import mock
 
@@ -16,6 +15,8 @@ import torch._export.utils
 import torch._ops
 from torch.export import exported_program
 from torch.fx import proxy
+
+from trt_collectives.integrations.torch.export import PythonTraceback
 
 KEY_LISTS = ("_BACKEND_KEYS_TO_OVERRIDE", "_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE")
 
@@ -25,30 +26,12 @@ def _for_our_devices(keys):
     return [key for key in keys if key.name.removeprefix("Autograd") in devices]
 
 
-class _FramesOfForward:
-    """For each node torch describes the whole stack, and then keeps only these frames."""
-
-    def __init__(self, frame):
-        self._frame = frame
-
-    @classmethod
-    def extract(cls, stock=proxy.CapturedTraceback):
-        caller = sys._getframe(1)
-        return cls(caller) if caller.f_locals["self"]._record_forward_stack_traces_only else stock.extract(skip=1)
-
-    def summary(self):
-        frame, kept = self._frame, []
-        while frame := frame.f_back:
-            place = frame.f_code.co_filename, frame.f_code.co_name
-            if place[1] == "forward" or place[0].endswith("torch/__init__.py") or place in proxy._STACK_TRACE_ANCHORS:
-                kept.append(traceback.FrameSummary(place[0], frame.f_lineno, place[1]))
-        return traceback.StackSummary(reversed(kept))
-
-
 @functools.cache
-def _find_composite_ops(_module_count, stock=torch._export.utils._materialize_cpp_cia_ops):
+def _composite_ops(_module_count, _namespaces, stock=torch._export.utils._collect_all_valid_cia_ops):
     """torch scans its whole dispatcher for each namespace, on each export. Only an import adds to what it finds."""
-    return stock()
+    torch._export.utils._materialize_cpp_cia_ops()
+    with mock.patch.object(torch._export.utils, "_materialize_cpp_cia_ops"):
+        return stock()
 
 
 def with_room_for_frames(function):
@@ -65,7 +48,7 @@ def with_room_for_frames(function):
 
 
 def assert_export_is_stock():
-    assert torch._export.utils._materialize_cpp_cia_ops.__module__ == "torch._export.utils"
+    assert exported_program._collect_all_valid_cia_ops.__module__ == "torch._export.utils"
     assert all(
         getattr(exported_program, name) != _for_our_devices(getattr(exported_program, name)) for name in KEY_LISTS
     )
@@ -74,16 +57,16 @@ def assert_export_is_stock():
 
 @contextlib.contextmanager
 def fast_export():
-    exporter = torch._export.utils
+    def composite_ops():
+        return set(_composite_ops(len(sys.modules), len(torch.ops._dir)))
+
     fewer_keys = {name: _for_our_devices(getattr(exported_program, name)) for name in KEY_LISTS}
     with (
-        mock.patch.object(exporter, "_materialize_cpp_cia_ops", lambda: _find_composite_ops(len(sys.modules))),
+        mock.patch.object(torch._export.utils, "_collect_all_valid_cia_ops", composite_ops),
         # Each export overrides the kernels of hundreds of ops, for a dozen kinds of device.
-        mock.patch.multiple(exported_program, **fewer_keys),
+        mock.patch.multiple(exported_program, _collect_all_valid_cia_ops=composite_ops, **fewer_keys),
         # Each override evaluates annotations, which this Callable caches.
         mock.patch.object(torch._ops, "Callable", typing.Callable),
-        mock.patch.object(proxy, "CapturedTraceback", _FramesOfForward),
-        # pytest gives this logger a handler, for which torch then prints every graph.
-        mock.patch.object(torch._logging._internal.trace_log, "handlers", []),
+        mock.patch.object(proxy, "CapturedTraceback", PythonTraceback(proxy.CapturedTraceback)),
     ):
         yield

@@ -266,6 +266,10 @@ CAUSAL_LM.patch(
     "torch._subclasses.fake_tensor:FakeTensorMode._output_from_cache_entry", None,
     "They trace the arithmetic on sizes and strides with which they make each tensor.",
     "integrations.torch.export:untraced")
+CAUSAL_LM.patch(
+    "torch.fx.proxy:CapturedTraceback", None,
+    "For each node it reads the source of the whole stack, and then keeps only the frames of forward.",
+    "integrations.torch.export:PythonTraceback", how="replace")
 EXPERT_DISPATCH = CAUSAL_LM.patch(
     "transformers.distributed.expert_parallel:AllToAllEP.__call__", None,
     "Its splits come from the data. Where all ranks hold every token, an all-reduce gives the same.")

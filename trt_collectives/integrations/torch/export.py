@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -93,3 +95,20 @@ def untraced(stock: Callable[..., Any], *args: Any) -> Any:
     """If the graph does need such a size, torch rebuilds it from its formula."""
     with disable_proxy_modes_tracing():
         return stock(*args)
+
+
+class PythonTraceback:
+    """What ``torch.fx.proxy`` uses of ``CapturedTraceback``. A frame's source is read only if the frame is kept."""
+
+    def __init__(self, _stock: object) -> None:
+        pass
+
+    def extract(self) -> "PythonTraceback":
+        return self
+
+    def summary(self) -> traceback.StackSummary:
+        frames = [
+            traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name, lookup_line=False)
+            for frame, line in traceback.walk_stack(inspect.currentframe())
+        ]
+        return traceback.StackSummary(reversed(frames[1:]))
