@@ -64,3 +64,9 @@ def test_decode_moves_little_more_than_its_quantized_weights(form, most):
     require_plugins()
     plan, in_bf16, of_share = quantized_plans.decode_of("Llama 70B", form, max_batch=1)
     assert most - 0.1 < plan.bytes_moved(1, 1) / in_bf16 < most and 0.95 < of_share < 1.05
+
+
+@pytest.mark.slow
+def test_a_rank_saves_and_loads_its_share_and_little_else():
+    """The plans weigh most beside the smallest format."""
+    assert quantized_plans.bytes_over_share("Qwen3-8B", "INT4", layers=2) == pytest.approx((1, 1), abs=0.05)

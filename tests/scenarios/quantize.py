@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import types
 from pathlib import Path
 
 import modelopt.torch.quantization as mtq
@@ -13,6 +14,7 @@ from compressed_tensors import ModelCompressor
 from compressed_tensors import quantization as ct
 from compressed_tensors.quantization.utils import calculate_qparams
 from modelopt.torch.export import export_hf_checkpoint
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from tests.support import causal_lms
 from tests.support.quantized_checkpoints import CHECKPOINTS, EXPECTED, MODELS, request
@@ -112,15 +114,29 @@ def with_compressed_tensors(model, preset, folder):
     compressor.update_config(folder)
 
 
-def as_transformers_stores_it(model, preset, folder):
-    """Its quantizer needs a GPU. So the blocks of compressed-tensors get its names, and it reads them back itself."""
-    with_compressed_tensors(model, preset, folder)
+def with_transformers(model, changes, folder):
+    """Its loader quantizes only on a GPU, so its op for that is called directly. It reads the result back itself."""
+    config, input_scales = transformers.FineGrainedFP8Config(**changes), {}
+    for name, layer in model.named_modules() if config.activation_scheme == "static" else ():
+        if name.endswith("_proj"):
+            layer.register_forward_pre_hook(lambda _, args, name=name: input_scales.update({name: args[0].abs().max()}))
+    calibrate(model)
+    model.save_pretrained(folder)
     tensors = safetensors.torch.load(Path(folder, "model.safetensors").read_bytes())
-    renamed = {name.replace("weight_scale", "weight_scale_inv"): tensor for name, tensor in tensors.items()}
-    safetensors.torch.save_file(renamed, folder / "model.safetensors")
-    model.config.quantization_config = transformers.FineGrainedFP8Config()
+    quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
+    tensors |= quantizer.convert({name: x for name, x in tensors.items() if name.endswith("_proj.weight")})
+    tensors |= {f"{name}.activation_scale": greatest / 448 for name, greatest in input_scales.items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    model.config.quantization_config = config
     model.config.save_pretrained(folder)
+
     read_back = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # Only its GPU kernels round the inputs.
+    for name in input_scales:
+        scale = tensors[f"{name}.activation_scale"]
+        read_back.get_submodule(name).register_forward_pre_hook(
+            lambda _, args, scale=scale: (args[0] / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+        )
     write_expected(read_back, folder)
 
 
@@ -135,7 +151,7 @@ TOOLS = {
     "modelopt": with_modelopt,
     "older modelopt": with_older_modelopt,
     "compressed-tensors": with_compressed_tensors,
-    "fp8": as_transformers_stores_it,
+    "fp8": with_transformers,
 }
 
 if __name__ == "__main__":

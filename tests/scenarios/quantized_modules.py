@@ -1,5 +1,7 @@
 """Compiles a sharded block that ModelOpt or torchao has quantized, with ``torch_tensorrt.compile``."""
 
+from unittest import mock
+
 import modelopt.torch.quantization as mtq
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torchao import quantization as ao
 import trt_collectives
 from tests.support import causal_lms, fake_gpu
 from tests.support.compiler import HAS_GPU, Compiler, running_engines
+from trt_collectives.passes.context import logger
 
 
 class Block(torch.nn.Module):
@@ -23,10 +26,11 @@ class Block(torch.nn.Module):
         return x + y
 
 
-def check(name, model, x, **arguments):
+def check(name, model, x, is_expanded=False, **arguments):
     expected = model(x)
-    with export_torch_mode():
+    with export_torch_mode(), mock.patch.object(logger, "warning") as warning:
         compiled = Compiler(backend="plugin").compile(model, [x], **arguments)
+    assert any("has expanded" in call.args[0] for call in warning.call_args_list) == is_expanded, name
     error, rounding = (compiled(x) - expected).abs().mean(), (Block()(x) - expected).abs().mean()
     assert error < rounding / 100, (name, error, rounding)
     print(name, "is right", flush=True)
@@ -46,7 +50,7 @@ with torch.device(trt_collectives.init_distributed()), running_engines(), torch.
         (ao.Int8DynamicActivationInt8WeightConfig(), None),
     ):
         ao.quantize_(model := Block(), config)
-        check(type(config).__name__, model, x, engines=engines)
+        check(type(config).__name__, model, x, is_expanded=engines == 1, engines=engines)
     ao.quantize_(model := causal_lms.tiny(), ao.Int8WeightOnlyConfig())
     with pytest.raises(trt_collectives.CaptureError, match=r"q_proj.weight is quantized as a Int8Tensor"):
         causal_lms.compiled(model)

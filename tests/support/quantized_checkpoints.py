@@ -22,7 +22,7 @@ MODELS = {
     "experts": ("qwen3_moe", _WIDTHS | _ROUTED | {"moe_intermediate_size": 256}),
     "experts in one tensor": ("gpt_oss", _WIDTHS | _ROUTED | {"intermediate_size": 64}),
 }
-# The tool, its preset, and the model.
+# The tool, its preset or arguments, and the model.
 CHECKPOINTS = {
     "modelopt-tensor": ("modelopt", "FP8_DEFAULT_CFG", "dense"),
     "modelopt-channel": ("modelopt", "FP8_PER_CHANNEL_PER_TOKEN_CFG", "dense"),
@@ -36,7 +36,8 @@ CHECKPOINTS = {
     "compressed-block": ("compressed-tensors", "FP8_BLOCK", "joined"),
     "compressed-int4": ("compressed-tensors", "W4A16", "dense"),
     "compressed-int4-experts": ("compressed-tensors", "W4A16", "experts"),
-    "fp8-block": ("fp8", "FP8_BLOCK", "whole blocks"),
+    "fp8-block": ("fp8", {}, "whole blocks"),
+    "fp8-tensor": ("fp8", {"weight_block_size": None, "activation_scheme": "static"}, "dense"),
 }
 SUPPORTED = list(CHECKPOINTS)
 CHECKPOINTS |= {

@@ -11,6 +11,7 @@ import transformers
 import trt_collectives
 from tests.support import plans
 from tests.support.programs import fake_world
+from trt_collectives.compiler.stepping import engines_in
 from trt_collectives.ops.dtypes import FP8
 
 _INT4 = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}}
@@ -59,3 +60,14 @@ def decode_of(name, form, max_batch):
     matrices = [x for key, x in model.weights.items() if "scale" not in key]
     in_bf16 = sum(x.numel() * (4 if x.dtype == torch.int8 else 2) for x in matrices)
     return read[1][0], in_bf16, sum(x.nbytes for x in model.weights.values()) / (stored / ranks)
+
+
+def bytes_over_share(name, form, layers):
+    """A rank's whole saved folder, and the weights and plans that it loads, over its share of the checkpoint."""
+    ranks = plans.MODELS[name][1]
+    with tempfile.TemporaryDirectory() as folder, fake_world(ranks), trt_collectives.offline((8, 9), backend="native"):
+        share, saved = write(folder, name, form, layers) / ranks, Path(folder, "saved")
+        trt_collectives.compile_causal_lm(folder, max_batch=1, max_length=128).save(saved)
+        model = trt_collectives.load_causal_lm(saved)
+        loaded = sum(x.nbytes for x in model.weights.values()) + sum(len(x.plan) for x in engines_in(model))
+        return sum(path.stat().st_size for path in saved.rglob("*") if path.is_file()) / share, loaded / share

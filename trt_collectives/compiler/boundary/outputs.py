@@ -1,5 +1,7 @@
 """Makes a module return what its model does, and run all its collectives, whatever Torch-TensorRT's passes keep."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import fx
 
@@ -9,6 +11,7 @@ from trt_collectives.graph.shapes import tensor_of
 from trt_collectives.graph.sites import holds_collectives, is_site
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.ops.ordering import FINISH
+from trt_collectives.passes.context import logger
 
 _LAST_TOKEN = "one float that orders the collectives"
 
@@ -27,7 +30,9 @@ def torch_tensorrt_passes(module: fx.GraphModule, context: EngineContext) -> fx.
     before = {name: tensor_of(node) for name, node in outputs.get(graph).items()}
     holders = [node for node in graph.nodes if is_site(node) or holds_collectives(node)]
     outputs.set(graph, outputs.get(graph) | {f"a result of {node.name}": editor.output(node, 0) for node in holders})
+    quantized = _quantized_matrices(module)
     module = context.stock_lowering(module)
+    _warn_if_expanded(quantized, _quantized_matrices(module))
     after = outputs.get(module.graph)
     outputs.set(module.graph, {name: after[name] for name in before})
     queries.erase_if_unused([node for name, node in after.items() if name not in before])
@@ -55,6 +60,29 @@ def return_last_token(module: fx.GraphModule, context: EngineContext) -> None:
         context.outputs.add(module.graph, _LAST_TOKEN, queries.operand(finish))
         editor.erase(finish)
         context.finishers.append(keep_alive)
+
+
+def _quantized_matrices(module: fx.GraphModule) -> dict[str, int]:
+    """The bytes of each constant in 8 bits."""
+    constants = {
+        str(node.target): queries.attribute(node) for node in module.graph.find_nodes(op="get_attr") if node.users
+    }
+    return {
+        name: each.nbytes
+        for name, each in constants.items()
+        if isinstance(each, torch.Tensor) and each.dim() > 1 and each.itemsize == 1 and each.dtype != torch.bool
+    }
+
+
+def _warn_if_expanded(before: Mapping[str, int], after: Mapping[str, int]) -> None:
+    # By bytes, since a folded transpose is still quantized, under another name.
+    if (lost := sum(before.values()) - sum(after.values())) > 0:
+        logger.warning(
+            "Torch-TensorRT has expanded %d bytes of quantized weights to floats, such as %s, so the engine is no "
+            "smaller or faster for them. ModelOpt's mtq.quantize stays quantized, and so does a checkpoint that "
+            "compile_causal_lm takes by name",
+            *(lost, max(before.keys() - after.keys(), key=before.__getitem__)),
+        )
 
 
 def _is_complex(value: torch.Tensor | None) -> bool:
