@@ -32,7 +32,7 @@ def seconds(layers):
             fake_world(2),
             trt_collectives.offline(backend="native"),
             mock.patch("trt_collectives.compiler.hooks.build", lambda _, module, *__, **___: module),
-            mock.patch("trt_collectives.llm.entry._warn_of_splits"),
+            mock.patch("trt_collectives.llm.entry.warn_of_splits"),
         ):
             began = time.process_time()
             trt_collectives.compile_causal_lm(folder, max_batch=4, max_length=64)

@@ -20,7 +20,7 @@ from tests.support.programs import group_of, rank
 from trt_collectives import CollectiveError
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.formats.versions import CAUSAL_LM_FORMAT
-from trt_collectives.llm import files, folder
+from trt_collectives.serving import files, folder
 
 pytestmark = pytest.mark.ranks(2)
 

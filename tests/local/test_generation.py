@@ -16,8 +16,9 @@ from trt_collectives import CaptureError
 from trt_collectives.compiler import stepping
 from trt_collectives.formats.versions import CAUSAL_LM_FORMAT
 from trt_collectives.integrations.patching import Symbol
-from trt_collectives.llm import entry, progress
+from trt_collectives.llm import entry
 from trt_collectives.llm.layout import Layout, profile_for
+from trt_collectives.serving import progress
 
 LIMITS = {"max_batch": 2, "max_length": 20}
 

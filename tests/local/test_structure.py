@@ -43,7 +43,9 @@ LAYERS = [
     "converters",
     "compiler",
     "report",
+    "serving",
     "llm",
+    "diffusion",
     "cli",
 ]
 FOLDERS_OF_PASSES = ["canonical", "legalize", "state", "collectives", "fusion", "schedule"]
@@ -90,7 +92,7 @@ def test_a_folder_of_passes_lends_nothing_but_to_the_readers_of_old_records(fold
 
 
 def test_private_names_of_other_libraries_are_imported_in_one_folder():
-    private = r"(torch|torch_tensorrt|transformers)\b.*\._"
+    private = r"(torch|torch_tensorrt|transformers|diffusers)\b.*\._"
     users = {module for module, path in MODULES.items() if any(re.match(private, name) for name in imports(path))}
     assert set(map(part_of, users)) == {"integrations"}
 

@@ -126,8 +126,8 @@ class Compilation:
     def _target(self) -> Target:
         upstream.CONVERTERS.get().set_compilation_settings(self._settings)
         support, emitter = upstream.operator_support(self._settings), self._plan.emitter
-        # A causal LM's engines have our own runner.
-        in_runtime = self._mode.has_outer_graph and not patches.CAUSAL_LM.is_entered_here()
+        # The engines of a causal LM or a pipeline have our own runner.
+        in_runtime = self._mode.has_outer_graph and not patches.SERVING.is_entered_here()
         return Target(
             emitter=emitter,
             world_size=dist.get_world_size() if dist.is_initialized() else None,

@@ -38,7 +38,7 @@ def building() -> Iterator[None]:
         # 0 turns collections off.
         gc.set_threshold(threshold and max(threshold, _ALLOCATIONS_PER_COLLECTION))
         stack.callback(gc.set_threshold, threshold)
-        stack.enter_context(patches.CAUSAL_LM.entered())
+        stack.enter_context(patches.SERVING.entered())
         yield
 
 

@@ -14,11 +14,11 @@ GRAPH_EDIT = Scope("While a graph is traced or compiled", per_thread=True)
 RECOMPILE = Scope("While torch.compile recompiles a function with collectives", per_thread=True)
 TRACE = Scope("During the trace of a model")
 BUILD = Scope("While the engines of a graph are built")
-CAUSAL_LM = Scope("During compile_causal_lm", per_thread=True)
+SERVING = Scope("During compile_causal_lm and compile_diffusion", per_thread=True)
 OFFLINE = Scope("Inside offline")
 NATIVE = Scope("While native engines hold torch's communicator")
 RECOVERY = Scope("From an aborted rendezvous until the next barrier")
-SCOPES = (ENABLED, ENGINES, COMPILE, GRAPH_EDIT, RECOMPILE, TRACE, BUILD, CAUSAL_LM, OFFLINE, NATIVE, RECOVERY)
+SCOPES = (ENABLED, ENGINES, COMPILE, GRAPH_EDIT, RECOMPILE, TRACE, BUILD, SERVING, OFFLINE, NATIVE, RECOVERY)
 
 _DYNAMO = "torch_tensorrt.dynamo"
 _COMPILER, _REFIT, _TRACER = f"{_DYNAMO}._compiler", f"{_DYNAMO}._refit", f"{_DYNAMO}._tracer"
@@ -241,36 +241,36 @@ BUILDER_CONFIG = BUILD.patch(
     f"{_INTERPRETER}._populate_trt_builder_config", "self",
     "A decode kernel of TensorRT's ignores masks. Offline, the builder also needs a compute capability.")
 
-CAUSAL_LM.patch(
+SERVING.patch(
     "torch_tensorrt:Input.example_tensor", "self optimization_profile_field",
     "It would allocate an example of each weight and KV cache.",
     "compiler.stepping:example_without_memory")
-CAUSAL_LM.patch(
+SERVING.patch(
     f"{_DYNAMO}.conversion.truncate_double:get_torch_inputs", "inputs device",
     "Moving those examples to the GPU would allocate them.",
     "compiler.stepping:examples_on_device_only_to_run")
-LOAD_ENGINE = CAUSAL_LM.patch(
+LOAD_ENGINE = SERVING.patch(
     f"{_MODULE}.setup_engine", "self",
     "Our own runner loads the plan. Offline, nothing can.",
     "compiler.stepping:skip")
-DISOWN_OUTPUTS = CAUSAL_LM.patch(
+DISOWN_OUTPUTS = SERVING.patch(
     f"{_MODULE}.set_output_tensors_as_unowned", "self enabled",
     "It needs a loaded engine.",
     "compiler.stepping:skip")
-CAUSAL_LM.patch(
+SERVING.patch(
     "torch.fx.experimental.proxy_tensor:thunkify", "tracer f",
     "A trace makes a node of each sum and product of sizes, and then deletes nearly all.",
     "integrations.torch.export:node_only_if_used")
-CAUSAL_LM.patch(
+SERVING.patch(
     "torch._subclasses.functional_tensor:FunctionalTensor.__new__ "
     "torch._subclasses.fake_tensor:FakeTensorMode._output_from_cache_entry", None,
     "They trace the arithmetic on sizes and strides with which they make each tensor.",
     "integrations.torch.export:untraced")
-CAUSAL_LM.patch(
+SERVING.patch(
     "torch.fx.proxy:CapturedTraceback", None,
     "For each node it reads the source of the whole stack, and then keeps only the frames of forward.",
     "integrations.torch.export:PythonTraceback", how="replace")
-EXPERT_DISPATCH = CAUSAL_LM.patch(
+EXPERT_DISPATCH = SERVING.patch(
     "transformers.distributed.expert_parallel:AllToAllEP.__call__", None,
     "Its splits come from the data. Where all ranks hold every token, an all-reduce gives the same.")
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import importlib.util
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,33 +19,22 @@ from trt_collectives.compiler.lowering import lower
 from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.rendezvous import Rendezvous
-from trt_collectives.graph import queries
-from trt_collectives.llm import progress, weights
+from trt_collectives.llm import weights
 from trt_collectives.llm.kv_cache import require_memory
 from trt_collectives.llm.parts import Parts
 from trt_collectives.llm.programs import Program, Trace
 from trt_collectives.ops.emitters import NATIVE, PLUGIN
 from trt_collectives.ops.groups import Group
-from trt_collectives.report.partition import partition_of
 from trt_collectives.runtime import connection
 from trt_collectives.runtime.connecting import connect
 from trt_collectives.schedule import schedule_of
+from trt_collectives.serving import progress
+from trt_collectives.serving.building import engines_device, require_enabled, settings_with, warn_of_splits
+from trt_collectives.serving.folder import loading
+from trt_collectives.serving.shared_weights import CopiedVectors
 
 if TYPE_CHECKING:
     from trt_collectives.llm.model import CompiledCausalLM
-
-logger = logging.getLogger("trt_collectives")
-
-# torch's decomposition of complex numbers, as in Llama 4's RoPE, would fix the dynamic sizes.
-_DEFAULT_SETTINGS = {"use_complex_decomposition": False}
-_FIXED_SETTINGS = {
-    # There is no second copy of the weights to make room for.
-    "offload_module_to_cpu": False,
-    # The decode attention kernel runs only in an engine.
-    "min_block_size": 1,
-    # This mode would only turn each linear into a transpose and a matmul.
-    "use_distributed_mode_trace": False,
-}
 
 
 def compile_causal_lm(
@@ -77,10 +64,7 @@ def compile_causal_lm(
     for name, value, least in (("max_batch", max_batch, 1), ("max_length", max_length, 2)):
         if type(value) is not int or value < least:
             raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    for field in dataclasses.fields(options.Options):
-        if field.name in settings:
-            raise TypeError(f"{field.name} is not a setting of Torch-TensorRT; pass it to trt_collectives.enable")
-
+    settings = settings_with(settings)
     for name in sorted(settings.keys() & {"pp_size", "tp_size", "ep_size"}):
         raise ValueError(f"{name} is not supported: a checkpoint's layers and experts are all split over group")
 
@@ -88,13 +72,12 @@ def compile_causal_lm(
     from trt_collectives.llm.sources import is_checkpoint, model_from
     from trt_collectives.llm.step import adapted, step_and_layout
 
-    settings = _DEFAULT_SETTINGS | settings | _FIXED_SETTINGS
     if is_ours := is_checkpoint(model):
-        _require_enabled()
-    model = model_from(model, group, dtype, _engines_device(), max_length)
+        require_enabled()
+    model = model_from(model, group, dtype, engines_device(), max_length)
     with adapted(model, max_length), contextlib.ExitStack() as stack:
-        _require_enabled()
-        device = model.device if model.device.type == "cuda" else _engines_device()
+        require_enabled()
+        device = model.device if model.device.type == "cuda" else engines_device()
         stack.enter_context(torch.cuda.device(device.index if device.type == "cuda" else -1))
         stack.enter_context(options.by_default(fused_all_reduce=True))
         stack.enter_context(progress.shown(type(model).__name__))
@@ -108,7 +91,7 @@ def compile_causal_lm(
             prefill = _compiled(programs[0], settings)
         decode = _compiled(programs[1], settings)
 
-    _warn_of_splits({"prefill": prefill, "decode": decode})
+    warn_of_splits({"prefill": prefill, "decode": decode})
     peers = [connection.current().ranks[group.ranks] for group in schedule_of(prefill).groups()]
     is_together = chosen.connect and has_peers() and not activation.is_offline()
     # Placing the weights, or the attention kernel's self-test, may fail on one rank alone.
@@ -117,7 +100,7 @@ def compile_causal_lm(
         # Fusing the weights freed blocks, which TensorRT and NCCL cannot use while torch caches them.
         torch.cuda.empty_cache()
         parts = Parts(prefill, decode, shared, trace.layout, model.config, model.generation_config)
-        vectors = None if is_ours else weights.CopiedVectors.of(model, device)
+        vectors = None if is_ours else CopiedVectors.of(model, device)
         return CompiledCausalLM(parts, device, vectors, can_run=not activation.is_offline())
 
 
@@ -155,15 +138,15 @@ def load_causal_lm(
         groups: Moves the model to other ranks, as in ``connect``.
     """
     _require_transformers()
-    _require_enabled()
+    require_enabled()
 
-    from trt_collectives.llm.folder import loading
+    from trt_collectives.llm.files import opened
     from trt_collectives.llm.model import CompiledCausalLM
 
-    device = _engines_device()
-    with loading(folder, groups or {}) as saved:
+    device = engines_device()
+    with loading(folder, groups or {}, opened) as saved:
         require_memory(saved.layout, saved.weight_bytes(), device)
-        model = CompiledCausalLM(saved.read(device), device, can_run=not activation.is_offline())
+        model = CompiledCausalLM(saved.parts(device), device, can_run=not activation.is_offline())
     if has_peers() and not activation.is_offline():
         connect(model, groups=groups)
     return model
@@ -198,28 +181,6 @@ def _why_no_kernel(settings: Mapping[str, Any]) -> str | None:
     return "it is a dry run" if settings.get("dryrun") else availability.why_unavailable(PLUGIN)
 
 
-def _warn_of_splits(stages: Mapping[str, fx.GraphModule]) -> None:
-    for stage, module in stages.items():
-        partition = partition_of(module)
-        if partition.engines > 1 or partition.in_pytorch:
-            outside = [node for node in queries.all_nodes(module) if queries.name_of(node) in partition.in_pytorch]
-            lines = {queries.name_of(node): queries.source_line(node) for node in reversed(outside)}
-            ops = ", ".join(f"{name} at {lines[name]}" for name in partition.in_pytorch) or "a collective"
-            logger.warning(
-                "%s is split into %d engine(s) around what runs in PyTorch: %s. That is slow%s",
-                *(stage, partition.engines, ops, ", and keeps it out of a CUDA graph" * (stage == "decode")),
-            )
-
-
-def _engines_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def _require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("generation needs transformers; install trt_collectives with the extra `transformers`")
-
-
-def _require_enabled() -> None:
-    if options.enabled() is None:
-        activation.enable()

@@ -1,116 +1,47 @@
-"""One rank's files of one saved causal LM: plans, safetensors and JSON, with their checksums."""
+"""What a causal LM saves, and how it is read back."""
 
 import dataclasses
-import hashlib
+import functools
 import json
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import transformers
-from torch import fx
 
 from trt_collectives.compiler import stepping
 from trt_collectives.formats import causal_lm_v1
-from trt_collectives.formats.archives import flush
-from trt_collectives.formats.versions import CAUSAL_LM_FORMAT, require_readable
-from trt_collectives.graph import plain, queries
+from trt_collectives.formats.versions import CAUSAL_LM_FORMAT
 from trt_collectives.llm.layout import Layout
 from trt_collectives.llm.parts import Parts
-from trt_collectives.ops.groups import Group
-from trt_collectives.runtime.engine_guard import guarded
-from trt_collectives.runtime.executable import Bindings, Engine
 from trt_collectives.schedule import schedule_of
-
-_DESCRIPTION, _CHECKSUMS = "model.json", "checksums.json"
-# A file's tensors pass through the host's memory together, so each holds only a part of the weights.
-_LEAST_FILES, _MOST_BYTES_IN_A_FILE = 8, 1 << 30
+from trt_collectives.serving import files, folder
 
 
-def write(folder: Path, parts: Parts) -> None:
-    """Creates the folder. Every file is synced to disk when this returns."""
-    plans: dict[str, bytes] = {}
-    tensors = dict(parts.weights)
+def save(path: str | os.PathLike[str], parts: Parts) -> None:
     # A model of format 1 has one module for prefill and decode.
     stages = {"prefill": parts.prefill} | ({} if parts.decode is parts.prefill else {"decode": parts.decode})
     description = {
         "format": CAUSAL_LM_FORMAT,
-        "groups": [[group.ranks, group.position] for group in schedule_of(parts.prefill).groups()],
         "layout": dataclasses.asdict(parts.layout),
         "config": json.loads(parts.config.to_json_string(use_diff=False)),
         "generation_config": json.loads(parts.generation_config.to_json_string(use_diff=False)),
-        "weights": list(parts.weights),
-        "stages": {name: _describe(module, name, plans, tensors) for name, module in stages.items()},
     }
-    folder.mkdir(parents=True)
-    for name, plan in plans.items():
-        (folder / name).write_bytes(plan)
-    for index, shard in enumerate(_shards(tensors)):
-        safetensors.torch.save_file(shard, folder / f"weights-{index:03}.safetensors")
-    (folder / _DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
-    checksums = {path.name: _sha256(path) for path in sorted(folder.iterdir())}
-    (folder / _CHECKSUMS).write_text(json.dumps({"sha256": checksums}, indent=2), encoding="utf-8")
-    for path in [*folder.iterdir(), folder]:
-        flush(path)
+    write = functools.partial(files.write, description=description, stages=stages, weights=parts.weights)
+    folder.save(path, schedule_of(parts.prefill).groups(), write)
 
 
-class Saved:
-    """What ``write`` wrote. No file is read before its checksum has been compared."""
+class Saved(files.Saved):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, files.CAUSAL_LM, CAUSAL_LM_FORMAT)
+        self.layout = Layout.from_plain(self.description["layout"])
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        try:
-            self._checksums: dict[str, str] = dict(json.loads(self._existing(_CHECKSUMS).read_bytes())["sha256"])
-        except (ValueError, KeyError, TypeError):
-            raise self._damaged(_CHECKSUMS) from None
-        self._description = json.loads(self._checked(_DESCRIPTION).read_bytes())
-        require_readable(folder, self._description["format"], CAUSAL_LM_FORMAT, ValueError)
-        self.groups = [Group(tuple(ranks), position) for ranks, position in self._description["groups"]]
-        self.layout = Layout.from_plain(self._description["layout"])
-
-    def weight_bytes(self) -> int:
-        return sum(self._existing(name).stat().st_size for name in self._checksums if name != _DESCRIPTION)
-
-    def read(self, device: torch.device) -> Parts:
-        tensors: dict[str, torch.Tensor] = {}
-        for name in self._checksums:
-            if name.endswith(".safetensors"):
-                tensors |= safetensors.torch.load_file(self._checked(name), device=str(device))
-        try:
-            stages = {name: self._module(each, tensors, device) for name, each in self._description["stages"].items()}
-            weights = {name: tensors[name] for name in self._description["weights"]}
-        except KeyError:
-            # A tensor is missing, so the checksums omit one of the files.
-            raise self._damaged(_CHECKSUMS) from None
+    def parts(self, device: torch.device) -> Parts:
+        stages, weights = self.read(device)
         decode = stages.get("decode", stages["prefill"])
-        return Parts(stages["prefill"], decode, weights, self.layout, *_configs_from(self._description))
-
-    def _module(self, described: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> fx.GraphModule:
-        def attribute(entry: Any) -> Any:
-            if "plan" in entry:
-                return Engine(self._checked(entry["plan"]).read_bytes(), Bindings(**entry["bindings"]))
-            return tensors[entry["tensor"]] if "tensor" in entry else self._module(entry, tensors, device)
-
-        attributes = {name: attribute(entry) for name, entry in described["attributes"].items()}
-        return guarded(fx.GraphModule(attributes, plain.from_plain(described["nodes"], device)))
-
-    def _existing(self, name: str) -> Path:
-        if not (path := self._folder / Path(name).name).is_file():
-            raise FileNotFoundError(f"{path} is missing; copy the whole folder, or save the model again")
-        return path
-
-    def _checked(self, name: str) -> Path:
-        if name not in self._checksums:
-            raise self._damaged(_CHECKSUMS)
-        if _sha256(path := self._existing(name)) != self._checksums[name]:
-            raise self._damaged(name)
-        return path
-
-    def _damaged(self, name: str) -> ValueError:
-        why = "" if name == _CHECKSUMS else f": its SHA-256 is not the one in {_CHECKSUMS}"
-        return ValueError(f"{self._folder / name} is damaged{why}; copy it again, or save the model again")
+        return Parts(stages["prefill"], decode, weights, self.layout, *_configs_from(self.description))
 
 
 class SavedInFormat1:
@@ -125,26 +56,12 @@ class SavedInFormat1:
     def weight_bytes(self) -> int:
         return sum(len(engine.plan) for engine in stepping.engines_in(self._step))
 
-    def read(self, device: torch.device) -> Parts:
+    def parts(self, device: torch.device) -> Parts:
         return Parts(self._step, self._step, {}, self.layout, *_configs_from(self._description))
 
 
-def _describe(module: fx.GraphModule, path: str, plans: dict[str, bytes], tensors: dict[str, torch.Tensor]) -> Any:
-    """Adds what does not belong in JSON to ``plans`` and ``tensors``."""
-    attributes: dict[str, Any] = {}
-    for node in module.graph.nodes:
-        if node.op not in ("get_attr", "call_module"):
-            continue
-        value, name = queries.attribute(node), f"{path}.{str(node.target).lstrip('_')}"
-        if isinstance(value, Engine):
-            plans[file := f"{name.replace('.run_on_acc_', '-')}.plan"] = value.plan
-            attributes[node.target] = {"plan": file, "bindings": dataclasses.asdict(value.bindings)}
-        elif isinstance(value, fx.GraphModule):
-            attributes[node.target] = _describe(value, name, plans, tensors)
-        else:
-            tensors[name] = value.detach().clone(memory_format=torch.contiguous_format)
-            attributes[node.target] = {"tensor": name}
-    return {"nodes": plain.to_plain(module.graph), "attributes": attributes}
+def opened(path: Path) -> Saved | SavedInFormat1:
+    return Saved(path) if path.is_dir() else SavedInFormat1(path)
 
 
 def _configs_from(description: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -162,20 +79,3 @@ def _without_backbones(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {name: _without_backbones(value) for name, value in config.items() if name != "backbone"}
-
-
-def _shards(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-    limit = min(sum(tensor.nbytes for tensor in tensors.values()) // _LEAST_FILES, _MOST_BYTES_IN_A_FILE)
-    shard: dict[str, torch.Tensor] = {}
-    for name, tensor in tensors.items():
-        if shard and sum(each.nbytes for each in shard.values()) + tensor.nbytes > limit:
-            yield shard
-            shard = {}
-        shard[name] = tensor
-    if shard:
-        yield shard
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

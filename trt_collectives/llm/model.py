@@ -20,14 +20,14 @@ from trt_collectives.errors import CollectiveError
 from trt_collectives.llm import attention_report
 from trt_collectives.llm.arguments import Arguments
 from trt_collectives.llm.decoding import Caller, Decoding
-from trt_collectives.llm.folder import save
+from trt_collectives.llm.files import save
 from trt_collectives.llm.parts import Parts
 from trt_collectives.llm.prompt import refuse, shape_in, without_token_types
 from trt_collectives.llm.runner import Runner
 from trt_collectives.llm.scoring import FORWARD, Scores, score
-from trt_collectives.llm.weights import CopiedVectors
 from trt_collectives.runtime.peers import Peers
 from trt_collectives.schedule import schedule_of
+from trt_collectives.serving.shared_weights import CopiedVectors
 
 logger = logging.getLogger("trt_collectives")
 # A pipeline knows models only by the names of their classes, and would say that it does not support this one.

@@ -13,11 +13,11 @@ from trt_collectives import options
 from trt_collectives.capture.subclasses import is_wrapper
 from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.rendezvous import Rendezvous
-from trt_collectives.llm import progress
 from trt_collectives.llm.checkpoint import schemes
 from trt_collectives.llm.checkpoint.collectives import Group
 from trt_collectives.llm.checkpoint.loading import load_shard, revision_of
 from trt_collectives.llm.support import refuse
+from trt_collectives.serving import progress
 
 
 def is_checkpoint(source: object) -> bool:

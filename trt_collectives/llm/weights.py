@@ -15,20 +15,19 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.distributed.tensor import DTensor
 
-from trt_collectives.errors import CollectiveError
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor, replace, set_value
 from trt_collectives.graph.shapes import value_of
-from trt_collectives.integrations.torch.tensors import local_tensor, shares_storage
+from trt_collectives.integrations.torch.tensors import shares_storage
 from trt_collectives.llm.quantized import joined_scale
 from trt_collectives.ops.dtypes import FLOATS, FP8
 from trt_collectives.ops.quantized import PACKED_INT4, QUANTIZED_LINEAR
+from trt_collectives.serving.shared_weights import local_tensors
 
 aten = torch.ops.aten
 # What TensorRT asks of an input's address.
@@ -38,26 +37,6 @@ _OF_MATRICES = (*FLOATS, FP8, PACKED_INT4)
 
 # For each input of the graph, the matrices whose rows it holds.
 Sources = dict[str, list[torch.Tensor]]
-
-
-class CopiedVectors:
-    """The vectors of a model whose matrices the engines share. New matrices with old vectors would be neither model."""
-
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        # By value, since a write through ``data`` or in inference mode leaves no other trace.
-        self._bytes = [x.detach().view(-1).view(torch.uint8) for x in tensors if x.dim() < 2 and x.is_contiguous()]
-        self._as_compiled = torch.cat(self._bytes) if self._bytes else None
-
-    @classmethod
-    def of(cls, model: torch.nn.Module, device: torch.device) -> Self:
-        return cls(tensor for tensor in _local_tensors(model) if tensor.device == device)
-
-    def require_unchanged(self) -> None:
-        if self._as_compiled is not None and not torch.equal(torch.cat(self._bytes), self._as_compiled):
-            raise CollectiveError(
-                "the original model's weights have been overwritten, but the engines share only its matrices, and hold "
-                "its old biases and norms; compile it again"
-            )
 
 
 def take_as_inputs(module: fx.GraphModule) -> Sources:
@@ -96,7 +75,7 @@ def take_as_inputs(module: fx.GraphModule) -> Sources:
 
 def bytes_of(model: torch.nn.Module) -> int:
     """The size of this rank's shard."""
-    return sum(tensor.nbytes for tensor in _local_tensors(model))
+    return sum(tensor.nbytes for tensor in local_tensors(model))
 
 
 def gather(sources: Sources, model: torch.nn.Module, device: torch.device) -> dict[str, torch.Tensor]:
@@ -105,7 +84,7 @@ def gather(sources: Sources, model: torch.nn.Module, device: torch.device) -> di
     Joined matrices move to new memory one input at a time, and the model's tensors become views of that.
     """
     holders: dict[object, list[torch.Tensor]] = defaultdict(list)
-    for tensor in itertools.chain(_local_tensors(model), *sources.values()):
+    for tensor in itertools.chain(local_tensors(model), *sources.values()):
         holders[_place_of(tensor)].append(tensor)
     inputs = {}
     for name, parts in sources.items():
@@ -135,10 +114,6 @@ def _are_adjacent(parts: Sequence[torch.Tensor]) -> bool:
     follow = all(shares_storage(a, b) and a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(parts))
     is_aligned = int(parts[0].storage_offset()) * parts[0].itemsize % _ALIGNMENT == 0
     return follow and is_aligned and all(part.is_contiguous() for part in parts)
-
-
-def _local_tensors(model: torch.nn.Module) -> list[torch.Tensor]:
-    return [local_tensor(x) if isinstance(x, DTensor) else x for x in (*model.parameters(), *model.buffers())]
 
 
 def _place_of(tensor: torch.Tensor) -> object:

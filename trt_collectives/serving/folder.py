@@ -1,4 +1,4 @@
-"""The folder of a saved causal LM, in which a save replaces the model on all ranks or on none.
+"""The folder of a saved model, in which a save replaces the model on all ranks or on none.
 
 Each save has a name that all ranks share, and a rank's files are in ``rank<N>/<name>``. A rank deletes its older saves
 only when all ranks have the new one. So wherever a save stops, the newest that all ranks have is whole.
@@ -9,8 +9,9 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import torch.distributed as dist
 
@@ -20,19 +21,24 @@ from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.ranks import Groups
 from trt_collectives.distributed.rendezvous import Rendezvous
 from trt_collectives.formats.archives import flush
-from trt_collectives.llm import files
-from trt_collectives.llm.parts import Parts
+from trt_collectives.ops.groups import Group
 from trt_collectives.runtime import connection
-from trt_collectives.schedule import schedule_of
 
 _NAME = re.compile(r"\d{6}-[0-9a-f]{32}")
 _UNFINISHED = ".unfinished"
-# The name that stands for a file ``rank<N>.pt2``.
+# The name that stands for a file ``rank<N>.pt2``, as causal LMs of format 1 have.
 _FORMAT_1 = "000000"
 
 
-def save(folder: str | os.PathLike[str], parts: Parts) -> None:
-    groups = schedule_of(parts.prefill).groups()
+class _HasGroups(Protocol):
+    groups: list[Group]
+
+
+Opened = TypeVar("Opened", bound=_HasGroups)
+
+
+def save(folder: str | os.PathLike[str], groups: Sequence[Group], write: Callable[[Path], None]) -> None:
+    """``write`` creates a folder with this rank's files."""
     # The rank that the model was compiled for, which ``groups`` may have moved.
     rank = groups[0].ranks[groups[0].position] if groups else _own_rank()
     peers = [connection.current().ranks[group.ranks] for group in groups if has_peers()]
@@ -47,7 +53,7 @@ def save(folder: str | os.PathLike[str], parts: Parts) -> None:
             with rendezvous.long_work():
                 for stale in own.glob(f"*{_UNFINISHED}"):
                     shutil.rmtree(stale)
-                files.write(draft, parts)
+                write(draft)
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)
             raise
@@ -61,7 +67,7 @@ def save(folder: str | os.PathLike[str], parts: Parts) -> None:
 
 
 @contextlib.contextmanager
-def loading(folder: str | os.PathLike[str], groups: Groups) -> Iterator[files.Saved | files.SavedInFormat1]:
+def loading(folder: str | os.PathLike[str], groups: Groups, opened: Callable[[Path], Opened]) -> Iterator[Opened]:
     """Yields the newest save that all ranks have. A failure on one rank, here or inside, is raised on all."""
     with open_call("load", is_collective=True) as call:
         own = Path(folder, f"rank{_compiled_rank(groups)}")
@@ -71,7 +77,7 @@ def loading(folder: str | os.PathLike[str], groups: Groups) -> Iterator[files.Sa
                 f"there is no saved model in {own}, and the folder has {', '.join(found) or 'no other rank'}; call "
                 "save on every rank, and load on as many, or pass groups"
             )
-        saved = _opened(saves[newest := max(saves)])
+        saved = opened(saves[newest := max(saves)])
         peers = connection.current().ranks.of(saved.groups, [], groups).values() if has_peers() and saved.groups else []
         call.may_keep_anyone_waiting = False
         with Rendezvous(peers, options.timeout_or_default(), "load") as rendezvous:
@@ -81,16 +87,12 @@ def loading(folder: str | os.PathLike[str], groups: Groups) -> Iterator[files.Sa
                     f"{own.parent} from one save, or save the model again"
                 )
             with rendezvous.long_work():
-                yield saved if max(shared) == newest else _opened(saves[max(shared)])
+                yield saved if max(shared) == newest else opened(saves[max(shared)])
 
 
 def _saves_of(own: Path) -> dict[str, Path]:
     saves = {path.name: path for path in own.glob("*") if _NAME.fullmatch(path.name)}
     return saves | ({_FORMAT_1: file} if (file := own.with_suffix(".pt2")).exists() else {})
-
-
-def _opened(path: Path) -> files.Saved | files.SavedInFormat1:
-    return files.Saved(path) if path.is_dir() else files.SavedInFormat1(path)
 
 
 def _in_all(names: list[list[str]]) -> list[str]:
