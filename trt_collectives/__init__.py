@@ -6,6 +6,7 @@ Importing the package registers its ops and changes nothing else. It needs no GP
 from trt_collectives.compiler.activation import disable, enable, offline
 from trt_collectives.compiler.exporting import export
 from trt_collectives.compiler.lowering import lower
+from trt_collectives.diffusion.entry import compile_diffusion, load_diffusion
 from trt_collectives.distributed.launch import init_distributed
 from trt_collectives.errors import CaptureError, CollectiveError, ScheduleMismatch
 from trt_collectives.formats import pickled_names
@@ -25,6 +26,7 @@ __all__ = [
     "Report",
     "ScheduleMismatch",
     "compile_causal_lm",
+    "compile_diffusion",
     "connect",
     "disable",
     "disconnect",
@@ -33,6 +35,7 @@ __all__ = [
     "export",
     "init_distributed",
     "load_causal_lm",
+    "load_diffusion",
     "lower",
     "offline",
     "verify",

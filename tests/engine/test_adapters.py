@@ -58,6 +58,6 @@ def test_unsharded_lora_on_one_rank_and_dora_on_the_other():
 def test_an_adapter_of_the_prompt_is_refused():
     import peft
 
-    config = peft.PromptTuningConfig(task_type="SERVING", num_virtual_tokens=2)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(trt_collectives.CaptureError, match="its adapter adds to the prompt"):
         causal_lms.compiled(peft.get_peft_model(causal_lms.tiny(), config))

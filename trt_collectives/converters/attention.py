@@ -37,8 +37,9 @@ def emit(
     softcap: float,
     sinks: Any = None,
 ) -> Tensor:
-    query, keys, values, mask = map(layers.tensor, (query, keys, values, mask))
-    traced_query, traced_keys, traced_values, traced_mask = (value_of(each).shape for each in node.args[:4])
+    query, keys, values = map(layers.tensor, (query, keys, values))
+    mask = None if mask is None else layers.tensor(mask)
+    traced_query, traced_keys, traced_values = (value_of(each).shape for each in node.args[:3])
     heads, head_dim, v_head_dim = map(int, (traced_query[1], traced_query[3], traced_values[3]))
     # The builder needs these two sizes as numbers, which a reshape with -1 has hidden from it.
     query = layers.reshape(layers.cast(query, keys.dtype), (0, heads, 0, head_dim))
@@ -46,7 +47,9 @@ def emit(
         layers.reshape(x, (0, int(traced[1]), 0, int(traced[3]))) if -1 in tuple(x.shape)[1::2] else x
         for x, traced in ((keys, traced_keys), (values, traced_values))
     )
-    if not (same_size(traced_keys[0], traced_query[0]) and same_size(traced_keys[2], traced_mask[3])):
+    if mask is not None and not (
+        same_size(traced_keys[0], traced_query[0]) and same_size(traced_keys[2], value_of(node.args[3]).shape[3])
+    ):
         # Slice the KV cache only where needed, since the builder copies a slice.
         batch, kv_len = layers.shape(query)[0], layers.shape(mask)[3]
         keys, values = (_corner(layers, x, [batch, x.shape[1], kv_len, x.shape[3]]) for x in (keys, values))
@@ -57,7 +60,8 @@ def emit(
     )
     if attention is None:
         raise RuntimeError(f"TensorRT refused the attention {node.name}; its log has the reason")
-    attention.mask = mask
+    if mask is not None:
+        attention.mask = mask
     # Not every dtype and head_dim has a fused kernel.
     attention.decomposable = True
     return attention.get_output(0)
@@ -87,7 +91,11 @@ def _decomposed(
     scores = layers.cast(grouped_matmul(_times(layers, query, scale), keys, transpose_second=True), trt.float32)
     if softcap:
         scores = _times(layers, layers.call(aten.tanh.default, _times(layers, scores, 1 / softcap)), softcap)
-    weights = _softmax(layers, layers.select(mask, scores, layers.scalar_like(scores, -torch.inf)), sinks)
+    if mask is not None and mask.dtype == trt.bool:
+        scores = layers.select(mask, scores, layers.scalar_like(scores, -torch.inf))
+    elif mask is not None:
+        scores = layers.elementwise("SUM", scores, layers.cast(mask, trt.float32))
+    weights = _softmax(layers, scores, sinks)
     return grouped_matmul(layers.cast(weights, values.dtype), values)
 
 

@@ -115,9 +115,10 @@ class Request(Shield):
     the same one, and call ``abandon``.
     """
 
-    def __init__(self, team: Team | None, purpose: str, timeout: timedelta) -> None:
+    def __init__(self, team: Team | None, purpose: str, timeout: timedelta, *, can_follow: bool = True) -> None:
         super().__init__()
         self._team, self._timeout = team, timeout
+        self._or_follow = ", or have all but the first call follow" * can_follow
         self._entry = Entry(team.rank if team else 0, team is None or team.is_first, purpose, {}, {})
         self._number, self._has_posted_failure = -1, False
         # Whether the error that this request raises has ended it on all ranks, which are thus still in step.
@@ -132,7 +133,7 @@ class Request(Shield):
             if not self._was_left_out(log):
                 self.abandon()
         team.forget_before(self._number)
-        if difference := _difference(arrivals):
+        if difference := _difference(arrivals, self._or_follow):
             self.is_abandoned = True
             raise CollectiveError(difference)
         return arrivals
@@ -163,7 +164,7 @@ class Request(Shield):
                 absent = sorted(set(team.ranks) - {entry.rank for entry in log})
                 self.error = TimeoutError(
                     f"rank {', '.join(map(str, absent))} of group {list(team.ranks)} did not arrive at "
-                    f"{self._entry.purpose} within {seconds:g} s; every rank must make that call, or be in follow"
+                    f"{self._entry.purpose} within {seconds:g} s; every rank must make that call{self._or_follow}"
                 )
             next(polls)
             log = team.read(self._number) if self.error is None else self._post(team)
@@ -197,7 +198,7 @@ def _arrivals(log: list[Entry]) -> list[Entry]:
     return list(itertools.takewhile(lambda entry: entry.failure is None, log))
 
 
-def _difference(arrivals: list[Entry]) -> str | None:
+def _difference(arrivals: list[Entry], or_follow: str = "") -> str | None:
     callers = sorted((entry for entry in arrivals if entry.purpose != FOLLOW), key=lambda entry: entry.rank)
     for one, other in itertools.pairwise(callers):
         if one.purpose != other.purpose:
@@ -205,8 +206,7 @@ def _difference(arrivals: list[Entry]) -> str | None:
         if name := next((name for name in one.terms if one.terms[name] != other.terms[name]), None):
             return (
                 f"ranks {one.rank} and {other.rank} called {one.purpose} with different {name}; give every rank the "
-                "same request, or have all but the first call follow. If one has skipped a request, disconnect and "
-                "connect on all"
+                f"same request{or_follow}. If one has skipped a request, disconnect and connect on all"
             )
     return None
 

@@ -22,6 +22,8 @@ PROGRAM_FORMAT = 2
 RECORD_FORMAT = 4
 # A saved causal LM: llm/files.py.
 CAUSAL_LM_FORMAT = 3
+# A saved pipeline: diffusion/files.py.
+DIFFUSION_FORMAT = 1
 
 
 def require_readable(what: object, version: int, newest: int, error: type[Exception] = CollectiveError) -> None:

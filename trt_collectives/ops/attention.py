@@ -1,4 +1,4 @@
-"""Attention over a KV cache, without repeating the KV heads for GQA.
+"""Attention, also over a KV cache, without repeating the KV heads for GQA.
 
 Saved programs hold the schema of ``attend``: only append to it, with defaults.
 """
@@ -20,7 +20,7 @@ def _attend(
     query: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
-    mask: torch.Tensor,
+    mask: torch.Tensor | None,
     scale: float,
     softcap: float,
     sinks: torch.Tensor | None = None,
@@ -29,13 +29,14 @@ def _attend(
 
     The boolean ``mask`` is [batch, 1, tokens, kv_len], and only that much of the first rows is read. Each token must be
     allowed some position. A ``softcap`` other than 0 bounds the scores with a tanh. ``sinks`` gives each head a further
-    score that has no value.
+    score that has no value. Without those two, the mask may also be one to add, one that broadcasts, or None.
     """
     batch, heads, tokens, head_dim = query.shape
-    kv_heads, kv_len = keys.shape[1], mask.shape[-1]
+    kv_heads, kv_len = keys.shape[1], keys.shape[2] if mask is None else mask.shape[-1]
     keys, values = (cache[:batch, :, :kv_len] for cache in (keys, values))
     if not softcap and sinks is None:
         return F.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True).contiguous()
+    assert mask is not None
     scores = (query.reshape(batch, kv_heads, -1, tokens, head_dim) @ keys[:, :, None].mT).float() * scale
     scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill(~mask[:, :, None], -torch.inf)
     if sinks is not None:
@@ -88,7 +89,7 @@ def _decoded(inputs: list[torch.Tensor], fields: str) -> torch.Tensor:
 
 # Attention is one op so that tracing never compares kv_len with the cache's length, which would fix one or the other.
 ATTEND = define(
-    "attend(Tensor query, Tensor keys, Tensor values, Tensor mask, float scale, float softcap, Tensor? sinks=None) "
+    "attend(Tensor query, Tensor keys, Tensor values, Tensor? mask, float scale, float softcap, Tensor? sinks=None) "
     "-> Tensor",
     _attend,
     _attended,

@@ -76,6 +76,7 @@ LOWERING = (
     _at_boundary("writes.keep_outputs_apart"),
     Pass("passes.legalize.routed_rows", is_observable=True),
     Pass("passes.legalize.data_sizes"),
+    Pass("passes.legalize.dynamic_splits"),
     Pass("passes.legalize.dynamic_forms"),
     Pass("passes.schedule.place", is_optional=False, is_observable=True),
     Pass("passes.legalize.empty_results"),

@@ -130,3 +130,8 @@ def without_guards(mode: FakeTensorMode) -> Iterator[None]:
 def size_oblivious() -> contextlib.AbstractContextManager[object]:
     """In this context, a trace does not assume that a dynamic size is more than 1."""
     return cast(contextlib.AbstractContextManager[object], cast(Any, _config).patch(backed_size_oblivious=True))
+
+
+def require_equal(first: int | torch.SymInt, second: int | torch.SymInt) -> None:
+    """A trace then has one symbol for both."""
+    torch._check(first == second)

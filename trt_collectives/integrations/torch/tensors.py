@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._pytree import keystr as keystr
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_with_path as tree_map_with_path
 
 Table = TypeVar("Table", bound=dict[str, Any])
 
