@@ -132,7 +132,8 @@ void Collective::validate() const {
   }
 
   const bool sums = reduction == Reduction::Sum;
-  const bool copies = kind == Kind::AllGather || (kind == Kind::ReduceScatter && (sums || reduction == Reduction::Avg));
+  const bool copies = kind == Kind::AllGather || (kind == Kind::AllToAll && send_splits.empty()) ||
+                      (kind == Kind::ReduceScatter && (sums || reduction == Reduction::Avg));
   const bool can_fuse = kind == Kind::AllReduce && sums && phase == Phase::Whole;
   if (!epilogue.empty() && !can_fuse) fail("only a whole all-reduce that sums takes an epilogue");
   if ((strategy == Strategy::Symmetric && (!sums || has_root || phase != Phase::Whole)) ||

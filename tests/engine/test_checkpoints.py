@@ -11,7 +11,6 @@ import trt_collectives
 from tests.support import causal_lms, families
 from tests.support.causal_lms import assert_generates_alike, prompts
 from tests.support.compiler import on_the_device, require_plugins, running_engines
-from tests.support.fast_export import fast_export
 from tests.support.programs import group_of, rank, size
 from trt_collectives import CollectiveError
 
@@ -40,8 +39,7 @@ class TestOneModel:
 
     @pytest.fixture(scope="class")
     def model(self, engines, checkpoint):
-        with fast_export():
-            return causal_lms.compiled(str(checkpoint[1]), max_batch=3, max_length=100)
+        return causal_lms.compiled(str(checkpoint[1]), max_batch=3, max_length=100)
 
     def test_each_rank_has_its_heads_and_gives_the_unsharded_tokens(self, model, checkpoint):
         [call] = model.layout.kernel_calls

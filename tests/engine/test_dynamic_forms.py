@@ -53,3 +53,16 @@ def test_the_ops_of_routers_stay_in_the_engine(plugin):
     assert trt_collectives.explain(compiled).in_pytorch == {}
     for rows in (1, 6):
         plugin.compare(compiled, model, data(rows, 5))
+
+
+def test_splits_of_a_dynamic_size_stay_in_the_engine(plugin):
+    def forward(x):
+        y, rows = all_reduce(x), x.shape[0]
+        return *y.chunk(2), *y.split([2, rows - 2]), *torch.cat([y, x]).split(rows), torch.cat([x, y]).chunk(2)[-1]
+
+    dynamic = [{0: torch.export.Dim.DYNAMIC(min=4, max=9)}]
+    program = trt_collectives.export(model := Program(forward), [data(7, 3)], dynamic_shapes=dynamic)
+    compiled = plugin.compile(program, [profile((4, 3), (7, 3), (9, 3))])
+    assert trt_collectives.explain(compiled).in_pytorch == {}
+    for rows in (4, 7, 9):
+        plugin.compare(compiled, model, data(rows, 3), orders=1)

@@ -40,7 +40,16 @@ def test_uint8_stays_in_pytorch(plugin, use_fast_partitioner):
 
 def test_float64_keeps_its_precision(plugin):
     model = Program(lambda x: (all_reduce(x.sin().double() + 2**40) - 2**41).float().cos())
-    plugin.check(model, data(4), engines=2, in_pytorch=1)
+    plugin.check(model, data(4), engines=1, in_pytorch=1)
+
+
+def test_a_rotary_table_in_float64_keeps_its_precision_before_one_engine(plugin):
+    def forward(x, ids):
+        angles = torch.outer(torch.cat([ids, ids + 1]).float(), 1 / 7 ** torch.arange(3, dtype=torch.float64))
+        return all_reduce(x * angles.cos().float())
+
+    # In float32 these angles would be off by a tenth.
+    plugin.check(Program(forward), data(4, 3), torch.tensor([9_000_000, 7_000_000]))
 
 
 def test_no_token_starts_from_uint8(plugin):

@@ -17,7 +17,6 @@ from tests.support.compiler import (
     require_plugins,
     running_engines,
 )
-from tests.support.fast_export import fast_export
 from tests.support.programs import rank
 from tests.support.trt_runtime import CudaEngine, ExecutionContext
 from trt_collectives import CollectiveError
@@ -43,7 +42,7 @@ def whole():
 @pytest.fixture(scope="module")
 def model(whole):
     trt_collectives.enable(backend="plugin", timeout=120)
-    with mock.patch.object(layout, "PREFILL_TOKENS", 12), fast_export():
+    with mock.patch.object(layout, "PREFILL_TOKENS", 12):
         return causal_lms.compiled(causal_lms.sharded(whole))
 
 

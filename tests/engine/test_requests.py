@@ -17,7 +17,6 @@ import trt_collectives
 from tests.support import causal_lms
 from tests.support.causal_lms import PAD, VOCABULARY, Collected, assert_generates_alike, prompts
 from tests.support.compiler import on_the_device, require_plugins, running_engines
-from tests.support.fast_export import fast_export
 from tests.support.programs import rank
 from trt_collectives import CollectiveError
 from trt_collectives.integrations.torch.distributed import default_store
@@ -47,8 +46,7 @@ def original(whole):
 @pytest.fixture(scope="module")
 def model(original):
     trt_collectives.enable(backend="plugin", timeout=120)
-    with fast_export():
-        return causal_lms.compiled(original)
+    return causal_lms.compiled(original)
 
 
 @pytest.fixture(params=["at once", "deferred"])

@@ -15,7 +15,6 @@ import trt_collectives
 from tests.support import causal_lms
 from tests.support.causal_lms import assert_generates_alike, prompts
 from tests.support.compiler import on_the_device, require_plugins, running_engines
-from tests.support.fast_export import fast_export
 from tests.support.programs import group_of, rank
 from trt_collectives import CollectiveError
 from trt_collectives.distributed.rendezvous import Rendezvous
@@ -40,8 +39,7 @@ def whole():
 @pytest.fixture(scope="module")
 def model(whole):
     trt_collectives.enable(backend="plugin", timeout=120)
-    with fast_export():
-        return causal_lms.compiled(causal_lms.sharded(whole))
+    return causal_lms.compiled(causal_lms.sharded(whole))
 
 
 @pytest.fixture

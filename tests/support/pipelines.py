@@ -8,7 +8,10 @@ import tokenizers
 import torch
 import transformers
 
+import trt_collectives
+from tests.support.causal_lms import with_random_vectors
 from tests.support.compiler import device
+from tests.support.programs import rank
 
 _HEADS = {"num_attention_heads": 3, "attention_head_dim": 16, "num_layers": 1}
 _TEXT = 32
@@ -106,13 +109,6 @@ CALLS = {make: [_COMMON | call for call in calls] for make, calls in CALLS.items
 CALLS[ltx] = [call | {"output_type": "latent"} for call in CALLS[ltx]]
 
 
-def with_random_vectors(model):
-    """Norms begin as ones, which would hide one that is mixed up or left out."""
-    for parameter in model.parameters():
-        parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.dim() == 1)
-    return model
-
-
 def tiny(make, **arguments):
     """The same on every rank, and a copy to compare with."""
     torch.manual_seed(0)
@@ -126,3 +122,32 @@ def tiny(make, **arguments):
 
 def picture(pipeline, call, seed=0):
     return pipeline(**{"generator": torch.Generator().manual_seed(seed)} | call)[0]
+
+
+def compiled(make, *, parallel=None, **arguments):
+    """For its smallest and its largest call. And the unsharded one."""
+    pipeline, whole = tiny(make, **arguments)
+    assert (
+        trt_collectives.compile_diffusion(pipeline, CALLS[make][::2], parallel=parallel, disable_tf32=True) is pipeline
+    )
+    report = trt_collectives.explain(pipeline.transformer)
+    assert (report.engines, report.in_pytorch) == (1, {})
+    assert {each.placement for each in report.collectives} == {"plugin"}
+    return pipeline, whole
+
+
+def assert_same_pictures(pipeline, whole, calls):
+    """Each rank has a seed of its own."""
+    for call in calls:
+        torch.testing.assert_close(picture(pipeline, call, seed=rank()), picture(whole, call), rtol=0, atol=2e-5)
+
+
+class OneStep(diffusers.DiffusionPipeline):
+    """Calls any transformer once."""
+
+    def __init__(self, transformer):
+        self.register_modules(transformer=transformer)
+
+    @torch.no_grad()
+    def __call__(self, **arguments):
+        return self.transformer(**arguments, return_dict=False)

@@ -5,6 +5,7 @@ kernel gives the attention weights. Attention whose log-sum-exp is unused stays 
 """
 
 import contextlib
+import contextvars
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +16,16 @@ from torch import Tensor, fx
 
 from trt_collectives.errors import CaptureError
 from trt_collectives.graph import queries
-from trt_collectives.integrations.torch.sizes import size_hint
+from trt_collectives.graph.shapes import same_size
+from trt_collectives.integrations.patching import set_to
+from trt_collectives.integrations.torch.sizes import size_bounds, size_hint
 
 aten = torch.ops.aten
 # The memory-efficient kernel pads its log-sum-exp to a multiple of this.
 _EFFICIENT_ROWS = 32
+# The most queries whose scores are held at once. Memory then grows with the keys alone.
+TILE_ROWS = 1024
+_is_tiled = contextvars.ContextVar("is_tiled", default=True)
 
 
 def _attend(
@@ -28,14 +34,43 @@ def _attend(
     """Query i sees the keys up to i + ``diagonal``, or all for None. The softmax is in float32, as in the kernels."""
     if dropout:
         raise CaptureError("attention with dropout cannot be compiled; call model.eval(), or pass dropout_p=0")
-    heads, kv_heads = query.shape[1], key.shape[1]
+    heads, kv_heads, count = query.shape[1], key.shape[1], query.shape[2]
     if heads != kv_heads:
         key, value = (x.unsqueeze(2).expand(-1, -1, heads // kv_heads, -1, -1).flatten(1, 2) for x in (key, value))
+    tiles = -(-(size_bounds(count)[1] or size_hint(count) or 1) // TILE_ROWS) if _is_tiled.get() else 1
+    if tiles == 1:
+        return _attend_rows(query, key, value, bias, diagonal, scale, None)
+
+    # All tiles have one length, so the last repeats its final row.
+    length, results = (count + tiles - 1) // tiles, []
+    for tile in range(tiles):
+        rows = (torch.arange(length, device=query.device) + tile * length).clamp(max=count - 1)
+        own_bias = (
+            bias if bias is None or bias.dim() < 2 or same_size(bias.shape[-2], 1) else bias.index_select(-2, rows)
+        )
+        results.append(_attend_rows(query.index_select(2, rows), key, value, own_bias, diagonal, scale, rows))
+    output, lse = (
+        torch.cat(x, 2).index_select(2, torch.arange(count, device=query.device)) for x in zip(*results, strict=True)
+    )
+    return output, lse
+
+
+def _attend_rows(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    diagonal: Any,
+    scale: float | None,
+    rows: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """``rows`` are the positions of the queries, unless they are all."""
     scores = query.float() @ key.float().transpose(2, 3) * (query.shape[3] ** -0.5 if scale is None else scale)
     if bias is not None:
         scores = scores + bias.float()
     if diagonal is not None:
-        rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[2:])
+        rows = torch.arange(scores.shape[2], device=scores.device) if rows is None else rows
+        columns = torch.arange(scores.shape[3], device=scores.device)
         scores = scores.masked_fill(columns > rows.unsqueeze(1) + diagonal, -math.inf)
     greatest = scores.amax(3, keepdim=True)
     # The kernels give zeros for a row that sees no key.
@@ -124,14 +159,15 @@ def readers_in(module: fx.GraphModule) -> list[fx.Node]:
 
 
 @contextlib.contextmanager
-def spelled_out(module: fx.GraphModule) -> Iterator[None]:
+def spelled_out(module: fx.GraphModule, *, is_tiled: bool = True) -> Iterator[None]:
     """In this context, a trace of the module decomposes the attention whose log-sum-exp is used."""
     targets = {node: node.target for node in readers_in(module)}
     for node in targets:
         node.target = _with_all_results(node)
     _recompile(targets)
     try:
-        yield
+        with set_to(_is_tiled, is_tiled):
+            yield
     finally:
         for node, target in targets.items():
             node.target = target

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from trt_collectives.capture import log_sum_exp
-from trt_collectives.compiler import front_end, modes, modules
+from trt_collectives.compiler import front_end, keywords, modes, modules
 from trt_collectives.integrations import patches
 from trt_collectives.integrations.torch.dynamo import writes_to_its_inputs
 from trt_collectives.runtime.engine_guard import guarded
@@ -23,6 +23,10 @@ def _compile_as(kind: type[modes.Mode], stock: Callable[..., Any], /, *args: Any
 
 compile_ahead_of_time = functools.partial(_compile_as, modes.Mode)
 compile_bare_engine = functools.partial(_compile_as, modes.BareEngine)
+
+
+def compile_model(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return compile_ahead_of_time(functools.partial(keywords.without_constants, stock), *args, **kwargs)
 
 
 def compile_as_backend(stock: Callable[..., Any], /, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -214,11 +214,11 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     return decomposed
 
 
-def with_log_sum_exp(program: ExportedProgram) -> ExportedProgram:
+def with_log_sum_exp(program: ExportedProgram, *, is_tiled: bool = True) -> ExportedProgram:
     """The program with plain ops for attention whose log-sum-exp it reads; itself if it reads none."""
     if not log_sum_exp.readers_in(program.graph_module):
         return program
-    with log_sum_exp.spelled_out(program.graph_module):
+    with log_sum_exp.spelled_out(program.graph_module, is_tiled=is_tiled):
         decomposed: ExportedProgram = decompose(ExportedProgram.run_decompositions, program, {})
     return decomposed
 

@@ -17,6 +17,8 @@ from trt_collectives.compiler import autocast, marking, modes, recompiles
 from trt_collectives.compiler import settings as trt_settings
 from trt_collectives.compiler.driver import Compilation
 from trt_collectives.compiler.exporting import has_our_ops, with_log_sum_exp, without_dtensors
+from trt_collectives.formats.older_records import FIRST_WITH_TILED_ATTENTION
+from trt_collectives.formats.refit_record import Record
 from trt_collectives.graph import assumptions
 from trt_collectives.graph.meta import IN_PYTORCH, PLACEMENT
 from trt_collectives.graph.stock import has_collectives
@@ -31,7 +33,8 @@ _COMPILATION = "trt_collectives.compilation"
 
 def pre_lower(stock: Callable[..., ExportedProgram], program: ExportedProgram, settings: Any) -> ExportedProgram:
     stock_programs.refuse_lost_assignments(program)
-    program = with_log_sum_exp(without_dtensors(program))
+    is_tiled = not Record.is_stored_in(settings) or Record.stored_in(settings).format >= FIRST_WITH_TILED_ATTENTION
+    program = with_log_sum_exp(without_dtensors(program), is_tiled=is_tiled)
     if has_collectives(program.graph_module):
         # Autocast calibrates in this step.
         trt_settings.refuse_unsafe(settings)

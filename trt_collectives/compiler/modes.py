@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import fx
 
 from trt_collectives import options
-from trt_collectives.compiler import activation
+from trt_collectives.compiler import activation, keywords
 from trt_collectives.compiler.exporting import has_our_ops
 from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.calls import OpenCall, open_call
@@ -51,7 +51,7 @@ class Mode:
 
     def claims(self, module: fx.GraphModule, settings: Any) -> bool:
         """Whether the graph goes through our passes. Torch-TensorRT drops most writes to state."""
-        return has_our_ops(module) or writes_state(module)
+        return has_our_ops(module) or writes_state(module) or keywords.are_fixed_in(module)
 
     def lifts_buffers(self, module: fx.GraphModule, settings: Any) -> bool:
         return self.claims(module, settings)

@@ -108,7 +108,8 @@ def build(step: Step, device: torch.device, settings: Mapping[str, Any]) -> Buil
         examples = [torch.empty(each.greatest, dtype=getattr(torch, each.dtype), device=device) for each in ranges]
     for example, each in zip(examples, ranges, strict=True):
         bounds = {dim: pair for dim, pair in enumerate(zip(each.least, each.greatest, strict=True)) if len({*pair}) > 1}
-        dynamic[example] = {dim: torch.export.Dim.DYNAMIC(*pair) for dim, pair in bounds.items()}
+        # To settle strides, torch may assume that a size is not 1. If that left only 2, it would fix the size.
+        dynamic[example] = {dim: torch.export.Dim.DYNAMIC(least, max(most, 3)) for dim, (least, most) in bounds.items()}
         profile = {"min_shape": each.least, "opt_shape": each.greatest, "max_shape": each.greatest}
         shape = {"profiles": [profile]} if bounds else {"shape": each.greatest}
         specs.append(torch_tensorrt.Input(**shape, dtype=example.dtype))

@@ -22,6 +22,7 @@ from trt_collectives.passes.schedule import place as placement
 from trt_collectives.passes.table import PASSES, Pass
 from trt_collectives.schedule import Schedule
 
+FIRST_WITH_TILED_ATTENTION = 4
 _NAMES_IN_FORMAT_3 = """
     unorder twin_groups take_over functionalize fuse lift_buffers check_inputs keepdim returned_clones masked_writes
     bound_slices vector_sorts extremes integer_sums remove_copies cache_writes any_dimension merge_reductions sink_views

@@ -37,7 +37,11 @@ _GROUP_METHODS = """
 
 # fmt: off
 ENABLED.patch(
-    f"torch_tensorrt:compile {_DYNAMO}:compile {_DYNAMO}:cross_compile_for_windows", None,
+    "torch_tensorrt:compile", None,
+    "As for dynamo.compile below. It also makes tensors of the flags and lists among the keywords.",
+    "compiler.entry_points:compile_model", how="redirect")
+ENABLED.patch(
+    f"{_DYNAMO}:compile {_DYNAMO}:cross_compile_for_windows", None,
     "Ranks compile together here, which a lowering pass cannot tell.",
     "compiler.entry_points:compile_ahead_of_time", how="redirect")
 ENABLED.patch(
@@ -108,8 +112,8 @@ ENGINES.patch(
 
 COMPILE.patch(
     f"{_TRACER}:export", "mod args",
-    "The export must take DTensors and in-place collectives.",
-    "compiler.exporting:export_with")
+    "The export must take DTensors, in-place collectives and constant keywords.",
+    "compiler.keywords:export")
 COMPILE.patch(
     f"{_TRACER}:get_torch_inputs", "inputs device",
     "It takes no dict or list among positional inputs.",

@@ -9,7 +9,7 @@ import json
 import math
 import types
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -139,11 +139,14 @@ def _layout(tensor: torch.Tensor) -> Any:
 def _check_constant(value: object, traced: object, name: str) -> None:
     # A NaN differs from itself.
     if isinstance(value, torch.Tensor) or (value != traced and repr(value) != repr(traced)):
-        given = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
-        raise CollectiveError(
-            f"the module needs {name} == {traced!r}, but it is {given}: tracing made a constant of it; "
-            f"{COMPILE_ANOTHER}"
-        )
+        refuse_constant(value, traced, name)
+
+
+def refuse_constant(value: object, traced: object, name: str) -> NoReturn:
+    given = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+    raise CollectiveError(
+        f"the module needs {name} == {traced!r}, but it is {given}: tracing made a constant of it; {COMPILE_ANOTHER}"
+    )
 
 
 def _check_sizes(inputs: Sequence[torch.Tensor], largest: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ from trt_collectives.graph.meta import OVERLAPS, STRATEGY_REASON
 from trt_collectives.graph.sites import Site, is_site, issued, waits_by_start
 from trt_collectives.ops.dtypes import FLOATS
 from trt_collectives.ops.groups import Ranks
-from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, DIRECT, REDUCE_SCATTER
+from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, DIRECT, REDUCE_SCATTER
 from trt_collectives.options import Options
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.slots import MAX_IN_FLIGHT, aligned, padding_for, staged_bytes, why_not_staged
@@ -64,7 +64,8 @@ class Strategy(abc.ABC):
         for site in context.agreed(self.name, module.graph, proposed, lambda site: [site]):
             self._note(site, self.benefit)
             if site.call.strategy == DIRECT:
-                site.update(strategy=self.name)
+                # Any splits are even.
+                site.update(strategy=self.name, send_splits=(), recv_splits=())
                 context.changed(f"switched to the {self.title}")
 
     def _note(self, site: Site, reason: str) -> None:
@@ -173,7 +174,7 @@ class _Surroundings:
 
 
 class CopyEngine(Strategy):
-    """Moves large gathers and scatters to the copy engines, which take no SMs from the compute beside them."""
+    """Moves large gathers, scatters and all-to-alls to the copy engines, which take no SMs from the compute beside them."""
 
     name, title = "copy_engine", "copy engines"
     benefit = "it is large, and leaves the SMs to compute"
@@ -186,7 +187,7 @@ class CopyEngine(Strategy):
         return {
             site: why_not_staged(site, context) or self._reason(site, surroundings[site.node], context.options)
             for site in issued(graph)
-            if site.call.kind in (ALL_GATHER, REDUCE_SCATTER)
+            if site.call.kind in (ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL)
         }
 
     def unsupported_reason(self, group_size: int, nccl_version: tuple[int, ...]) -> str | None:
@@ -205,6 +206,8 @@ class CopyEngine(Strategy):
         call, dtypes = site.call, {tensor.dtype for tensor in site.tensors() or ()}
         if call.kind.reduces and (call.reduction not in ("sum", "avg") or not dtypes.issubset(FLOATS)):
             return "only sums and averages of float32, float16 and bfloat16 are supported"
+        if not site.has_even_splits():
+            return "its splits are uneven"
         if staged_bytes(site) is None:
             return "its size has no bound"
         if site.byte_bounds()[0] // (call.group.size if call.kind.splits_input else 1) < options.copy_engine_min_bytes:

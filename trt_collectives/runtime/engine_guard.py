@@ -18,6 +18,7 @@ from trt_collectives.ops.groups import Group, Ranks
 from trt_collectives.ops.ordering import FINISH
 from trt_collectives.runtime import connection, native_communicator
 from trt_collectives.runtime.call_guard import CallGuard
+from trt_collectives.runtime.constant_arguments import ConstantArguments
 from trt_collectives.runtime.core import cpp
 from trt_collectives.runtime.engine_calls import EngineCalls
 from trt_collectives.schedule import Schedule, compiled_schedule
@@ -40,6 +41,7 @@ class EngineGuard(CallGuard):
             connection.current().native.watch(module)
             self._calls_core = True
         self._pinned_group: Ranks | None = None
+        self._constants = ConstantArguments(module.graph)
 
     def set_group_name(self, name: str) -> None:
         self._pinned_group = Group.of(name).ranks
@@ -85,6 +87,7 @@ class EngineGuard(CallGuard):
         )
 
     def _run(self, args: Any, kwargs: Any) -> Any:
+        kwargs = self._constants.checked(args, kwargs)
         if self._engines is None:
             self._engines = EngineCalls(cast(fx.GraphModule, self._module))
         if self._calls_core and (self._is_native or self.attachment is not None):

@@ -141,6 +141,9 @@ def _put_constants_in_place(graph: fx.Graph) -> dict[str, Any]:
     }
     for user in {user for node in constants for user in node.users}:
         user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda node: constants.get(node, node))
+    for node in (node for node, value in constants.items() if isinstance(value, str)):
+        # Torch-TensorRT's summary of the inputs fails on a string.
+        node.meta["val"] = None
     return {node.name: value for node, value in constants.items()}
 
 

@@ -1,6 +1,7 @@
 """FX graphs and the operators in them."""
 
 import copy
+import itertools
 from typing import Any
 
 import torch
@@ -28,6 +29,27 @@ def qualified_name(op: OpOverload) -> str:
 
 def calling_convention(graph: fx.Graph) -> fx.graph.CodeGen:
     return copy.copy(graph._codegen)
+
+
+def arguments_from_leaves(graph: fx.Graph, leaves: list[Any]) -> dict[str, Any]:
+    """The arguments of forward by name, from a value for each placeholder. None where the graph takes them flat.
+
+    A node stands for one that is of another class than list, tuple or dict.
+    """
+    info = getattr(graph._codegen, "pytree_info", None)
+    if info is None or info.in_spec.num_leaves != len(leaves):
+        return {}
+    rest, arguments = iter(leaves), {}
+    specs = [spec for kind in info.in_spec.children() for spec in kind.children()]
+    for name, spec in zip(info.orig_args, specs, strict=False):
+        own = list(itertools.islice(rest, spec.num_leaves))
+        # A class of the user's may not take just any values.
+        arguments[name] = spec.unflatten(own) if _has_only_builtins(spec) else graph.output_node()
+    return arguments
+
+
+def _has_only_builtins(spec: Any) -> bool:
+    return spec.is_leaf() or (spec.type in (list, tuple, dict) and all(map(_has_only_builtins, spec.children())))
 
 
 def recompile_now(module: fx.GraphModule) -> None:

@@ -17,7 +17,8 @@ No other collective moves, and every rank of the group drops the same earlier ca
 old one with some calls left out, and groups that could not deadlock before cannot now.
 """
 
-from collections.abc import Hashable
+import dataclasses
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -26,6 +27,7 @@ from trt_collectives.graph import editor, queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import CLOSES_BUCKET
 from trt_collectives.graph.sites import Site, holds_collectives, is_site
+from trt_collectives.ops.kinds import ALL_TO_ALL
 from trt_collectives.options import AGREED_BUCKET_BYTES
 from trt_collectives.passes.context import Context
 
@@ -50,22 +52,41 @@ def bucket(module: fx.GraphModule, context: Context) -> None:
     form_buckets(module.graph, context, only_in_a_row=False)
 
 
+def bucket_all_to_alls(module: fx.GraphModule, context: Context) -> None:
+    """Those with even splits. If all ranks find them so, all have the same sizes."""
+    _form("all-to-all buckets", module.graph, context, _is_even_all_to_all, only_in_a_row=False)
+
+
 def form_buckets(graph: fx.Graph, context: Context, *, only_in_a_row: bool) -> None:
+    _form("buckets", graph, context, _is_uniform, only_in_a_row=only_in_a_row)
+
+
+def _is_uniform(site: Site) -> bool:
+    return site.call.kind.uniform and site.call.kind.answers_all
+
+
+def _is_even_all_to_all(site: Site) -> bool:
+    return site.call.kind is ALL_TO_ALL and site.has_even_splits()
+
+
+def _form(
+    subject: str, graph: fx.Graph, context: Context, takes: Callable[[Site], bool], *, only_in_a_row: bool
+) -> None:
     is_functional = queries.is_functional(graph)
     if not is_functional:
         context.skip(graph.output_node(), "the graph writes in place")
-    planned = _plan(graph, context, only_in_a_row) if is_functional else []
+    planned = _plan(graph, context, takes, only_in_a_row) if is_functional else []
     buckets = [found.members for found in planned if len(found.members) > 1]
-    for members in context.agreed("buckets", graph, buckets, list):
+    for members in context.agreed(subject, graph, buckets, list):
         _coalesce([Site.of(site.node) for site in members])
         context.changed("buckets formed")
 
 
 def _signature(site: Site) -> Hashable:
-    return site.call, frozenset((tensor.dtype, tensor.device) for tensor in site.tensors() or ())
+    return site.call_in_engine(), frozenset((tensor.dtype, tensor.device) for tensor in site.tensors() or ())
 
 
-def _plan(graph: fx.Graph, context: Context, only_in_a_row: bool) -> list[_Bucket]:
+def _plan(graph: fx.Graph, context: Context, takes: Callable[[Site], bool], only_in_a_row: bool) -> list[_Bucket]:
     limit = context.options.bucket_bytes or AGREED_BUCKET_BYTES
     buckets: list[_Bucket] = []
     open_buckets: dict[Hashable, _Bucket] = {}
@@ -83,8 +104,7 @@ def _plan(graph: fx.Graph, context: Context, only_in_a_row: bool) -> list[_Bucke
             open_buckets.pop(closed).members[-1].node.meta[CLOSES_BUCKET] = True
         site = Site.of(node)
         _, size = site.byte_bounds()
-        kind = site.call.kind
-        if not kind.uniform or not kind.answers_all or site.call.phase != "whole" or size is None or size > limit:
+        if not takes(site) or site.call.phase != "whole" or size is None or size > limit:
             if only_in_a_row:
                 open_buckets.clear()
             continue
@@ -114,7 +134,8 @@ def _coalesce(members: list[Site]) -> None:
     first, last = members[0].node, members[-1].node
     old_results = [result for site in members for result in editor.results(site)]
     following = last.next
-    new_results = Editor(following, first).collective(members[0].call, [x for site in members for x in site.inputs])
+    call = dataclasses.replace(members[0].call, send_splits=(), recv_splits=())
+    new_results = Editor(following, first).collective(call, [x for site in members for x in site.inputs])
     if CLOSES_BUCKET in last.meta:
         queries.operand(new_results[0]).meta[CLOSES_BUCKET] = True
 
