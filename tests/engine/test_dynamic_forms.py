@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import trt_collectives
-from tests.support.compiler import profile
+from tests.support.compiler import HAS_GPU, engines_of, profile
 from tests.support.programs import Program, all_reduce, data
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.stock_export]
@@ -66,3 +66,17 @@ def test_splits_of_a_dynamic_size_stay_in_the_engine(plugin):
     assert trt_collectives.explain(compiled).in_pytorch == {}
     for rows in (4, 7, 9):
         plugin.compare(compiled, model, data(rows, 3), orders=1)
+
+
+def test_a_write_to_every_other_element_needs_no_scatter(plugin):
+    def forward(x):
+        y = torch.empty_like(total := all_reduce(x))
+        y[..., 0::2], y[..., 1::2] = total[..., :2], total[..., 2:].half()
+        y[:, 2::3] = x[:, :2]
+        return y
+
+    compiled = plugin.compile(model := Program(forward), [profile((1, 6, 4), (2, 6, 4), (5, 6, 4))])
+    for rows in (1, 5):
+        plugin.compare(compiled, model, data(rows, 6, 4), orders=1)
+    for engine in () if HAS_GPU else engines_of(compiled):
+        assert "SCATTER" not in {step.kind for step in engine.executor.steps}

@@ -16,7 +16,11 @@ RANKS = 4
 def wan_14b(layers):
     """Its weights are never written, so they take no memory."""
     with torch.device("meta"):
-        model = diffusers.WanTransformer3DModel(num_layers=layers).to(torch.bfloat16)
+        model = diffusers.WanTransformer3DModel(num_layers=layers)
+    for name, weight in model.named_parameters():
+        # As from_pretrained leaves them.
+        is_kept = any(part in name for part in model._keep_in_fp32_modules)
+        weight.data = weight.to(torch.float32 if is_kept else torch.bfloat16)
     model.to_empty(device="cpu")
     model.rope = type(model.rope)(128, (1, 2, 2), 1024)
     return model

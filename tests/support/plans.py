@@ -21,7 +21,7 @@ import transformers
 import trt_collectives
 from tests.support import causal_lms
 from tests.support.layers import TRT_DTYPES, trt
-from tests.support.plan_text import Launch, Operand, programs_in
+from tests.support.plan_text import Launch, Operand, Program, programs_in
 from tests.support.programs import fake_world
 from trt_collectives.graph.assumptions import expression_of
 from trt_collectives.graph.shapes import tensor_of, value_of
@@ -115,7 +115,12 @@ def reading_plans(**options):
     ):
         yield plans
     for engine, cut, sizes in zip(build.engines, cuts, activations, strict=True):
-        profiles = zip(programs_in(engine.plan), cut.launches, cut.bytes, sizes, strict=True)
+        programs = programs_in(engine.plan)
+        if len(cut.launches) == 1:
+            # The builder may cut a network into several, as at a convolution.
+            launches, waits, scratch = zip(*programs, strict=True)
+            programs = [Program([x for each in launches for x in each], sum(waits), max(scratch))]
+        profiles = zip(programs, cut.launches, cut.bytes, sizes, strict=True)
         plans.append([])
         for own, ours, more, size in profiles:
             plans[-1].append(Plan([*own.launches, *ours], own.waits, size + more, own.scratch_bytes))

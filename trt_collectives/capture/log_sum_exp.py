@@ -45,6 +45,10 @@ def _attend(
     length, results = (count + tiles - 1) // tiles, []
     for tile in range(tiles):
         rows = (torch.arange(length, device=query.device) + tile * length).clamp(max=count - 1)
+        if results:
+            # Adds zero. Without that edge TensorRT would run the tiles side by side, and hold the scores of all.
+            earlier = results[-1][0][0, 0, 0, :1]
+            rows = rows + ((earlier > 0) & (earlier < 0)).long()
         own_bias = (
             bias if bias is None or bias.dim() < 2 or same_size(bias.shape[-2], 1) else bias.index_select(-2, rows)
         )

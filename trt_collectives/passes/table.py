@@ -61,6 +61,7 @@ LOWERING = (
     Pass("passes.legalize.integer_sums"),
     Pass("passes.legalize.unconverted_ops"),
     Pass("passes.legalize.float8_casts"),
+    Pass("passes.legalize.strided_writes"),
     Pass("passes.state.remove_copies"),
     Pass("passes.state.cache_writes"),
     Pass("passes.collectives.any_dimension"),

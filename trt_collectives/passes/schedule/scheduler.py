@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import math
 import operator
 from collections import deque
 
@@ -72,7 +73,12 @@ class Scheduler:
             if earlier not in self._needs[later]:
                 self._needs[later].add(earlier)
                 self._needed_by[earlier].append(later)
-        self._urgent = _receive_buffers(collectives)
+        # What the next collective needs comes first. So q is sent before k is projected, and that can hide it.
+        self._deadlines = dict.fromkeys(_receive_buffers(collectives), -1)
+        seen: set[fx.Node] = set()
+        for turn, site in enumerate(collectives):
+            seen |= (needed := queries.ancestors([site.node], lambda node: node not in seen))
+            self._deadlines |= dict.fromkeys((node for node in needed if node not in self._deadlines), turn)
         self._ready = sorted(self._queued(node) for node in variable if not self._needs[node] and not is_site(node))
 
     def run(self) -> list[fx.Node | Flight]:
@@ -106,7 +112,10 @@ class Scheduler:
         """Once the oldest collective is hidden, the remaining compute is better kept for later ones."""
         if not self._in_flight or not self._unissued:
             return False
-        return self._in_flight[0].hides(1.0) and self._in_flight[0].arrives_at <= self._now
+        oldest, (deadline, _) = self._in_flight[0], self._ready[0][0]
+        # So is compute that only a much later collective needs, since those just before that one may have no other.
+        is_far_ahead = self._deadlines[oldest.site.node] + MAX_IN_FLIGHT < deadline < math.inf
+        return is_far_ahead or (oldest.hides(1.0) and oldest.arrives_at <= self._now)
 
     def _issue(self, site: Site) -> None:
         self._collective_stage = self._stage[site.node] = self._stage_of(site.node, self._collective_stage)
@@ -154,8 +163,8 @@ class Scheduler:
             elif not self._needs[user] and not is_site(user):
                 heapq.heappush(self._ready, self._queued(user))
 
-    def _queued(self, node: fx.Node) -> tuple[int, fx.Node]:
-        return self._index[node] - (len(self._index) if node in self._urgent else 0), node
+    def _queued(self, node: fx.Node) -> tuple[tuple[float, int], fx.Node]:
+        return (self._deadlines.get(node, math.inf), self._index[node]), node
 
 
 def _receive_buffers(collectives: list[Site]) -> set[fx.Node]:
