@@ -29,11 +29,13 @@ COMMANDS = {
     "by_name": [*PYTHON, "benchmarks.by_name"],
     "host_memory": [*PYTHON, "benchmarks.host_memory"],
     "generation_gpu": [*PYTHON, "benchmarks.generation_gpu"],
+    "diffusion": [*PYTHON, "benchmarks.diffusion"],
+    "diffusion_gpu": [*PYTHON, "benchmarks.diffusion_gpu"],
     "gpu": mpirun_command(GPU_RANKS, *PYTHON, "benchmarks.gpu"),
     "kernel": [CPP_BUILD / ("kernel_benchmark" if torch.cuda.is_available() else "kernel_benchmark_on_fake")],
 }
 OFFLINE = ("counts", "compile_share", "compile_scaling", "call", "overlap", "ring", "experts", "generation")
-OFFLINE += ("plans", "quantized", "by_name", "host_memory")
+OFFLINE += ("plans", "quantized", "by_name", "host_memory", "diffusion")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(COMMANDS)}; all by default")

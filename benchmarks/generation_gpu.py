@@ -9,9 +9,7 @@ import contextlib
 import functools
 import importlib.util
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,9 +20,9 @@ import torch.distributed as dist
 import transformers
 
 import trt_collectives
+from benchmarks import contenders
 from tests.support import causal_lms, fake_gpu
 from tests.support.compiler import HAS_GPU, running_engines
-from tests.support.launch import ROOT, mpirun_command
 
 PYTORCH_PATHS = ("eager", "torch.compile", "stock")
 CONTENDERS = ("ours", *PYTORCH_PATHS, "vllm")
@@ -109,13 +107,7 @@ def run_rank(arguments):
             return stock(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count)[:, ids.shape[1] :].tolist()
 
         results = measure(generate, arguments)
-    if dist.get_rank() == 0:
-        arguments.result.write_text(json.dumps(results))
-    dist.barrier()
-    if HAS_GPU:
-        # NCCL would wait for the CUDA graphs that some contenders keep. mpirun ends the job; the result is written.
-        os._exit(0)
-    dist.destroy_process_group()
+    contenders.end_job(arguments.result, results)
 
 
 def run_vllm(arguments):
@@ -142,15 +134,8 @@ def run_job(name, arguments, folder):
     """The results for each batch, or why there are none."""
     if name == "vllm" and not (HAS_GPU and importlib.util.find_spec("vllm")):
         return "not installed" if HAS_GPU else "needs a GPU"
-    result = folder / f"{name}.json"
-    command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--checkpoint={arguments.checkpoint}"]
-    command += [f"--contender={name}", f"--result={result}"]
-    command = command if name == "vllm" else mpirun_command(arguments.ranks, *command)
-    job = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-    if not result.exists():
-        print(f"---- the last words of {name}\n{job.stdout[-3000:]}", flush=True)
-        return "failed"
-    return json.loads(result.read_text())
+    ranks = None if name == "vllm" else arguments.ranks
+    return contenders.run_job(__spec__.name, name, ranks, folder, f"--checkpoint={arguments.checkpoint}")
 
 
 def report(batch, results):

@@ -10,6 +10,7 @@ import trt_collectives
 from tests.support import causal_lms, messages, models
 from tests.support.compiler import HAS_GPU, device, profile
 from tests.support.programs import Program, all_reduce, assert_same, data, rank, size
+from trt_collectives.capture import log_sum_exp
 
 aten = torch.ops.aten
 
@@ -77,6 +78,16 @@ def test_ring_attention_is_one_engine_for_any_length(plugin, batched, is_causal)
     for tokens in (1, 35):
         whole = torch.cat([data(1, 2, tokens, 8, of_rank=each) for each in range(size())], 2)
         expected = F.scaled_dot_product_attention(whole.sin(), whole.cos(), whole * 2, is_causal=is_causal)
+        assert_same(compiled(data(1, 2, tokens, 8)), expected.chunk(size(), 2)[rank()])
+
+
+@pytest.mark.ranks(2)
+def test_ring_attention_in_tiles(plugin, monkeypatch):
+    monkeypatch.setattr(log_sum_exp, "TILE_ROWS", 6)
+    compiled = plugin.compile(Program(messages.ring_attention), [profile((1, 2, 1, 8), (1, 2, 8, 8), (1, 2, 12, 8))])
+    for tokens in (1, 7, 12):
+        whole = torch.cat([data(1, 2, tokens, 8, of_rank=each) for each in range(size())], 2)
+        expected = F.scaled_dot_product_attention(whole.sin(), whole.cos(), whole * 2, is_causal=True)
         assert_same(compiled(data(1, 2, tokens, 8)), expected.chunk(size(), 2)[rank()])
 
 

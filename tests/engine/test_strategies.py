@@ -150,6 +150,17 @@ def test_nccl_gets_a_window_only_where_the_size_rule_chose_one(plugin):
         assert fake_gpu.get("window_collectives") - before == (route == "window")
 
 
+@pytest.mark.ranks(3)
+def test_all_to_alls_take_the_copy_engines_alone_or_in_a_bucket(plugin):
+    require_symmetric_memory()
+    model = Program(lambda x: all_to_all(all_to_all(x) * all_to_all(x.sin())))
+    compiled = plugin.check(model, data(6, 5), **STRATEGIES["copy_engine"] | {"bucket_bytes": None})
+    chosen = [(len(each.shapes), each.strategy) for each in trt_collectives.explain(compiled).collectives]
+    assert chosen == [(2, "copy_engine"), (1, "copy_engine")]
+    with taking(window=2):
+        compiled(data(6, 5))
+
+
 @needs_fake_gpu
 @pytest.mark.ranks(2)
 def test_two_ranks_use_the_copy_engines_once_nccl_is_mended(plugin):

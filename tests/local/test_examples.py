@@ -5,11 +5,14 @@ import os
 import re
 import sys
 
+import diffusers
+import numpy as np
 import pytest
 import torch
 from packaging.version import Version
+from PIL import Image
 
-from tests.support import causal_lms
+from tests.support import causal_lms, pipelines
 from tests.support.compiler import HAS_GPU, needs_fake_gpu, require_plugins, require_room_for
 from tests.support.launch import CPP_BUILD, ROOT, mpirun_command, run
 from trt_collectives.cli.demo import _without_import_warnings, small_llama
@@ -84,6 +87,19 @@ def test_the_example_of_serving_goes_on_after_a_refusal(tmp_path):
     assert output.count(answer_of(model, tokenizer, "Hello", 64).strip()) == 1
 
 
+@pytest.mark.slow
+def test_the_example_of_a_picture_compiles_once_and_writes_the_unsharded_one(tmp_path):
+    require_plugins()
+    pipeline, _ = pipelines.tiny(pipelines.flux)
+    pipeline.save_pretrained(tmp_path)
+    example = ["-m", "tests.scenarios.example", "examples/picture.py", tmp_path, tmp_path / "compiled", "a cat"]
+    output_of(mpirun_command(2, sys.executable, *example, tmp_path / "cat.png", "--side=6", "--steps=2"))
+    whole = diffusers.DiffusionPipeline.from_pretrained(tmp_path, torch_dtype=torch.bfloat16).to(pipeline.device)
+    [expected] = pipelines.picture(whole, {"prompt": "a cat", "height": 6, "width": 6, "num_inference_steps": 2})
+    # In bf16, of 255.
+    assert np.abs(np.asarray(Image.open(tmp_path / "cat.png"), int) - np.asarray(expected, int)).max() <= 8
+
+
 def test_the_demo_shows_what_an_import_wrote_if_it_fails(capfd):
     with pytest.raises(ImportError), _without_import_warnings():
         os.write(2, b"the cause")
@@ -140,7 +156,7 @@ def samples(language, *pages):
 
 def python_samples():
     """Those that build offline come last, so that no other comes to need them, and only where they can run."""
-    code = samples("python", "README.md", "docs/usage.md", "docs/state.md", "docs/generation.md")
+    code = samples("python", "README.md", "docs/usage.md", "docs/state.md", "docs/generation.md", "docs/diffusion.md")
     offline = [sample for sample in code if "offline(" in sample]
     can_build_offline = tensorrt.is_rtx() and not HAS_GPU
     return [sample for sample in code if sample not in offline] + (offline if can_build_offline else [])
@@ -188,6 +204,14 @@ def test_the_gpu_benchmark_of_generation_runs_on_the_fakes():
     require_plugins()
     output = output_of([sys.executable, "-m", "benchmarks.generation_gpu", "--only", "ours", "eager", "vllm"])
     assert output.count("ran; the first 4 tokens are eager's") == 2 and "tokens/s" not in output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="with a GPU, `make bench` runs it in full")
+def test_the_gpu_benchmark_of_diffusion_runs_on_the_fakes():
+    require_plugins()
+    output = output_of([sys.executable, "-m", "benchmarks.diffusion_gpu", "--only", "ours", "eager"])
+    assert output.count("ran; its result is the unsharded one") == 2 and " ms" not in output
 
 
 def test_enqueue_does_not_allocate():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import plans, quantized_plans
+from tests.support import diffusion_plans, plans, quantized_plans
 from tests.support.compiler import require_plugins
 
 MAX_LENGTH = 8192
@@ -70,3 +70,27 @@ def test_decode_moves_little_more_than_its_quantized_weights(form, most):
 def test_a_rank_saves_and_loads_its_share_and_little_else():
     """The plans weigh most beside the smallest format."""
     assert quantized_plans.bytes_over_share("Qwen3-8B", "INT4", layers=2) == pytest.approx((1, 1), abs=0.05)
+
+
+@pytest.mark.slow
+def test_ulysses_with_padding_has_fused_attention_and_exposes_only_the_outputs_exchange():
+    require_plugins()
+    plan, report = diffusion_plans.plan_of(diffusion_plans.WITH_PADDING, layers=3, ulysses_degree=4)
+    # Of each block: self-attention and cross-attention.
+    assert sum("_mha_" in launch.name for launch in plan.launches) == 6
+    assert not [launch for launch in plan.launches if "Scat" in launch.fused]
+    exchanges = [(x.overlapped, x.strategy) for x in report.collectives if x.kind == "all_to_all"]
+    assert [exchanges[index] for index in range(12) if index % 4 < 3] == [(True, "copy_engine")] * 9
+    # One kernel lies between an exchange and the attention or the matmul that follows.
+    readers = diffusion_plans.after_each_unpacking(plan)
+    assert [[x.kind == "fully_connected" or "_mha_" in x.name for x in each] for each in readers] == [[True]] * 12
+
+
+@pytest.mark.slow
+def test_the_memory_of_rings_grows_with_the_tokens_and_not_their_square():
+    require_plugins()
+    sizes = diffusion_plans.USUAL, diffusion_plans.DOUBLE
+    usual, double = (diffusion_plans.plan_of(each, ring_degree=4)[0].activation_bytes for each in sizes)
+    assert double / usual < 2.1
+    usual, double = map(diffusion_plans.activation_bytes_of_a_ring_by_hand, (2048, 4096))
+    assert double / usual < 2.1

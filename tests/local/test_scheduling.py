@@ -12,6 +12,7 @@ from tests.support.programs import (
     Program,
     all_gather,
     all_reduce,
+    all_to_all,
     data,
     fake_world,
     group_of,
@@ -78,6 +79,15 @@ def test_with_nothing_to_hide_behind_the_fused_op_stays(world):
     assert outcomes["overlap"].skipped == {"there is no compute to hide it behind": 1}
 
 
+def test_what_the_next_collective_needs_is_computed_first(world):
+    def forward(x):
+        projections = [x @ (x + index) for index in range(3)]
+        return list(map(all_to_all, projections))
+
+    calls, _ = scheduled(forward, SQUARE, overlap=True)
+    assert [call.phase for call in calls if call.phase != "wait"] == ["start", "start", "whole"]
+
+
 def test_random_numbers_are_drawn_in_their_order(world):
     def forward(x):
         return torch.rand_like(all_reduce(x)), torch.rand_like(x) @ x, x @ x
@@ -93,6 +103,12 @@ def test_random_numbers_are_drawn_in_their_order(world):
     [
         (beside_compute(all_gather), (SHARD, SQUARE), None),
         (beside_compute(reduce_scatter), (big(16 * MIB), SQUARE), None),
+        (beside_compute(all_to_all), (big(16 * MIB), SQUARE), None),
+        (
+            beside_compute(lambda x: all_to_all(x, *[[MIB, 5 * MIB] + [5 * MIB] * 2] * 2)),
+            (big(16 * MIB), SQUARE),
+            "its splits are uneven",
+        ),
         (beside_compute(all_gather), (big(4 * MIB - 1), SQUARE), "it can be smaller"),
         (beside_compute(reduce_scatter), (SHARD, SQUARE), "it can be smaller"),
         (beside_compute(lambda x: reduce_scatter(x, "max")), (big(16 * MIB), SQUARE), "only sums and averages"),

@@ -17,6 +17,7 @@ from tests.support.programs import (
     lower_export,
     rank,
     run_passes,
+    size,
     trace,
 )
 from tests.support.random_programs import random_program
@@ -44,6 +45,16 @@ def bucketed(function, *, asks_peers=False, **options):
     trt_collectives.verify(module)
     assert_like_eager(module, function, data(4))
     return calls(module)
+
+
+def test_even_all_to_alls_share_a_call_and_uneven_ones_do_not():
+    def forward(x):
+        uneven = [1 + (peer == rank()) for peer in range(size())]
+        return all_to_all(x), all_to_all(x[: size() + 1], uneven, uneven), all_to_all(x.sin()), all_to_all(x[: size()])
+
+    lowered = lower_export(forward, x := data(2 * size(), 3), bucket_bytes=1 << 20)
+    assert [len(site.inputs) for site in sites(lowered.graph)] == [1, 3]
+    assert_like_eager(lowered, forward, x)
 
 
 def calls(module):

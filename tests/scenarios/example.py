@@ -19,5 +19,6 @@ with running_engines():
         sys.exit()
     with mock.patch.object(dist, "destroy_process_group"):
         runpy.run_path(sys.argv[0])
-    with mock.patch("trt_collectives.compile_causal_lm", side_effect=AssertionError("the second run must load")):
+    refusal = mock.Mock(side_effect=AssertionError("the second run must load"))
+    with mock.patch.multiple("trt_collectives", compile_causal_lm=refusal, compile_diffusion=refusal):
         runpy.run_path(sys.argv[0])

@@ -4,9 +4,9 @@ import diffusers
 import torch
 
 import trt_collectives
-from tests.support import plans
+from tests.support import messages, plans
 from tests.support.pipelines import OneStep
-from tests.support.programs import fake_world
+from tests.support.programs import Program, fake_world
 
 # Frames, height and width of the latents. 81 frames of 480 x 832 are 32,760 tokens.
 USUAL, WITH_PADDING, DOUBLE = (21, 60, 104), (21, 58, 106), (42, 60, 104)
@@ -26,13 +26,31 @@ def wan_14b(layers):
     return model
 
 
+def call_for(size):
+    latents, text = torch.zeros(1, 16, *size, dtype=torch.bfloat16), torch.zeros(1, 512, 4096, dtype=torch.bfloat16)
+    return {"hidden_states": latents, "timestep": torch.ones(1), "encoder_hidden_states": text}
+
+
 def plan_of(*sizes, layers=1, **degrees):
     """The plan and the report of an engine for latents of these sizes."""
-    text = torch.zeros(1, 512, 4096, dtype=torch.bfloat16)
-    latents = [torch.zeros(1, 16, *each, dtype=torch.bfloat16) for each in sizes]
-    calls = [{"hidden_states": x, "timestep": torch.ones(1), "encoder_hidden_states": text} for x in latents]
     with fake_world(RANKS), plans.reading_plans(backend="plugin") as read:
         parallel = diffusers.ContextParallelConfig(**degrees)
         pipeline = OneStep(wan_14b(layers))
-        trt_collectives.compile_diffusion(pipeline, calls, parallel=parallel, max_aux_streams=0)
+        trt_collectives.compile_diffusion(pipeline, list(map(call_for, sizes)), parallel=parallel, max_aux_streams=0)
     return read[0][0], trt_collectives.explain(pipeline.transformer)
+
+
+def after_each_unpacking(plan):
+    """For each kernel that reads an all-to-all's result, the launches that read what it writes."""
+    written = [x.operands[-1].name for x in plan.launches if any(y.name.startswith("all_to_all") for y in x.operands)]
+    return [[x for x in plan.launches if name in (y.name for y in x.operands)][1:] for name in written]
+
+
+def activation_bytes_of_a_ring_by_hand(tokens):
+    """With Wan's heads and this many tokens on each of two ranks, joining its blocks by their log-sum-exp."""
+    with fake_world(2), plans.reading_plans(backend="plugin") as read:
+        import torch_tensorrt
+
+        model = Program(lambda x: messages.ring_attention(x, is_causal=False))
+        torch_tensorrt.compile(model, ir="dynamo", inputs=[torch.zeros(1, 40, tokens, 128, dtype=torch.bfloat16)])
+    return read[0][0].activation_bytes

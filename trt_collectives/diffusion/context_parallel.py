@@ -31,6 +31,7 @@ from trt_collectives.ops.kinds import ALL_GATHER, ALL_TO_ALL, Collective, Kind, 
 
 # These keep a sequence's length, but each token's result depends on where it stands.
 _BY_POSITION = re.compile(r"conv\d|pool|interpolate|cum|flip|roll|arange|linspace|fft|(group|instance|batch)_norm")
+_ALONG_A_DIMENSION = re.compile("softmax|normalize")
 
 
 @dataclasses.dataclass(eq=False)
@@ -102,7 +103,7 @@ class ContextParallel(TorchFunctionMode):
         if self._sequences and isinstance(result, Tensor):
             if func in (torch.cat, torch.concat, torch.concatenate):
                 self._note_joined(*args, **kwargs)
-            self._require_each_token_alone(getattr(func, "__name__", ""), args, result)
+            self._require_each_token_alone(getattr(func, "__name__", ""), args, kwargs, result)
         return result
 
     def _attention(
@@ -204,12 +205,18 @@ class ContextParallel(TorchFunctionMode):
             layout = tuple(each for size in sizes for each in self._layout_of(size, "a concatenation"))
             self._layouts += [layout] * (layout not in self._layouts)
 
-    def _require_each_token_alone(self, name: str, args: Sequence[Any], result: Tensor) -> None:
+    def _require_each_token_alone(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor
+    ) -> None:
         """Anything but attention that mixed the tokens would see only a share of them, and the padding."""
         before = sum(map(self.is_split, args[0].shape)) if args and isinstance(args[0], Tensor) else 0
         after = sum(map(self.is_split, result.shape))
         is_lost = before and not after and not name.startswith("new_")
-        if is_lost or after > 1 or (after and _BY_POSITION.search(name)):
+        is_along = False
+        if after and _ALONG_A_DIMENSION.search(name):
+            dims = [x for x in tree_leaves([*args[1:], kwargs]) if type(x) is int and -result.dim() <= x < result.dim()]
+            is_along = any(self.is_split(result.shape[dim]) for dim in dims)
+        if is_lost or is_along or after > 1 or (after and _BY_POSITION.search(name)):
             self._refuse(f"mixes the tokens that its plan splits, in {name}")
 
     def _unwatched(self, work: Any, *args: Any) -> Tensor:

@@ -174,7 +174,7 @@ class _Surroundings:
 
 
 class CopyEngine(Strategy):
-    """Moves large gathers, scatters and all-to-alls to the copy engines, which take no SMs from the compute beside them."""
+    """Moves large gathers, scatters and all-to-alls to the copy engines, which take no SMs from compute."""
 
     name, title = "copy_engine", "copy engines"
     benefit = "it is large, and leaves the SMs to compute"

@@ -74,11 +74,7 @@ class Scheduler:
                 self._needs[later].add(earlier)
                 self._needed_by[earlier].append(later)
         # What the next collective needs comes first. So q is sent before k is projected, and that can hide it.
-        self._deadlines = dict.fromkeys(_receive_buffers(collectives), -1)
-        seen: set[fx.Node] = set()
-        for turn, site in enumerate(collectives):
-            seen |= (needed := queries.ancestors([site.node], lambda node: node not in seen))
-            self._deadlines |= dict.fromkeys((node for node in needed if node not in self._deadlines), turn)
+        self._deadlines = _deadlines(collectives) | dict.fromkeys(_receive_buffers(collectives), -1)
         self._ready = sorted(self._queued(node) for node in variable if not self._needs[node] and not is_site(node))
 
     def run(self) -> list[fx.Node | Flight]:
@@ -165,6 +161,14 @@ class Scheduler:
 
     def _queued(self, node: fx.Node) -> tuple[tuple[float, int], fx.Node]:
         return (self._deadlines.get(node, math.inf), self._index[node]), node
+
+
+def _deadlines(collectives: list[Site]) -> dict[fx.Node, int]:
+    """For each node, the first collective that needs it."""
+    first: dict[fx.Node, int] = {}
+    for index, site in enumerate(collectives):
+        first |= dict.fromkeys(queries.ancestors([site.node], lambda node: node not in first), index)
+    return first
 
 
 def _receive_buffers(collectives: list[Site]) -> set[fx.Node]:
