@@ -27,10 +27,11 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
     """Around the fixtures too, which compile the models that several tests share."""
-    from tests.support.fast_export import fast_export, with_room_for_frames
+    from tests.support.fast_export import fast_export
+    from trt_collectives.integrations.python import tuned_for_tracing
 
     with contextlib.nullcontext() if item.get_closest_marker("stock_export") else fast_export():
-        return with_room_for_frames(runner.pytest_runtest_protocol)(item=item, nextitem=nextitem)
+        return tuned_for_tracing(runner.pytest_runtest_protocol)(item=item, nextitem=nextitem)
 
 
 @pytest.fixture(autouse=True)

@@ -34,19 +34,6 @@ def _composite_ops(_module_count, _namespaces, stock=torch._export.utils._collec
         return stock()
 
 
-def with_room_for_frames(function):
-    """Python maps and unmaps memory each time its stack crosses the end of a chunk, as a deep trace does all the time.
-
-    One frame of over 1 MiB gets it a chunk of 2 MiB.
-    """
-
-    def call(**arguments):
-        return function(**arguments)
-
-    call.__code__ = call.__code__.replace(co_stacksize=1 << 17)
-    return call
-
-
 def assert_export_is_stock():
     assert exported_program._collect_all_valid_cia_ops.__module__ == "torch._export.utils"
     assert all(

@@ -1,7 +1,6 @@
 """Has Torch-TensorRT build modules for a loop that calls them over and over, and puts our ``Engine``s into them."""
 
 import contextlib
-import gc
 import logging
 import operator
 from collections.abc import Callable, Iterator
@@ -14,12 +13,10 @@ from trt_collectives.graph import queries
 from trt_collectives.integrations import patches, tensorrt
 from trt_collectives.integrations import torch_tensorrt as upstream
 from trt_collectives.integrations.torch.graphs import recompile_now
+from trt_collectives.integrations.torch.sizes import remembering_arithmetic
 from trt_collectives.integrations.torch.tensors import remove_pre_hooks
 from trt_collectives.ops.input_checks import CHECK_INPUTS
 from trt_collectives.runtime.executable import Bindings, Engine
-
-# A trace keeps millions of objects. At Python's default of 700, collections take a fifth of its time.
-_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 @contextlib.contextmanager
@@ -31,15 +28,12 @@ def building() -> Iterator[None]:
         return not any(text in str(record.msg) for text in ("0/1 specialization", "offload_module_to_cpu"))
 
     logger = logging.getLogger("torch_tensorrt.dynamo._compiler")
-    threshold = gc.get_threshold()[0]
-    with contextlib.ExitStack() as stack:
-        logger.addFilter(is_true)
-        stack.callback(logger.removeFilter, is_true)
-        # 0 turns collections off.
-        gc.set_threshold(threshold and max(threshold, _ALLOCATIONS_PER_COLLECTION))
-        stack.callback(gc.set_threshold, threshold)
-        stack.enter_context(patches.SERVING.entered())
-        yield
+    logger.addFilter(is_true)
+    try:
+        with patches.SERVING.entered(), remembering_arithmetic():
+            yield
+    finally:
+        logger.removeFilter(is_true)
 
 
 def with_own_engines(module: fx.GraphModule) -> fx.GraphModule:

@@ -16,6 +16,7 @@ from trt_collectives.compiler import activation, stepping
 from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.rendezvous import Rendezvous
+from trt_collectives.integrations.python import tuned_for_tracing
 from trt_collectives.runtime import connection
 from trt_collectives.runtime.connecting import connect
 from trt_collectives.schedule import schedule_of
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 Pipeline = TypeVar("Pipeline")
 
 
+@tuned_for_tracing
 def compile_diffusion(
     pipeline: Pipeline, calls: Sequence[Mapping[str, Any]], *, parallel: Any = None, **settings: Any
 ) -> Pipeline:

@@ -274,6 +274,10 @@ SERVING.patch(
     "torch.fx.proxy:CapturedTraceback", None,
     "For each node it reads the source of the whole stack, and then keeps only the frames of forward.",
     "integrations.torch.export:PythonTraceback", how="replace")
+SIZE_ARITHMETIC = SERVING.patch(
+    " ".join(f"torch.fx.experimental.sym_node:SymNode.{name}" for name in ("add", "sub", "mul", "eq", "ne", "ge", "le")),
+    "self other",
+    "Each fake tensor derives its storage's size and its contiguity anew, which is a fifth of a trace's time.")
 EXPERT_DISPATCH = SERVING.patch(
     "transformers.distributed.expert_parallel:AllToAllEP.__call__", None,
     "Its splits come from the data. Where all ranks hold every token, an all-reduce gives the same.")

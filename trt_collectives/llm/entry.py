@@ -19,6 +19,7 @@ from trt_collectives.compiler.lowering import lower
 from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.rendezvous import Rendezvous
+from trt_collectives.integrations.python import tuned_for_tracing
 from trt_collectives.llm import weights
 from trt_collectives.llm.kv_cache import require_memory
 from trt_collectives.llm.parts import Parts
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from trt_collectives.llm.model import CompiledCausalLM
 
 
+@tuned_for_tracing
 def compile_causal_lm(
     model: Any,
     *,

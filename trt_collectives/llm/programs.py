@@ -15,10 +15,11 @@ from trt_collectives.capture import data_dependence
 from trt_collectives.compiler.exporting import export, functional
 from trt_collectives.errors import CaptureError, CollectiveError
 from trt_collectives.graph import assumptions, pointwise, queries
-from trt_collectives.graph.editor import Editor, replace
+from trt_collectives.graph.editor import Editor, refresh, replace
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.state import new_value, set_in_place
 from trt_collectives.integrations.torch.dispatch import FakeTensorMode
+from trt_collectives.integrations.torch.export import renaming_outputs_of
 from trt_collectives.integrations.torch.sizes import size_oblivious
 from trt_collectives.llm import weights
 from trt_collectives.llm.fuse_attention import fuse_attention
@@ -111,9 +112,35 @@ class Trace:
                 inputs[node.name] = known[node.name]
             else:
                 inputs[node.name] = TensorType(value_of(node).dtype, tuple(value_of(node).shape))
-        module = fx.GraphModule(module, graph)
         with size_oblivious():
-            return _export(module, inputs, self.layout.ranges(profiles), self._device)
+            return _as_program(fx.GraphModule(module, graph), inputs, self.layout.ranges(profiles), self._device)
+
+
+def _as_program(
+    module: fx.GraphModule, inputs: Mapping[str, TensorType], ranges: Ranges, device: torch.device
+) -> Program:
+    """With new symbols for the sizes. Only a stub is exported, since Torch-TensorRT traces the program anyway."""
+    body, stub = module.graph, fx.Graph()
+    [result], [first, *_] = queries.outputs(body), list(map(stub.placeholder, inputs))
+    stub.output(stub.call_function(aten.clone.default, (first,)))
+    module.graph = stub
+    program = _export(module, inputs, ranges, device)
+
+    graph, signature = program.exported.graph, program.exported.graph_signature
+    lifted = list(zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True))
+    given = (node for spec, node in lifted if spec.target is None)
+    values = dict(zip(body.find_nodes(op="placeholder"), given, strict=True))
+    constants = {spec.target: node for spec, node in lifted}
+    values |= {node: constants[node.target] for node in body.find_nodes(op="get_attr")}
+    [stand_in] = queries.outputs(graph)
+    with graph.inserting_before(stand_in):
+        for node in (node for node in body.nodes if node.op == "call_function"):
+            values[node] = graph.node_copy(node, values.__getitem__)
+            refresh(values[node])
+    with renaming_outputs_of(program.exported):
+        replace(stand_in, values[result])
+    program.exported.graph_module.recompile()
+    return program
 
 
 def _export(module: torch.nn.Module, inputs: Mapping[str, TensorType], ranges: Ranges, device: torch.device) -> Program:

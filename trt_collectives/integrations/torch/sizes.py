@@ -13,6 +13,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.numbers import int_oo
@@ -88,6 +90,21 @@ def watching_guards(watch: Callable[[Any, Any], None]) -> contextlib.AbstractCon
         stock(shape_env, prefix, guard, *args, **kwargs)
 
     return patches.NEW_GUARD.wrapped(log_guard)
+
+
+def remembering_arithmetic() -> contextlib.AbstractContextManager[object]:
+    """Memoizes operations on sizes, except those that a trace is to record."""
+    results: dict[object, Any] = {}
+
+    def compute(stock: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+        if get_proxy_mode() is not None or not isinstance(second, SymNode):
+            return stock(first, second)
+        key = stock, first.shape_env, first._expr, first.pytype, second._expr, second.pytype
+        if (result := results.get(key)) is None:
+            result = results[key] = stock(first, second)
+        return result
+
+    return patches.SIZE_ARITHMETIC.wrapped(compute)
 
 
 def saved_guards(program: ExportedProgram, texts: Mapping[str, str]) -> list[str]:

@@ -167,7 +167,7 @@ def _deadlines(collectives: list[Site]) -> dict[fx.Node, int]:
     """For each node, the first collective that needs it."""
     first: dict[fx.Node, int] = {}
     for index, site in enumerate(collectives):
-        first |= dict.fromkeys(queries.ancestors([site.node], lambda node: node not in first), index)
+        first.update(dict.fromkeys(queries.ancestors([site.node], lambda node: node not in first), index))
     return first
 
 
