@@ -14,7 +14,7 @@ if __name__ == "__main__":
     logging.getLogger("torch_tensorrt").setLevel(logging.ERROR)
     with fast_export():
         for form in arguments.formats:
-            saved, loaded = quantized_plans.bytes_over_share("Qwen3-8B", form, layers=2)
+            saved, loaded = quantized_plans.bytes_over_share("Qwen3-8B", form, layers=6)
             print(f"{form}: a rank saves {saved:.3f} and loads {loaded:.3f} times its share", flush=True)
             for batch in arguments.batches:
                 plan, in_bf16, _ = quantized_plans.decode_of("Qwen3-8B", form, batch)

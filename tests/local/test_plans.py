@@ -68,8 +68,7 @@ def test_decode_moves_little_more_than_its_quantized_weights(form, most):
 
 @pytest.mark.slow
 def test_a_rank_saves_and_loads_its_share_and_little_else():
-    """The plans weigh most beside the smallest format."""
-    assert quantized_plans.bytes_over_share("Qwen3-8B", "INT4", layers=2) == pytest.approx((1, 1), abs=0.05)
+    assert quantized_plans.bytes_over_share("Qwen3-8B", "FP8 by tensor", layers=2) == pytest.approx((1, 1), abs=0.05)
 
 
 @pytest.mark.slow

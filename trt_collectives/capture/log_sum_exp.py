@@ -42,7 +42,7 @@ def _attend(
         return _attend_rows(query, key, value, bias, diagonal, scale, None)
 
     # All tiles have one length, so the last repeats its final row.
-    length, results = (count + tiles - 1) // tiles, []
+    length, results = (count + tiles - 1) // tiles, list[tuple[Tensor, Tensor]]()
     for tile in range(tiles):
         rows = (torch.arange(length, device=query.device) + tile * length).clamp(max=count - 1)
         if results:

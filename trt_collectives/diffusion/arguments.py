@@ -22,7 +22,7 @@ class Arguments:
     def of(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         bound = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
         bound.apply_defaults()
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in list(bound.arguments.items())[1:]:
             kind = bound.signature.parameters[name].kind
             if kind is not inspect.Parameter.VAR_POSITIONAL:

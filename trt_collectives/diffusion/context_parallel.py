@@ -178,7 +178,7 @@ class ContextParallel(TorchFunctionMode):
         if same_size(mask.shape[1], 1):
             return mask
         group = self._mesh.ulysses
-        return self._with_padded_heads(mask, heads).unflatten(1, (group.size, -1))[:, group.position]
+        return self._with_padded_heads(mask, heads).chunk(group.size, 1)[group.position]
 
     def _real(self, layout: _Layout) -> Tensor:
         """Where the tokens are among all ranks' shares: one sequence after another, and without their padding."""

@@ -73,8 +73,8 @@ def compile_diffusion(
                 observed = probing.observe(pipeline, calls, skeletons)
         for name, model in models.items():
             with progress.shown(name), open_call("compile", is_collective=chosen.verify or chosen.connect):
-                signature, *example = learning.learn(skeletons[name], observed.pop(name), mesh)
-                built = step.build(step.Step(model, mesh, device, signature, *example), device, settings)
+                signature, example, outline = learning.learn(skeletons[name], observed.pop(name), mesh)
+                built = step.build(step.Step(model, mesh, device, signature, example, outline), device, settings)
             parts[name], vectors[name] = (skeletons[name], signature, built), CopiedVectors.of(model, device)
     warn_of_splits({name: built.module for name, (_, _, built) in parts.items()})
 
@@ -111,7 +111,7 @@ def load_diffusion(
     with loading(folder, groups or {}, Saved) as saved:
         for name in (name for name in saved.description["transformers"] if name not in vars(pipeline)):
             raise ValueError(f"{folder} holds a {name}, but a {type(pipeline).__name__} has none")
-        _install(pipeline, {name: tuple(parts) for name, *parts in saved.transformers(device)}, {}, device)
+        _install(pipeline, dict(saved.transformers(device)), {}, device)
     if has_peers() and not activation.is_offline():
         connect(*compiled_transformers(pipeline).values(), groups=groups)
     return pipeline

@@ -23,7 +23,7 @@ from trt_collectives.serving import files, folder
 
 
 def save(path: str | os.PathLike[str], transformers: Mapping[str, CompiledTransformer]) -> None:
-    described, weights = {}, {}
+    described, weights = {}, dict[str, torch.Tensor]()
     for name, each in transformers.items():
         model = each.skeleton.model
         if _class_named(type(model).__name__) is not type(model):
@@ -51,7 +51,7 @@ class Saved(files.Saved):
             raise ValueError(f"{path.parent} is not for load_diffusion; use load_causal_lm")
         super().__init__(path, files.DIFFUSION, DIFFUSION_FORMAT)
 
-    def transformers(self, device: torch.device) -> Iterator[tuple[str, Skeleton, Signature, Built]]:
+    def transformers(self, device: torch.device) -> Iterator[tuple[str, tuple[Skeleton, Signature, Built]]]:
         stages, weights = self.read(device)
 
         def under(prefix: str) -> dict[str, torch.Tensor]:
@@ -62,7 +62,8 @@ class Saved(files.Saved):
             model = _without_weights(described, under(f"{name}/buffers/"))
             skeleton = Skeleton(model, device, is_split=signature.ranks > 1)
             skeleton.table_modules = list(signature.table_modules)
-            yield name, skeleton, signature, Built(stages[name], under(f"{name}/matrices/"), described["requirements"])
+            built = Built(stages[name], under(f"{name}/matrices/"), described["requirements"])
+            yield name, (skeleton, signature, built)
 
 
 def _class_named(name: str) -> Any:

@@ -21,7 +21,7 @@ def install(pipeline: Any, transformers: Mapping[str, CompiledTransformer], team
     for name, transformer in transformers.items():
         pipeline.register_modules(**{name: transformer})
     # Python looks ``__call__`` up on the class.
-    pipeline.__class__ = _compiled_class(type(pipeline))
+    pipeline.__class__ = _compiled_class(pipeline.__class__)
     vars(pipeline)["trt_collectives_team"] = team
 
 

@@ -6,7 +6,7 @@ The matrices are inputs. So the engine holds no second copy of them, and neither
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,9 @@ from trt_collectives.integrations.torch.dispatch import FakeTensorMode
 from trt_collectives.integrations.torch.sizes import require_equal, size_oblivious
 from trt_collectives.integrations.torch.tensors import tree_leaves, tree_map
 from trt_collectives.ops.input_checks import CHECK_INPUTS
+
+
+_Parts = tuple[Mesh, Signature, Arguments, Outline, dict[str, torch.Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Step(nn.Module):
         self.model = copy_of(model, device, weight_for)
         slices.add_collectives(self.model)
         # In a closure, since export would take the tensors in attributes for the model's own.
-        self.parts = lambda: (mesh, signature, example, outline, weights)
+        self.parts: Callable[[], _Parts] = lambda: (mesh, signature, example, outline, weights)
 
     def forward(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         mesh, signature, example, outline, weights = self.parts()
@@ -103,7 +106,7 @@ def build(step: Step, device: torch.device, settings: Mapping[str, Any]) -> Buil
         [least], [greatest] = ranges[index].least, ranges[index].greatest
         ranges[index] = dataclasses.replace(ranges[index], greatest=[max(greatest, least + 1)])
 
-    examples, dynamic, specs = [], torch.export.ShapesCollection(), []
+    dynamic, specs = torch.export.ShapesCollection(), []
     with FakeTensorMode():
         examples = [torch.empty(each.greatest, dtype=getattr(torch, each.dtype), device=device) for each in ranges]
     for example, each in zip(examples, ranges, strict=True):

@@ -28,6 +28,7 @@ _ENGINE = f"{_DYNAMO}.runtime._TRTEngine:TRTEngine"
 _MODULE = f"{_DYNAMO}.runtime._TorchTensorRTModule:TorchTensorRTModule"
 _MUTABLE = "torch_tensorrt:MutableTorchTensorRTModule"
 _C10D = "torch.distributed.distributed_c10d"
+_SYM_NODE = "torch.fx.experimental.sym_node:SymNode"
 _GROUP_METHODS = """
     allreduce allreduce_coalesced broadcast barrier allgather allgather_coalesced allgather_into_tensor_coalesced
     _allgather_base all_gather_single all_gather_single_coalesced reduce_scatter reduce_scatter_tensor_coalesced
@@ -275,8 +276,7 @@ SERVING.patch(
     "For each node it reads the source of the whole stack, and then keeps only the frames of forward.",
     "integrations.torch.export:PythonTraceback", how="replace")
 SIZE_ARITHMETIC = SERVING.patch(
-    " ".join(f"torch.fx.experimental.sym_node:SymNode.{name}" for name in ("add", "sub", "mul", "eq", "ne", "ge", "le")),
-    "self other",
+    " ".join(f"{_SYM_NODE}.{name}" for name in ("add", "sub", "mul", "eq", "ne", "ge", "le")), "self other",
     "Each fake tensor derives its storage's size and its contiguity anew, which is a fifth of a trace's time.")
 EXPERT_DISPATCH = SERVING.patch(
     "transformers.distributed.expert_parallel:AllToAllEP.__call__", None,

@@ -15,7 +15,6 @@ _SLOTS_OF_A_LARGE_FRAME = 1 << 17
 
 
 def tuned_for_tracing(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         threshold = gc.get_threshold()[0]
         # 0 turns collections off.
@@ -26,4 +25,4 @@ def tuned_for_tracing(function: Callable[Arguments, Result]) -> Callable[Argumen
             gc.set_threshold(threshold)
 
     call.__code__ = call.__code__.replace(co_stacksize=_SLOTS_OF_A_LARGE_FRAME)
-    return call
+    return functools.wraps(function)(call)

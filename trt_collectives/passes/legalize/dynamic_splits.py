@@ -49,7 +49,8 @@ def _bounds(edit: Editor, node: fx.Node, how: Any, size: Any) -> list[Any]:
     """The trace holds only for sizes that give as many pieces."""
     if node.target is aten.chunk.default:
         how = edit.call(operator.floordiv, edit.call(operator.add, size, how - 1), how)
-    lengths, bounds = how if isinstance(how, list | tuple) else [how] * len(value_of(node)), [0]
+    lengths = how if isinstance(how, list | tuple) else [how] * len(value_of(node))
+    bounds: list[Any] = [0]
     for length in lengths[:-1]:
         bounds.append(edit.call(operator.add, bounds[-1], length) if len(bounds) > 1 else length)
     return [*bounds, size]
