@@ -28,7 +28,6 @@ from trt_collectives.integrations.torch.sizes import require_equal, size_oblivio
 from trt_collectives.integrations.torch.tensors import tree_leaves, tree_map
 from trt_collectives.ops.input_checks import CHECK_INPUTS
 
-
 _Parts = tuple[Mesh, Signature, Arguments, Outline, dict[str, torch.Tensor]]
 
 
