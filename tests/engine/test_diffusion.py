@@ -129,12 +129,24 @@ def test_sizes_that_come_as_numbers_and_masked_attention(make):
 def test_wan_with_two_transformers_saves_and_loads(tmp_path):
     pipeline, whole = compiled(wan, has_two=True)
     assert_same_pictures(pipeline, whole, CALLS[wan])
+    for each in (pipeline, whole):
+        # Its timesteps are floats, and the first one's integers.
+        each.scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    assert_same_pictures(pipeline, whole, CALLS[wan][1:2])
     pipeline.save(folder := shared_folder(tmp_path, lambda _: None))
     loaded = diffusers.WanPipeline(
         **whole.components | {"transformer": None, "transformer_2": None}, boundary_ratio=0.7
     )
     assert_same_pictures(trt_collectives.load_diffusion(loaded, folder), whole, CALLS[wan][1:2])
     assert trt_collectives.explain(loaded.transformer_2).engines == 1
+
+
+@pytest.mark.slow
+def test_a_timestep_for_each_token_in_a_tall_and_a_wide_video():
+    pipeline, whole = pipelines.tiny(wan, expand_timesteps=True)
+    calls = [CALLS[wan][1], CALLS[wan][1] | {"height": 16, "width": 32}]
+    trt_collectives.compile_diffusion(pipeline, calls, disable_tf32=True)
+    assert_same_pictures(pipeline, whole, [*calls, calls[0] | {"width": 32}])
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def test_its_slices_give_the_whole_models_result(family):
         model, (_, call) = diffusion_families.tiny(family)
         pipeline = OneStep(model)
     model, mesh = pipeline.transformer, mesh_of(diffusers.TensorParallelConfig(2), device())
-    skeleton = Skeleton(model, device(), is_split=False)
+    skeleton = Skeleton(model, device())
     observed = probing.observe(pipeline, [call], {"transformer": skeleton})["transformer"][:1]
     signature, example, outline = learning.learn(skeleton, observed, mesh)
     step, [(arguments, _)] = Step(model, mesh, device(), signature, example, outline), observed

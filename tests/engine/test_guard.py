@@ -14,6 +14,7 @@ from tests.support import fake_gpu, models
 from tests.support.compiler import STRATEGIES, Compiler, needs_fake_gpu, profile
 from tests.support.programs import Program, all_gather, all_reduce, assert_same, data, group_of, rank
 from trt_collectives import CollectiveError, ScheduleMismatch
+from trt_collectives.compiler import modules
 from trt_collectives.runtime.core import cpp
 
 pytestmark = pytest.mark.ranks(2)
@@ -245,3 +246,27 @@ def test_a_hundred_modules_come_and_go_with_no_growth():
         if index % 10 == 1:
             counts.append(fake_gpu.get("live_objects"))
     assert max(counts[5:]) <= max(counts[1:5]), counts
+
+
+def test_state_on_another_gpu_is_refused_until_it_has_moved():
+    model = Program(lambda x, total: all_reduce(x) + total, data(4))
+    lowered = trt_collectives.lower(trt_collectives.export(model, [data(4)]))
+    trt_collectives.connect(lowered)
+    with (
+        mock.patch("trt_collectives.integrations.device.is_on_another_gpu", return_value=True),
+        pytest.raises(CollectiveError, match="not this rank's GPU; pass a loaded program through"),
+    ):
+        lowered(data(4))
+    assert_same(lowered(data(4)), model(data(4)))
+
+
+def test_a_whole_module_is_captured_only_for_shapes_that_it_has_just_run(plugin):
+    """Torch-TensorRT's own wrapper needs a GPU, so its ``forward`` is a mock."""
+    wrapper, capturing = mock.Mock(), mock.Mock()
+    compiled = plugin.compile(Program(lambda x: all_reduce(x)), [profile(*ROWS)])
+    modules.capture_whole_module(mock.Mock(), wrapper, compiled)
+    wrapper.compiled_module, counts = compiled, []
+    for rows in (4, 4, 2, 4, 4):
+        modules.capture_only_a_repeat(capturing, wrapper, data(rows, 3))
+        counts.append(capturing.call_count)
+    assert counts == [0, 1, 1, 1, 2]

@@ -20,7 +20,7 @@ CONTEXT, TENSOR = diffusers.ContextParallelConfig, diffusers.TensorParallelConfi
 
 def signature_of(make, calls):
     pipeline = pipelines.tiny(make)[0].to(CPU)
-    skeleton, before = Skeleton(pipeline.transformer, CPU, is_split=True), torch.get_rng_state()
+    skeleton, before = Skeleton(pipeline.transformer, CPU), torch.get_rng_state()
     observed = probing.observe(pipeline, calls, {"transformer": skeleton})["transformer"]
     assert torch.equal(torch.get_rng_state(), before)
     return learning.learn(skeleton, observed, Mesh(ulysses=Group((0, 1), 0)))[0]
@@ -39,7 +39,7 @@ def test_a_tall_and_a_wide_video_allow_one_that_is_both():
 
 
 def test_any_length_of_prompt_is_taken_and_sizes_as_numbers_are_free():
-    signature = signature_of(pipelines.qwen_image, CALLS[pipelines.qwen_image][2:])
+    signature = signature_of(pipelines.qwen_image, [CALLS[pipelines.qwen_image][0] | {"num_images_per_prompt": 2}])
     assert str(signature.inputs["encoder_hidden_states"]) == "float32 of shape [2, 1 to 7, 32]"
     assert "img_shapes" not in signature.forms and signature.forms["return_dict"] == "False"
     assert signature.masks["encoder_hidden_states_mask"].sizes == [("encoder_hidden_states", dim) for dim in (0, 1)]

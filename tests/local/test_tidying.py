@@ -1,6 +1,7 @@
 """The shape of the graphs that the clean-up passes leave. tests/ranks compares their values with eager."""
 
 import cProfile
+import operator
 import pstats
 
 import pytest
@@ -24,9 +25,10 @@ from tests.support.programs import (
 from trt_collectives.graph import queries
 from trt_collectives.graph.sites import sites
 from trt_collectives.integrations import patches, tensorrt
+from trt_collectives.ops.emitters import PLUGIN
 from trt_collectives.options import OPTIONAL_PASSES
 from trt_collectives.passes import pipeline
-from trt_collectives.passes.context import Context
+from trt_collectives.passes.context import Context, Target
 from trt_collectives.passes.table import CANONICAL, PASSES, WITHOUT_ENGINE
 
 
@@ -189,3 +191,18 @@ def test_the_work_of_bucketing_grows_as_the_graph_does(world):
         return pstats.Stats(profile).total_calls
 
     assert steps_for(160) < 4.4 * steps_for(40)
+
+
+def test_a_gpus_rms_norm_is_computed_in_float32():
+    """Only for a GPU does a trace keep the op whole."""
+    graph, x, weight = torch.fx.Graph(), data(4, 8).half() * 300, data(8).half()
+    inputs = graph.placeholder("x"), graph.placeholder("weight")
+    for node, value in zip(inputs, (x, weight), strict=True):
+        node.meta["val"] = value
+    norm = graph.call_function(torch.ops.aten._fused_rms_norm.default, (inputs[0], [8], inputs[1], None))
+    graph.output(graph.call_function(operator.getitem, (norm, 0)))
+    module = torch.fx.GraphModule({}, graph)
+    pipeline.run([PASSES["rms_norms"]], module, Context(target=Target(emitter=PLUGIN)))
+    module.recompile()
+    assert "_fused_rms_norm" not in module.code
+    torch.testing.assert_close(module(x, weight), torch.rms_norm(x.float(), [8], weight.float()).half())

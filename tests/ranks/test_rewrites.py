@@ -121,7 +121,8 @@ def test_what_must_not_share_a_bucket():
         dependent = all_reduce(all_reduce(x).sin())
         other_reduction, other_dtype = all_reduce(x, "max"), all_reduce(x.double(), "max")
         other_kind, other_group = all_gather(x), all_gather(x, backward)
-        roots, not_uniform = [broadcast(x, 0), broadcast(x, 1)], [all_to_all(x), all_to_all(x * 2)]
+        roots, uneven = [broadcast(x, 0), broadcast(x, 1)], [[3, 1], [1, 3]][rank()]
+        not_uniform = [all_to_all(x, uneven, uneven), all_to_all(x * 2, uneven, uneven)]
         return dependent, other_reduction, other_dtype, other_kind, other_group, roots, not_uniform
 
     assert len(kinds(check(forward, data(4), bucket_bytes=1 << 20))) == 10

@@ -53,12 +53,12 @@ def wan_transformer(**changes):
     return diffusers.WanTransformer3DModel(**_HEADS | sizes | {"rope_max_seq_len": 32} | changes)
 
 
-def wan(has_two=False):
+def wan(has_two=False, **options):
     vae = diffusers.AutoencoderKLWan(**_VIDEO_VAE, scale_factor_temporal=2, scale_factor_spatial=2)
     encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(**_T5))
     scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     second = {"transformer_2": wan_transformer(), "boundary_ratio": 0.7} if has_two else {}
-    return diffusers.WanPipeline(tokenizer(), encoder, vae, scheduler, wan_transformer(), **second)
+    return diffusers.WanPipeline(tokenizer(), encoder, vae, scheduler, wan_transformer(), **second | options)
 
 
 def qwen_image():

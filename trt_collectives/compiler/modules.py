@@ -1,6 +1,7 @@
 """Mends or refuses what Torch-TensorRT's runtime does wrong with a compiled module of ours."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from trt_collectives.graph.state import compiled_state
 from trt_collectives.graph.stock import has_collectives
 from trt_collectives.integrations import patches
+from trt_collectives.integrations.torch.tensors import tree_leaves
 from trt_collectives.ops.cache import KEEP_STATE
 from trt_collectives.ops.ordering import FINISH
 from trt_collectives.schedule import compiled_schedule
@@ -19,6 +21,8 @@ from trt_collectives.schedule import compiled_schedule
 _has_met_one = False
 # While the package is enabled: what waits for the first module, and then holds its patches.
 _waiting: list[contextlib.ExitStack] = []
+# For each of Torch-TensorRT's wrappers that captures a whole module of ours: those of its last call.
+_last_shapes = weakref.WeakKeyDictionary[Any, object]()
 
 
 @contextlib.contextmanager
@@ -83,6 +87,20 @@ def capture_whole_module(stock: Callable[..., None], wrapper: Any, compiled_modu
             "Use set_cudagraphs_mode(True), or torch.cuda.graph"
         )
     stock(wrapper, compiled_module)
+    if communicates(compiled_module):
+        _last_shapes[wrapper] = None
+
+
+def capture_only_a_repeat(stock: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TensorRT cannot be captured in its first run with new shapes."""
+    shapes = [getattr(leaf, "shape", None) for leaf in tree_leaves((args, kwargs))]
+    if _last_shapes.get(wrapper, shapes) == shapes:
+        return stock(wrapper, *args, **kwargs)
+    # So that it captures anew, also if it comes back to the shapes of its graph.
+    wrapper.shape_key = _last_shapes[wrapper] = None
+    result = wrapper.compiled_module(*args, **kwargs)
+    _last_shapes[wrapper] = shapes
+    return result
 
 
 def decide_on_refit(stock: Callable[..., None], mutable_module: Any) -> None:

@@ -27,6 +27,9 @@ class Arguments:
             kind = bound.signature.parameters[name].kind
             if kind is not inspect.Parameter.VAR_POSITIONAL:
                 values |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+        # Some schedulers count in integers, and one engine is to serve all.
+        if isinstance(time := values.get("timestep"), torch.Tensor) and not time.is_floating_point():
+            values["timestep"] = time.float()
         # Pipelines pass either for "no options".
         return Arguments({name: None if isinstance(x, dict) and not x else x for name, x in values.items()})
 

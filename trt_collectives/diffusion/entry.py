@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from trt_collectives.compiler import activation, stepping
 from trt_collectives.distributed.aborts import has_peers
 from trt_collectives.distributed.calls import open_call
 from trt_collectives.distributed.rendezvous import Rendezvous
+from trt_collectives.integrations.patching import temporarily
 from trt_collectives.integrations.python import tuned_for_tracing
 from trt_collectives.runtime import connection
 from trt_collectives.runtime.connecting import connect
@@ -68,7 +69,8 @@ def compile_diffusion(
             models = _transformers_of(pipeline)
             for model in models.values():
                 require_supported(model, mesh)
-            skeletons = {name: Skeleton(x, device, is_split=mesh.context_size > 1) for name, x in models.items()}
+            skeletons = {name: Skeleton(model, device) for name, model in models.items()}
+            _move_all_but(models.values(), pipeline, device)
             with progress.shown(type(pipeline).__name__, "running it on calls"):
                 observed = probing.observe(pipeline, calls, skeletons)
         for name, model in models.items():
@@ -95,8 +97,8 @@ def load_diffusion(
     """Puts this rank's part of what a compiled pipeline's ``save`` wrote into a pipeline. Collective over its groups.
 
     Args:
-        pipeline: Loaded with ``transformer=None``, which spares the memory. It is changed in place, moved to this
-            rank's GPU, and returned.
+        pipeline: Loaded with None for each transformer, which spares the memory. It is changed in place, moved to
+            this rank's GPU, and returned.
         folder: As it was given to ``save``.
         groups: Moves the transformers to other ranks, as in ``connect``.
     """
@@ -135,6 +137,14 @@ def _install(
     }
     install(pipeline, transformers, team)
     pipeline.to(device)
+
+
+def _move_all_but(models: Iterable[Any], pipeline: Any, device: torch.device) -> None:
+    """The encoders are about to run, which takes long on a CPU. A transformer may fit only in slices."""
+    with contextlib.ExitStack() as stack:
+        for model in models:
+            stack.enter_context(temporarily(model, "to", lambda *_: None))
+        pipeline.to(device)
 
 
 def _require_pipeline(pipeline: Any) -> None:

@@ -60,7 +60,7 @@ class Saved(files.Saved):
         for name, described in self.description["transformers"].items():
             signature = Signature.from_plain(described["signature"])
             model = _without_weights(described, under(f"{name}/buffers/"))
-            skeleton = Skeleton(model, device, is_split=signature.ranks > 1)
+            skeleton = Skeleton(model, device)
             skeleton.table_modules = list(signature.table_modules)
             built = Built(stages[name], under(f"{name}/matrices/"), described["requirements"])
             yield name, (skeleton, signature, built)

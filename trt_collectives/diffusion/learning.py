@@ -49,16 +49,19 @@ def learn(skeleton: Skeleton, observed: Observed, mesh: Mesh) -> tuple[Signature
     for place in whole.lengths:
         sequences[tuple(each.lengths[place] for each in outlines)].append(place)
 
-    inputs = {name: Range.of([call.tensors[name] for call in calls]) for name in first.tensors}
-    for corner in _corners(calls, inputs):
+    places, corners = list(sequences.values()), []
+    for corner in list(_corners(calls)):
         # A model that also takes its sizes as numbers may find that they do not fit.
         with contextlib.suppress(RuntimeError, ValueError):
+            corner = _with_fitting_lengths(corner, beginning(corner, read), places)
             outlines.append(beginning(corner, read))
+            corners.append(corner)
+    inputs = {name: Range.of([call.tensors[name] for call in (*calls, *corners)]) for name in first.tensors}
     tables = list(map(tables_in, outlines))
     inputs |= {name: Range.of([each[name] for each in tables]) for name in tables[0]}
-    for place, *_ in sequences.values():
+    places = places if mesh.context_size > 1 else []
+    for place, *_ in places:
         inputs[rows_name(place)] = Range.of([own_rows(each.lengths[place], 0, mesh.context_size) for each in outlines])
-    places = list(sequences.values())
     signature = Signature(
         *(inputs, _equal_sizes(calls), forms, masks, skeleton.table_modules, read, places, whole.extent()),
         *(mesh.context_position, mesh.context_size),
@@ -137,8 +140,25 @@ def _is_plain(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor | int | float | str | torch.dtype | torch.device | None)
 
 
-def _corners(calls: Sequence[Arguments], ranges: Mapping[str, Range]) -> Iterator[Arguments]:
+def _corners(calls: Sequence[Arguments]) -> Iterator[Arguments]:
     """A tall picture and a wide one also allow one that is both, which has more tokens than either."""
+    ranges = {name: Range.of([call.tensors[name] for call in calls]) for name in calls[0].tensors}
     for side in ("least", "greatest"):
-        zeros = {name: x.new_zeros(()).expand(getattr(ranges[name], side)) for name, x in calls[0].tensors.items()}
+        zeros = {name: _zeros(x, getattr(ranges[name], side)) for name, x in calls[0].tensors.items()}
         yield from {str(call.forms): call.with_tensors(zeros) for call in calls}.values()
+
+
+def _with_fitting_lengths(corner: Arguments, outline: Outline, sequences: Sequence[Sequence[str]]) -> Arguments:
+    """An argument with a row for each token, such as a timestep, gets as many as the model makes of the others."""
+    resized = {}
+    for places in sequences:
+        made = [outline.lengths[place] for place in places if place not in corner.tensors]
+        for place in (place for place in places if made and place in corner.tensors):
+            shape = list(corner.tensors[place].shape)
+            shape[outline.dims[place]] = made[0]
+            resized[place] = _zeros(corner.tensors[place], shape)
+    return corner.with_tensors(resized)
+
+
+def _zeros(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    return like.new_zeros(()).expand(shape)

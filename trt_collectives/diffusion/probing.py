@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ from trt_collectives.integrations.torch.tensors import tree_map
 
 logger = logging.getLogger("trt_collectives")
 
-# The longest is cut to what the pipeline takes.
-_SHORTEST_PROMPT, _LONGEST_PROMPT = "a", "a " * 2048
+# A batch's first prompt, and its others. The longest is cut to what the pipeline takes.
+_PROMPTS = (("", ""), ("a", "a"), ("a " * 2048, "a"))
 Observed = list[tuple[Arguments, Outline]]
 
 
@@ -33,6 +34,8 @@ def observe(
 
     def forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(skeletons[name].model, args, kwargs)
+        if empty := [name for name, tensor in arguments.tensors.items() if not tensor.numel()]:
+            raise ValueError(f"one of calls gives the transformer an empty {empty[0]}")
         if (key := arguments.key()) not in seen[name]:
             seen[name][key] = arguments, _outline_of(skeletons[name], arguments)
         device = next(iter(arguments.tensors.values())).device
@@ -80,11 +83,16 @@ def _with_other_prompts(calls: Sequence[Mapping[str, Any]]) -> Iterator[dict[str
     prompted = [call for call in calls if isinstance(call.get("prompt"), str | list)]
     if not prompted:
         return
-    call = max(prompted, key=lambda call: isinstance(call["prompt"], list) and len(call["prompt"]))
-    count = 1 if isinstance(call["prompt"], str) else len(call["prompt"])
-    for first in (_SHORTEST_PROMPT, _LONGEST_PROMPT):
-        prompts = [first, *[_SHORTEST_PROMPT] * (count - 1)]
-        yield {**call, "prompt": first if isinstance(call["prompt"], str) else prompts}
+    call = max(prompted, key=_batch_of)
+    one_each = {name: 1 for name in call if name.endswith("_per_prompt")}
+    for first, others in _PROMPTS:
+        prompts = [first, *[others] * (_batch_of(call) - 1)]
+        yield {**call, **one_each, "prompt": first if isinstance(call["prompt"], str) and not prompts[1:] else prompts}
+
+
+def _batch_of(call: Mapping[str, Any]) -> int:
+    repeats: list[int] = [count or 1 for name, count in call.items() if name.endswith("_per_prompt")]
+    return math.prod(repeats) * (1 if isinstance(call["prompt"], str) else len(call["prompt"]))
 
 
 @contextlib.contextmanager

@@ -36,8 +36,9 @@ class Outline:
     tables: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
     # The arguments of those calls.
     given_to_tables: list[Any] = dataclasses.field(default_factory=list)
-    # By the place in the plan.
+    # By the place in the plan: the number of tokens, and their dimension.
     lengths: dict[str, int] = dataclasses.field(default_factory=dict)
+    dims: dict[str, int] = dataclasses.field(default_factory=dict)
     # With fake tensors. None if the run stopped early.
     output: Any = None
 
@@ -53,8 +54,8 @@ class _Enough(Exception):
 
 
 class Skeleton:
-    def __init__(self, model: Any, device: torch.device, *, is_split: bool) -> None:
-        self._mode, self.device, self._is_split = FakeTensorMode(allow_non_fake_inputs=True), device, is_split
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._mode, self.device = FakeTensorMode(allow_non_fake_inputs=True), device
         self.model = copy_of(model, device, lambda _, weight: self.fake(weight.shape, weight.dtype))
         children = model.named_children()
         # Until a run shows that one depends on weights after all.
@@ -91,6 +92,7 @@ class Skeleton:
         def split(place: str, tensor: torch.Tensor, dim: int) -> torch.Tensor:
             if outline.lengths.setdefault(place, tensor.shape[dim]) != tensor.shape[dim]:
                 refuse(self.model, f"its plan splits sequences of several lengths at {place}")
+            outline.dims[place] = dim
             stop_if_enough()
             return tensor
 
@@ -99,7 +101,7 @@ class Skeleton:
             contextlib.suppress(_Enough),
             torch.no_grad(),
             making_tables(self.model, self.table_modules, make_table),
-            plan.following(self.model, split, lambda tensor, _: tensor) if self._is_split else contextlib.nullcontext(),
+            plan.following(self.model, split, lambda tensor, _: tensor),
         ):
             stop_if_enough()
             outline.output = self.model(**arguments.with_tensors(fakes).to(self.device).values)

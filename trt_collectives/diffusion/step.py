@@ -99,6 +99,7 @@ def build(step: Step, device: torch.device, settings: Mapping[str, Any]) -> Buil
     if not all(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(outline.output)):
         refuse(step.model, "it returns more than tensors")
     ranges = [*signature.inputs.values(), *(Range.of([weight]) for weight in weights.values())]
+    largest = [each.greatest for each in ranges]
     shares = [list(signature.inputs).index(rows_name(places[0])) for places in signature.sequences]
     for index in shares:
         # Symbolic even where it never varies, since that is how a split dimension is known.
@@ -108,11 +109,11 @@ def build(step: Step, device: torch.device, settings: Mapping[str, Any]) -> Buil
     dynamic, specs = torch.export.ShapesCollection(), []
     with FakeTensorMode():
         examples = [torch.empty(each.greatest, dtype=getattr(torch, each.dtype), device=device) for each in ranges]
-    for example, each in zip(examples, ranges, strict=True):
+    for example, each, usual in zip(examples, ranges, largest, strict=True):
         bounds = {dim: pair for dim, pair in enumerate(zip(each.least, each.greatest, strict=True)) if len({*pair}) > 1}
         # To settle strides, torch may assume that a size is not 1. If that left only 2, it would fix the size.
         dynamic[example] = {dim: torch.export.Dim.DYNAMIC(least, max(most, 3)) for dim, (least, most) in bounds.items()}
-        profile = {"min_shape": each.least, "opt_shape": each.greatest, "max_shape": each.greatest}
+        profile = {"min_shape": each.least, "opt_shape": usual, "max_shape": each.greatest}
         shape = {"profiles": [profile]} if bounds else {"shape": each.greatest}
         specs.append(torch_tensorrt.Input(**shape, dtype=example.dtype))
     try:

@@ -52,7 +52,7 @@ def init_distributed(backend: str | None = None, *, timeout: timedelta | float |
         device = torch.device("cuda", int(environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         environ["LOCAL_RANK"] = str(device.index)
-    if dist.is_initialized():
+    if was_started := dist.is_initialized():
         # Peers may not make this call, so they cannot be asked.
         is_shared = device.type == "cuda" and local_size > torch.cuda.device_count()
     else:
@@ -68,6 +68,9 @@ def init_distributed(backend: str | None = None, *, timeout: timedelta | float |
     if is_shared or environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
         for name, value in SHARED_GPU_SETTINGS.items():
             environ.setdefault(name, value)
+    if not was_started and world_size > 1 and "nccl" in dist.get_backend():
+        # The first use of NCCL's communicator needs all ranks. A later send or receive may have only two.
+        dist.barrier(device_ids=[device.index])
     return device
 
 

@@ -11,6 +11,10 @@ def holds(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
+def is_on_another_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.device.index != torch.cuda.current_device()
+
+
 def stream_for(tensor: torch.Tensor) -> int:
     return int(torch.cuda.current_stream(tensor.device).cuda_stream)
 

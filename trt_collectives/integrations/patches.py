@@ -107,6 +107,10 @@ ENGINES.patch(
     "It warms up on examples and runs on copies, which corrupts a module's state.",
     "compiler.modules:capture_whole_module")
 ENGINES.patch(
+    f"{_DYNAMO}.runtime._CudaGraphsTorchTensorRTModule:CudaGraphsTorchTensorRTModule.forward", "self",
+    "It captures the first run with new shapes.",
+    "compiler.modules:capture_only_a_repeat")
+ENGINES.patch(
     f"{_MUTABLE}.update_refit_condition", "self",
     "It repeats the last call in PyTorch, collectives and writes included.",
     "compiler.modules:decide_on_refit")

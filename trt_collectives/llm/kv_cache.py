@@ -8,6 +8,9 @@ import torch
 
 from trt_collectives.llm.layout import BITS_IN_A_WORD, Layout
 
+# Activations, execution contexts and communicators come after the check, so its advice leaves them this much.
+_ROOM_FOR_THE_REST = 2 << 30
+
 
 def require_memory(layout: Layout, other_bytes: int, device: torch.device) -> None:
     """``other_bytes`` have yet to be placed on the device too."""
@@ -19,7 +22,7 @@ def require_memory(layout: Layout, other_bytes: int, device: torch.device) -> No
         raise ValueError(
             f"the KV cache for max_batch={layout.max_batch} and max_length={layout.max_length} takes {needed:,} bytes "
             f"on this rank, but its GPU has {free:,} free beside the weights; keep max_batch * max_length below "
-            f"{free // layout.position_bytes():,}, or use more ranks"
+            f"{max(0, free - _ROOM_FOR_THE_REST) // layout.position_bytes():,}, or use more ranks"
         )
 
 

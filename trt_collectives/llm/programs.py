@@ -15,10 +15,10 @@ from trt_collectives.capture import data_dependence
 from trt_collectives.compiler.exporting import export, functional
 from trt_collectives.errors import CaptureError, CollectiveError
 from trt_collectives.graph import assumptions, pointwise, queries
-from trt_collectives.graph.editor import Editor, refresh, replace
+from trt_collectives.graph.editor import Editor, replace, set_value
 from trt_collectives.graph.shapes import value_of
 from trt_collectives.graph.state import new_value, set_in_place
-from trt_collectives.integrations.torch.dispatch import FakeTensorMode
+from trt_collectives.integrations.torch.dispatch import FakeTensorMode, as_in_a_trace
 from trt_collectives.integrations.torch.export import renaming_outputs_of
 from trt_collectives.integrations.torch.sizes import size_oblivious
 from trt_collectives.llm import weights
@@ -132,14 +132,18 @@ def _as_program(
     values = dict(zip(body.find_nodes(op="placeholder"), given, strict=True))
     constants = {spec.target: node for spec, node in lifted}
     values |= {node: constants[node.target] for node in body.find_nodes(op="get_attr")}
+    dynamic = [x for node in values for x in value_of(values[node]).shape if isinstance(x, torch.SymInt)]
     [stand_in] = queries.outputs(graph)
-    with graph.inserting_before(stand_in):
+    with graph.inserting_before(stand_in), as_in_a_trace(value_of(stand_in).fake_mode):
         for node in (node for node in body.nodes if node.op == "call_function"):
             values[node] = graph.node_copy(node, values.__getitem__)
-            refresh(values[node])
+            args, kwargs = fx.map_arg((values[node].args, values[node].kwargs), value_of)
+            set_value(values[node], node.target(*args, **kwargs))
     with renaming_outputs_of(program.exported):
         replace(stand_in, values[result])
     program.exported.graph_module.recompile()
+    if fixed := [size for size in dynamic if assumptions.expression_of(size).is_number]:
+        raise CaptureError(f"{_NOT_FOR_ANY_SIZE}, as it fixes a size at {fixed[0]}")
     return program
 
 

@@ -158,6 +158,8 @@ class Runner:
         # Between engines, a size travels through the host.
         is_one_engine = partition.engines == 1 and not partition.in_pytorch and is_inside
         reason = stepping.why_no_cuda_graph() if is_one_engine else "it is not one engine"
+        if any(engine.cuda_engine.streamable_weights_size for engine in self._decode_stage.engines):
+            reason = "TensorRT cannot capture an engine that streams its weights"
         if reason is not None:
             logger.info("decode is not captured as a CUDA graph: %s", reason)
         return reason is None

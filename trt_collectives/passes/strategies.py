@@ -2,7 +2,8 @@
 
 A strategy says which collectives it takes, and what its slot must hold. A new one needs a class and its pass at the end
 of this file, that pass's row in ``table.py`` with a switch in options.py, and a member of ``Strategy`` in
-csrc/core/collective.h with its name, its check in ``Collective::validate`` and its route in launcher.cpp.
+csrc/core/collective.h with its name, its check in ``Collective::validate``, its route in launcher.cpp and its
+window's self-test in windows.cpp.
 """
 
 import abc

@@ -37,6 +37,7 @@ class CallGuard:
 
     # None until the module is connected.
     attachment: Attachment | None = None
+    _has_checked_devices = False
 
     def __reduce__(self) -> tuple[type[CallGuard], tuple[()]]:
         # A copy of a module must not share its buffers, and gets a guard of its own.
@@ -99,6 +100,8 @@ class CallGuard:
         if is_tracing():
             return self.__wrapped__(*args, **kwargs)
         try:
+            if not self._has_checked_devices:
+                self._require_own_gpu()
             self._prepare()
             result = self._run_in_core(args, kwargs) if self._calls_core else self._run_in_step(args, kwargs)
         except BaseException:
@@ -107,6 +110,16 @@ class CallGuard:
         for group, count in self._connected_groups():
             group.completed += count
         return result
+
+    def _require_own_gpu(self) -> None:
+        """torch loads a file to the GPU that saved it, and an engine would take that memory by its address."""
+        for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):
+            if device.is_on_another_gpu(tensor):
+                raise CollectiveError(
+                    f"the module's {name} is on {tensor.device}, which is not this rank's GPU; pass a loaded program "
+                    "through torch.export.passes.move_to_device_pass, or give torch.load a map_location"
+                )
+        self._has_checked_devices = True
 
     def _prepare(self) -> None:
         """Comes first in each call, and may refuse it."""

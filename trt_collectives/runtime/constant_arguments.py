@@ -34,7 +34,7 @@ class ConstantArguments:
             if isinstance(number := kwargs.get(name), int | float):
                 if isinstance(number, float) and not traced.is_floating_point():
                     raise CollectiveError(f"the module needs {name} to be a whole number, but it is {number}")
-                kwargs = {**kwargs, name: torch.tensor(number, dtype=traced.dtype, device=traced.device.type)}
+                kwargs = {**kwargs, name: torch.full((), number, dtype=traced.dtype, device=traced.device.type)}
         return kwargs
 
 

@@ -12,6 +12,8 @@ from torch import fx
 
 from trt_collectives.errors import CollectiveError
 from trt_collectives.graph import queries
+from trt_collectives.graph.data_sizes import is_routed
+from trt_collectives.graph.sites import sites
 from trt_collectives.graph.state import compiled_state
 from trt_collectives.integrations import device
 from trt_collectives.integrations import torch_tensorrt as upstream
@@ -69,6 +71,8 @@ class EngineCalls:
         self._cache_bytes = {state.bytes for state in compiled_state(module.graph) if state.is_aliased}
         keeps = module.graph.find_nodes(op="call_function", target=KEEP_STATE)
         self._buffers = [node for keep in keeps for node in keep.all_input_nodes if node.op == "get_attr"]
+        # An engine's shapes may then change, on some ranks, though the module's inputs repeat.
+        self._has_sizes_from_data = any(map(is_routed, sites(module.graph)))
         weakref.finalize(self, _forget, list(map(id, self._engines())))
 
     def replay_graphs(self) -> bool:
@@ -97,7 +101,8 @@ class EngineCalls:
         """
         this_call = list(map(self._as_captured, [*tree_leaves(inputs), *map(queries.attribute, self._buffers)]))
         last_calls = [_last_calls.pop(id(engine), None) for engine in engines]
-        with contextlib.nullcontext() if all(each == this_call for each in last_calls) else _without_graphs():
+        is_repeat = not self._has_sizes_from_data and all(each == this_call for each in last_calls)
+        with contextlib.nullcontext() if is_repeat else _without_graphs():
             yield
         _last_calls.update(dict.fromkeys(map(id, engines), this_call))
 

@@ -1,6 +1,8 @@
 """Replays a call that repeats as a CUDA graph."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -35,7 +37,7 @@ class Replay:
         """Not ``torch.cuda.graph``, which would also empty torch's allocator."""
         graph = cuda.CUDAGraph()
         cuda.current_stream().synchronize()
-        with cuda.stream(self._stream):
+        with cuda.stream(self._stream), _without_collections():
             # Other threads, such as watchdogs and a server's own, go on using CUDA meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -47,3 +49,13 @@ class Replay:
                 graph.reset()
                 raise
         return graph, result
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A dropped model's engines would free their memory, which invalidates a capture on this thread."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -26,6 +27,13 @@ def is_tracing() -> bool:
 def outside_tracing() -> Iterator[None]:
     """Ops run as they are, even while ``torch.compile`` is tracing with fake tensors."""
     with _disable_current_modes(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def as_in_a_trace(mode: FakeTensorMode) -> Iterator[None]:
+    """Without Python's dispatcher, a composite op such as ``pad`` would fix the sizes of its fake operands."""
+    with mode, enable_python_dispatcher(), torch.no_grad():
         yield
 
 

@@ -102,7 +102,10 @@ def remembering_arithmetic() -> contextlib.AbstractContextManager[object]:
         key = stock, first.shape_env, first._expr, first.pytype, second._expr, second.pytype
         if (result := results.get(key)) is None:
             result = results[key] = stock(first, second)
-        return result
+        # A trace knows a size by its identity, and would read all that share one from the same tensor.
+        own = SymNode.__new__(SymNode)
+        vars(own).update(vars(result))
+        return own
 
     return patches.SIZE_ARITHMETIC.wrapped(compute)
 

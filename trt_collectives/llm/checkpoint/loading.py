@@ -23,7 +23,7 @@ from trt_collectives.llm.support import refuse, require_supported_code, require_
 from trt_collectives.ops.dtypes import FLOATS
 
 _ONE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DESCRIPTIONS = ["*config.json", _INDEX]
+_DESCRIPTIONS = ["config.json", "generation_config.json", "adapter_config.json", schemes.MODELOPT_FILE, _INDEX]
 _LEAST_CAPABILITY_FOR_FP8 = (8, 9)
 
 
@@ -59,7 +59,11 @@ def load_shard(
     _drop_other_modalities(model)
     _require_all_found(model, weights, name)
     shards = Planner(model, group, lambda parameter, dim: weights[parameter].alignment(dim)).plan()
-    _read(model, weights, shards.cuts, device)
+    try:
+        _read(model, weights, shards.cuts, device)
+    except torch.OutOfMemoryError as error:
+        error.add_note(f"a shard of {name} for {group.size} rank(s) does not fit this GPU; use more ranks")
+        raise
     for module, hook in shards.hooks:
         hook(model.get_submodule(module))
     model.config.name_or_path = os.fspath(name)
