@@ -29,6 +29,7 @@ _MODULE = f"{_DYNAMO}.runtime._TorchTensorRTModule:TorchTensorRTModule"
 _MUTABLE = "torch_tensorrt:MutableTorchTensorRTModule"
 _C10D = "torch.distributed.distributed_c10d"
 _SYM_NODE = "torch.fx.experimental.sym_node:SymNode"
+_SIZE_OPERATIONS = "add sub mul floordiv int_floordiv mod sym_max eq ne lt le gt ge and_ or_"
 _GROUP_METHODS = """
     allreduce allreduce_coalesced broadcast barrier allgather allgather_coalesced allgather_into_tensor_coalesced
     _allgather_base all_gather_single all_gather_single_coalesced reduce_scatter reduce_scatter_tensor_coalesced
@@ -279,8 +280,12 @@ SERVING.patch(
     "torch.fx.proxy:CapturedTraceback", None,
     "For each node it reads the source of the whole stack, and then keeps only the frames of forward.",
     "integrations.torch.export:PythonTraceback", how="replace")
+SERVING.patch(
+    f"{_DYNAMO}.conversion._ConverterRegistry:ConverterRegistry.validate_invariants", "self",
+    "It checks its whole table of converters at each lookup.",
+    "compiler.stepping:skip")
 SIZE_ARITHMETIC = SERVING.patch(
-    " ".join(f"{_SYM_NODE}.{name}" for name in ("add", "sub", "mul", "eq", "ne", "ge", "le")), "self other",
+    " ".join(f"{_SYM_NODE}.{name}" for name in _SIZE_OPERATIONS.split()), "self other",
     "Each fake tensor derives its storage's size and its contiguity anew, which is a fifth of a trace's time.")
 EXPERT_DISPATCH = SERVING.patch(
     "transformers.distributed.expert_parallel:AllToAllEP.__call__", None,

@@ -113,7 +113,7 @@ class Trace:
             else:
                 inputs[node.name] = TensorType(value_of(node).dtype, tuple(value_of(node).shape))
         with size_oblivious():
-            return _as_program(fx.GraphModule(module, graph), inputs, self.layout.ranges(profiles), self._device)
+            return _as_program(module, inputs, self.layout.ranges(profiles), self._device)
 
 
 def _as_program(

@@ -21,8 +21,8 @@ def staging(module: fx.GraphModule, context: Context) -> None:
         call, ranks = site.call, site.call.group.ranks
         if call.phase == "wait":
             start = Site.of(starts[site.node]).call
-            splits = {"send_splits": start.send_splits, "recv_splits": start.recv_splits}
-            site.update(strategy=start.strategy, slot=start.slot, staging_bytes=start.staging_bytes, **splits)
+            site.update(strategy=start.strategy, slot=start.slot, staging_bytes=start.staging_bytes)
+            site.update(send_splits=start.send_splits, recv_splits=start.recv_splits)
             del busy[starts[site.node]]
             continue
         if (strategy := STRATEGIES.get(call.strategy)) is not None:
