@@ -77,9 +77,10 @@ def test_a_call_of_prefill_is_bounded_in_tokens_of_the_whole_batch_and_still_lar
 
 def test_limits_whose_cache_cannot_fit_are_refused_before_tracing(monkeypatch):
     monkeypatch.delattr(entry, "Trace")
+    # A position takes 128 bytes, and 2 of the 80 GiB are left for activations.
     with (
         trt_collectives.offline(),
-        pytest.raises(ValueError, match=r"takes 128,000,000,000 bytes .* below 671,088,640"),
+        pytest.raises(ValueError, match=rf"takes 128,000,000,000 bytes .* below {(78 << 30) // 128:,}"),
     ):
         trt_collectives.compile_causal_lm(causal_lms.tiny(), max_batch=1000, max_length=1_000_000)
 
