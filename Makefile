@@ -79,13 +79,14 @@ wheel: .venv/installed
 test-wheel: wheel
 	$(BIN)/pytest tests/packaging
 
+# Ninja would otherwise try to join the job server of `make --jobs`, and report an error.
 build: .venv/installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	MAKEFLAGS= $(BIN)/python setup.py --quiet build_ext --inplace
 
 build-tests: build
 	$(BIN)/cmake -S tests/cpp -B build/tests -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
 	  -DSHIPPED_LIBRARY=$(CURDIR)/trt_collectives/lib/libtrt_collectives.so $(CMAKE_ARGS)
-	$(BIN)/cmake --build build/tests --target all $(if $(HAS_GPU),gpu_programs)
+	MAKEFLAGS= $(BIN)/cmake --build build/tests --target all $(if $(HAS_GPU),gpu_programs)
 
 # pip builds each package in an environment of its own, which TensorRT's need. That is gone afterwards, so our C++ is
 # left to the target `build`, whose tools go into .venv: it is compiled once, and incrementally from then on.
