@@ -88,8 +88,8 @@ def _decomposed(
         rows = layers.reshape(first, (0, kv_heads, -1, 0))
         return layers.reshape(layers.matmul(rows, second, transpose_second=transpose_second), (0, heads, -1, 0))
 
-    # In float32, since bfloat16 may round the scale by 0.4%.
-    scores = _times(layers, layers.cast(grouped_matmul(query, keys, transpose_second=True), trt.float32), scale)
+    # Scaled first, since the bare product may overflow float16.
+    scores = layers.cast(grouped_matmul(_times(layers, query, scale), keys, transpose_second=True), trt.float32)
     if softcap:
         scores = _times(layers, layers.call(aten.tanh.default, _times(layers, scores, 1 / softcap)), softcap)
     if mask is not None and mask.dtype == trt.bool:

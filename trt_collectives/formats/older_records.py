@@ -14,11 +14,15 @@ from trt_collectives.distributed.agreement import Accepted, ReplayedAgreement
 from trt_collectives.graph import queries
 from trt_collectives.graph.editor import Editor
 from trt_collectives.graph.meta import MAY_SKIP_INPUTS
+from trt_collectives.graph.sites import Site
+from trt_collectives.ops.kinds import ALL_GATHER, REDUCE_SCATTER
 from trt_collectives.passes import strategies
 from trt_collectives.passes.collectives.bucket import form_buckets
 from trt_collectives.passes.collectives.merge_reductions import Sum, merge_round_trips, merge_sums
 from trt_collectives.passes.context import Context, Proposals
+from trt_collectives.passes.schedule import overlap as overlapping
 from trt_collectives.passes.schedule import place as placement
+from trt_collectives.passes.schedule.scheduler import Scheduler
 from trt_collectives.passes.table import PASSES, Pass
 from trt_collectives.schedule import Schedule
 
@@ -30,6 +34,7 @@ _NAMES_IN_FORMAT_3 = """
     keep_outputs_apart routed_rows data_sizes dynamic_forms place empty_results fused_kernel epilogue overlap
     copy_engine symmetric staging order return_last_token forbid_stock_aliasing
 """
+_OTHERWISE_IN_FORMAT_3 = ("overlap", "copy_engine")
 _NOT_IN_FORMAT_1 = """
     returned_clones vector_sorts extremes integer_sums cache_writes copy_unaliasable_caches check_positions
     keep_outputs_apart routed_rows data_sizes dynamic_forms empty_results forbid_stock_aliasing
@@ -40,14 +45,13 @@ _SUBJECTS_OF_FORMAT_1 = {"merge_reductions": "sums", "bucket": "buckets", "place
 
 
 def passes_of(version: int) -> list[Pass]:
-    passes = [PASSES[name] for name in _NAMES_IN_FORMAT_3.split()]
-    if version == 1:
-        here = {name: f"formats.older_records.{name}" for name in _OTHERWISE_IN_FORMAT_1}
-        passes = [
-            dataclasses.replace(each, path=here.get(each.name, each.path))
-            for each in passes
-            if each.name not in _NOT_IN_FORMAT_1.split()
-        ]
+    absent = _NOT_IN_FORMAT_1.split() if version == 1 else ()
+    changed = _OTHERWISE_IN_FORMAT_3 + (_OTHERWISE_IN_FORMAT_1 if version == 1 else ())
+    passes = [
+        dataclasses.replace(PASSES[name], path=f"formats.older_records.{name}") if name in changed else PASSES[name]
+        for name in _NAMES_IN_FORMAT_3.split()
+        if name not in absent
+    ]
     return passes if version == 3 else [*passes, Pass("formats.older_records.keep_ties", is_optional=False)]
 
 
@@ -84,6 +88,20 @@ def keep_ties(module: fx.GraphModule, context: Context) -> None:
     for node in module.graph.nodes:
         if queries.name_of(node) in ops:
             node.meta[MAY_SKIP_INPUTS] = True
+
+
+class _SchedulerInGraphOrder(Scheduler):
+    @staticmethod
+    def deadlines(collectives: list[Site]) -> dict[fx.Node, int]:
+        return {site.node: index for index, site in enumerate(collectives)}
+
+
+class _CopyEngineWithoutAllToAll(strategies.CopyEngine):
+    kinds = (ALL_GATHER, REDUCE_SCATTER)
+
+
+overlap = functools.partial(overlapping.overlap, scheduler=_SchedulerInGraphOrder)
+copy_engine = _CopyEngineWithoutAllToAll().apply
 
 
 def merge_reductions(module: fx.GraphModule, context: Context) -> None:

@@ -19,7 +19,7 @@ from trt_collectives.graph.meta import OVERLAPS, STRATEGY_REASON
 from trt_collectives.graph.sites import Site, is_site, issued, waits_by_start
 from trt_collectives.ops.dtypes import FLOATS
 from trt_collectives.ops.groups import Ranks
-from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, DIRECT, REDUCE_SCATTER
+from trt_collectives.ops.kinds import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, DIRECT, REDUCE_SCATTER, Kind
 from trt_collectives.options import Options
 from trt_collectives.passes.context import Context
 from trt_collectives.passes.slots import MAX_IN_FLIGHT, aligned, padding_for, staged_bytes, why_not_staged
@@ -180,6 +180,7 @@ class CopyEngine(Strategy):
     name, title = "copy_engine", "copy engines"
     benefit = "it is large, and leaves the SMs to compute"
     needs_sum_kernel = True
+    kinds: tuple[Kind, ...] = (ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL)
     # The copy engines are slower than NCCL's kernels, which only pays if this much of the transfer is hidden.
     _MIN_HIDDEN_SHARE = 0.5
 
@@ -188,7 +189,7 @@ class CopyEngine(Strategy):
         return {
             site: why_not_staged(site, context) or self._reason(site, surroundings[site.node], context.options)
             for site in issued(graph)
-            if site.call.kind in (ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL)
+            if site.call.kind in self.kinds
         }
 
     def unsupported_reason(self, group_size: int, nccl_version: tuple[int, ...]) -> str | None:

@@ -31,7 +31,7 @@ from trt_collectives.passes.strategies import Fused
 MIN_HIDDEN_SHARE = 0.1
 
 
-def overlap(module: fx.GraphModule, context: Context) -> None:
+def overlap(module: fx.GraphModule, context: Context, scheduler: type[Scheduler] = Scheduler) -> None:
     graph = module.graph
     collectives = issued(graph)
     if not collectives or any(site.call.phase == "start" for site in collectives):
@@ -45,7 +45,7 @@ def overlap(module: fx.GraphModule, context: Context) -> None:
 
     sizes = {site.node: _size_if_splittable(site, context) for site in collectives}
     end = next(iter(queries.write_backs(graph)), graph.output_node())
-    steps = Scheduler(graph, collectives, sizes, end, context).run()
+    steps = scheduler(graph, collectives, sizes, end, context).run()
     flights = [step for step in steps if isinstance(step, Flight)]
     worthwhile = {flight for flight in flights if _is_worthwhile(flight, context)}
     if not worthwhile:

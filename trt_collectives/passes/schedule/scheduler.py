@@ -73,9 +73,16 @@ class Scheduler:
             if earlier not in self._needs[later]:
                 self._needs[later].add(earlier)
                 self._needed_by[earlier].append(later)
-        # What the next collective needs comes first. So q is sent before k is projected, and that can hide it.
-        self._deadlines = _deadlines(collectives) | dict.fromkeys(_receive_buffers(collectives), -1)
+        self._deadlines = self.deadlines(collectives) | dict.fromkeys(_receive_buffers(collectives), -1)
         self._ready = sorted(self._queued(node) for node in variable if not self._needs[node] and not is_site(node))
+
+    @staticmethod
+    def deadlines(collectives: list[Site]) -> dict[fx.Node, int]:
+        """For each node, the first collective that needs it. So q is sent before k is projected, which can hide it."""
+        first: dict[fx.Node, int] = {}
+        for index, site in enumerate(collectives):
+            first.update(dict.fromkeys(queries.ancestors([site.node], lambda node: node not in first), index))
+        return first
 
     def run(self) -> list[fx.Node | Flight]:
         while self._unissued or self._ready or self._in_flight:
@@ -161,14 +168,6 @@ class Scheduler:
 
     def _queued(self, node: fx.Node) -> tuple[tuple[float, int], fx.Node]:
         return (self._deadlines.get(node, math.inf), self._index[node]), node
-
-
-def _deadlines(collectives: list[Site]) -> dict[fx.Node, int]:
-    """For each node, the first collective that needs it."""
-    first: dict[fx.Node, int] = {}
-    for index, site in enumerate(collectives):
-        first.update(dict.fromkeys(queries.ancestors([site.node], lambda node: node not in first), index))
-    return first
 
 
 def _receive_buffers(collectives: list[Site]) -> set[fx.Node]:
