@@ -42,7 +42,12 @@ def plan_of(*sizes, layers=1, **degrees):
 
 def after_each_unpacking(plan):
     """For each kernel that reads an all-to-all's result, the launches that read what it writes."""
-    written = [x.operands[-1].name for x in plan.launches if any(y.name.startswith("all_to_all") for y in x.operands)]
+
+    def is_result(operand):
+        # A start gives only a token.
+        return operand.name.startswith("all_to_all") and operand.sizes != (1,)
+
+    written = [x.operands[-1].name for x in plan.launches if any(map(is_result, x.operands))]
     return [[x for x in plan.launches if name in (y.name for y in x.operands)][1:] for name in written]
 
 
