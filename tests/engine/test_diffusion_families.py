@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.ranks(2), pytest.mark.slow]
 ROWS = re.findall(r"^\| `(\w+DModel)` \| (.*?) \| (.*?) \|$", (ROOT / "docs" / "diffusion.md").read_text(), re.M)
 CONTEXT, TENSOR = ({row[0]: row[column] for row in ROWS} for column in (1, 2))
 CAUSES = {
-    "LTX2VideoTransformer3DModel": "with its tokens split as its plan says: The size of tensor",
+    "LTX2VideoTransformer3DModel": "leaves whole .* from cross_attn_rope, with 12, meets a rank's share of hidden",
     "MiniMaxH3ImageTransformer2DModel": "its pdd_step_index is 1 in one call and 0 in another",
 }
 WHOLE_PIPELINES = {

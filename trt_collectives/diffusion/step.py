@@ -23,6 +23,8 @@ from trt_collectives.diffusion.skeleton import Outline, copy_of, making_tables
 from trt_collectives.diffusion.support import refuse
 from trt_collectives.diffusion.tensor_parallel import Slices
 from trt_collectives.errors import CaptureError
+from trt_collectives.graph.assumptions import expression_of
+from trt_collectives.graph.shapes import value_of
 from trt_collectives.integrations.torch.dispatch import FakeTensorMode
 from trt_collectives.integrations.torch.sizes import require_equal, size_oblivious
 from trt_collectives.integrations.torch.tensors import tree_leaves, tree_map
@@ -126,6 +128,7 @@ def build(step: Step, device: torch.device, settings: Mapping[str, Any]) -> Buil
             "its trace does not hold for all sizes between those of calls, or with its tokens split as its plan says"
         )
         raise CaptureError(f"compile_diffusion cannot take {type(step.model).__name__}: {reason}: {error}") from error
+    _require_consistent(step.model, program, signature, examples)
 
     module = torch_tensorrt.dynamo.compile(program, arg_inputs=specs, **settings)
     # Our runner checks before the ranks commit to a step, and by the names that users know.
@@ -133,3 +136,20 @@ def build(step: Step, device: torch.device, settings: Mapping[str, Any]) -> Buil
     names = [re.sub(r"\W+", "_", name) for name in (*signature.inputs, *weights)]
     requirements = re.sub(r"\btensors_(\d+)\b", lambda found: names[int(found[1])], check.args[2])
     return Built(stepping.with_own_engines(module), weights, requirements)
+
+
+def _require_consistent(
+    model: Any, program: torch.export.ExportedProgram, signature: Signature, examples: Sequence[torch.Tensor]
+) -> None:
+    """Where two dynamic sizes meet, as in a broadcast, a size-oblivious trace takes them for equal without looking."""
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    seen: dict[object, tuple[str, int]] = {}
+    for name, traced, example in zip(signature.inputs, program.graph_signature.user_inputs, examples, strict=False):
+        for symbol, size in zip(value_of(nodes[str(traced)]).shape, example.shape, strict=True):
+            other, others_size = seen.setdefault(expression_of(symbol), (name, size))
+            if size != others_size:
+                refuse(
+                    model,
+                    f"its plan leaves whole a tensor with a row for each token: {other}, with {others_size}, "
+                    f"meets {name}, with {size}",
+                )
