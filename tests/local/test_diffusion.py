@@ -106,3 +106,14 @@ def test_a_transformer_that_would_be_wrong_is_refused(spoil, message):
     call = {"hidden_states": torch.ones(1, 4, 3, 2, 2), "timestep": torch.ones(1)}
     with pytest.raises(CaptureError, match=f"cannot take WanTransformer3DModel: .*{message}"):
         compile_offline(OneStep(model), [call | {"encoder_hidden_states": torch.ones(1, 5, 32)}])
+
+
+@pytest.mark.parametrize("widths", [[4], [2, 4]])
+def test_a_timestep_for_each_token_that_the_plan_leaves_whole_is_refused(widths):
+    def call(width):
+        sizes, text = {"num_frames": 1, "height": 3, "width": width}, torch.ones(1, 5, 32)
+        tensors = {"hidden_states": torch.ones(1, 3 * width, 4), "timestep": torch.ones(1, 3 * width)}
+        return sizes | tensors | {"encoder_hidden_states": text, "encoder_attention_mask": torch.ones(1, 5)}
+
+    with pytest.raises(CaptureError, match=r"cannot take LTXVideoTransformer3DModel: .*its plan"):
+        compile_offline(OneStep(pipelines.ltx().transformer), list(map(call, widths)))
