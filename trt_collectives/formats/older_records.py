@@ -20,8 +20,8 @@ from trt_collectives.passes import strategies
 from trt_collectives.passes.collectives.bucket import form_buckets
 from trt_collectives.passes.collectives.merge_reductions import Sum, merge_round_trips, merge_sums
 from trt_collectives.passes.context import Context, Proposals
-from trt_collectives.passes.schedule import overlap as overlapping
 from trt_collectives.passes.schedule import place as placement
+from trt_collectives.passes.schedule.overlap import reorder
 from trt_collectives.passes.schedule.scheduler import Scheduler
 from trt_collectives.passes.table import PASSES, Pass
 from trt_collectives.schedule import Schedule
@@ -96,11 +96,15 @@ class _SchedulerInGraphOrder(Scheduler):
         return {site.node: index for index, site in enumerate(collectives)}
 
 
+def overlap(module: fx.GraphModule, context: Context) -> None:
+    """Compute ran in the graph's order, whichever collective needed it."""
+    reorder(module.graph, context, _SchedulerInGraphOrder)
+
+
 class _CopyEngineWithoutAllToAll(strategies.CopyEngine):
     kinds = (ALL_GATHER, REDUCE_SCATTER)
 
 
-overlap = functools.partial(overlapping.overlap, scheduler=_SchedulerInGraphOrder)
 copy_engine = _CopyEngineWithoutAllToAll().apply
 
 

@@ -31,8 +31,11 @@ from trt_collectives.passes.strategies import Fused
 MIN_HIDDEN_SHARE = 0.1
 
 
-def overlap(module: fx.GraphModule, context: Context, scheduler: type[Scheduler] = Scheduler) -> None:
-    graph = module.graph
+def overlap(module: fx.GraphModule, context: Context) -> None:
+    reorder(module.graph, context, Scheduler)
+
+
+def reorder(graph: fx.Graph, context: Context, scheduler: type[Scheduler]) -> None:
     collectives = issued(graph)
     if not collectives or any(site.call.phase == "start" for site in collectives):
         return
