@@ -1,5 +1,7 @@
 """What ``compile_diffusion`` learns from its calls, and what it refuses."""
 
+import re
+
 import diffusers
 import pytest
 import torch
@@ -13,6 +15,7 @@ from trt_collectives.diffusion import learning, probing
 from trt_collectives.diffusion.mesh import Mesh, mesh_of
 from trt_collectives.diffusion.skeleton import Skeleton
 from trt_collectives.ops.groups import Group
+from trt_collectives.serving import progress
 
 CPU = torch.device("cpu")
 CONTEXT, TENSOR = diffusers.ContextParallelConfig, diffusers.TensorParallelConfig
@@ -72,6 +75,13 @@ def test_arguments_that_do_not_fit_are_refused_and_the_pipeline_stays_as_it_was(
     with pytest.raises(error, match=message):
         compile_offline(pipeline, **{"calls": CALLS[flux][:1]} | arguments)
     assert torch.equal(*(pipelines.picture(each, CALLS[flux][0]) for each in (pipeline, whole)))
+
+
+def test_a_long_build_says_what_it_is_doing(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.005)
+    compile_offline(pipelines.tiny(flux)[0], CALLS[flux][:1])
+    said = list(dict.fromkeys(re.findall(r" s\] compiling transformer: (\w+)", capsys.readouterr().err)))
+    assert said == ["tracing", "lowering", "converting", "building", "done"]
 
 
 def test_what_is_no_pipeline_is_refused():
